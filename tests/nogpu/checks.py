@@ -1,0 +1,293 @@
+"""Checks of the stand-in itself, with the real PyTorch, pynvml and CuPy on top of it.
+
+They need a process of their own: ../test_nogpu.py starts one, with the devices they expect.
+"""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pynvml
+import pytest
+import torch
+from torch import cuda
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def idle_device():
+    yield
+    cuda.synchronize()
+    cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def traced():
+    calls = []
+    with open(os.environ["NOGPU_TRACE"]) as trace:
+        trace.seek(0, os.SEEK_END)
+        yield calls
+        calls += map(json.loads, trace)
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def in_process(code, **env):
+    """Run code in a new interpreter, for settings that are read once and for fatal errors."""
+    env = {**os.environ, "NOGPU_TRACE": os.devnull, **env}
+    return subprocess.run(
+        [sys.executable, "-uc", "import torch\n" + code], env=env, capture_output=True, text=True
+    )
+
+
+def busy(stream, seconds=0.4):
+    with cuda.stream(stream):
+        cuda._sleep(int(seconds * 1e9))
+
+
+def block(mib):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+
+# Devices, memory and models
+
+
+def test_copies_carry_values():
+    assert cuda.is_available()
+    assert cuda.device_count() == 2
+    host = torch.arange(8.0).pin_memory()
+    assert host.is_pinned()
+    with traced() as calls:
+        assert host.cuda().clone().to("cuda:1").tolist() == host.tolist()
+    assert [c["kind"] for c in calls if c["kind"]] == ["H2D", "D2D", "P2P", "D2H"]
+
+
+def test_allocator_counts_and_runs_out():
+    before, stream, pool = cuda.memory_allocated(), cuda.Stream(), cuda.MemPool()
+    with cuda.stream(stream), cuda.use_mem_pool(pool):
+        x = block(100)
+    assert cuda.memory_allocated() - before == 100 * MIB
+    (segment,) = [s for s in cuda.memory_snapshot() if s["address"] == x.data_ptr()]
+    assert (segment["stream"], segment["segment_pool_id"]) == (stream.cuda_stream, pool.id)
+    del x
+    with pytest.raises(torch.OutOfMemoryError):
+        block(5000)
+    in_thread(lambda: cuda.set_per_process_memory_fraction(0.1))  # applies to every thread
+    with pytest.raises(torch.OutOfMemoryError):
+        block(1000)
+    cuda.set_per_process_memory_fraction(1.0)
+    block(1000)
+
+
+def test_training_step_stays_on_its_stream():
+    stream = cuda.Stream()
+    with cuda.stream(stream), traced() as calls:
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        x, y = torch.randn(32, 64, device="cuda"), torch.randint(10, (32,), device="cuda")
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    kernels = [c for c in calls if c["kind"] == "kernel"]
+    assert {c["stream"] for c in kernels} == {stream.cuda_stream}
+    assert len({c["thread"] for c in kernels}) == 2  # backward runs on autograd's own thread
+
+
+# PyTorch's race detector
+
+
+def sanitized_handoff(between, read=lambda x: x + 1):
+    """Write on one thread and stream, then read on another pair. True if a race is reported."""
+    from torch.cuda import _sanitizer
+
+    def task(stream, body):
+        # The mode is per thread. Entering the one shared instance gives all threads one history.
+        with _sanitizer.cuda_sanitizer.dispatch, cuda.stream(stream):
+            body(x)
+
+    x, a, b = torch.zeros(8, device="cuda"), cuda.Stream(), cuda.Stream()
+    cuda.synchronize()
+    in_thread(lambda: task(a, lambda x: x.add_(1)))
+    between(a, b)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            in_thread(lambda: task(b, read))
+    except _sanitizer.CUDASanitizerErrors:
+        return True
+    return False
+
+
+def test_sanitizer_sees_a_missing_wait_across_threads():
+    assert sanitized_handoff(lambda a, b: None)
+    assert not sanitized_handoff(lambda a, b: b.wait_event(a.record_event()))
+
+
+def test_sanitizer_has_blind_spots():
+    assert not sanitized_handoff(lambda a, b: None, read=lambda x: x[1:] + 1)  # an offset view
+    assert not sanitized_handoff(lambda a, b: cuda.synchronize(1))  # a sync of the wrong device
+    assert sanitized_handoff(lambda a, b: a.record_event().query())  # polling is not seen as a sync
+
+
+# Trace and device time
+
+
+def test_handoff_copies_nothing_and_never_blocks():
+    a, b = cuda.Stream(), cuda.Stream()
+
+    def produce():
+        with cuda.stream(a):
+            return torch.ones(MIB, device="cuda"), a.record_event()
+
+    def consume():
+        with cuda.stream(b):
+            b.wait_event(ready)
+            return x * 2, threading.get_native_id()
+
+    with traced() as calls:
+        x, ready = in_thread(produce)
+        _, consumer = in_thread(consume)
+    assert not [c for c in calls if "Memcpy" in c["call"] or "Synchronize" in c["call"]]
+    assert [c["stream"] for c in calls if c["kind"] == "kernel"] == [a.cuda_stream, b.cuda_stream]
+    assert [(c["thread"], c["event"]) for c in calls if "Wait" in c["call"]] == [(consumer, ready.cuda_event)]
+
+
+def test_streams_overlap_and_outlive_the_host():
+    a, b = cuda.Stream(), cuda.Stream()
+    start = a.record_event(cuda.Event(enable_timing=True))
+    busy(a), busy(b)
+    a.wait_stream(b)
+    end = a.record_event(cuda.Event(enable_timing=True))
+    assert not end.query()
+    end.synchronize()
+    assert 400 <= start.elapsed_time(end) < 800
+
+
+def test_missing_wait_reads_stale_values():
+    def handoff(wait):
+        x, new, a, b = torch.zeros(1, device="cuda"), torch.ones(1).cuda(), cuda.Stream(), cuda.Stream()
+        busy(a)
+        with cuda.stream(a):
+            x.copy_(new)
+        if wait:
+            b.wait_stream(a)
+        with cuda.stream(b):
+            value = x.item()
+        cuda.synchronize()
+        return value
+
+    assert (handoff(wait=False), handoff(wait=True)) == (0, 1)
+
+
+def test_missing_record_stream_corrupts_values():
+    def handoff(record):
+        a, b = cuda.Stream(), cuda.Stream()
+        with cuda.stream(a):
+            x = torch.tensor([1.0]).cuda()
+        b.wait_stream(a)
+        busy(b)
+        with cuda.stream(b):
+            y = x.clone()
+        if record:
+            x.record_stream(b)
+        del x
+        with cuda.stream(a):
+            torch.tensor([666.0]).cuda()
+        b.synchronize()
+        return y.item()
+
+    assert (handoff(record=False), handoff(record=True)) == (666, 1)
+
+
+def test_device_assert_is_sticky_and_freeing_then_aborts():
+    result = in_process("""
+x, other = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+x.record_stream(other)
+torch._assert_async(torch.tensor(False, device="cuda"))
+for call in torch.cuda.synchronize, other.query, lambda: x + 1:
+    try: call()
+    except torch.AcceleratorError as error: print(str(error).splitlines()[0])
+del x
+print("survived")
+""")
+    assert result.stdout == "CUDA error: device-side assert triggered\n" * 3, result
+    assert result.returncode == -signal.SIGABRT, result
+
+
+# NVML and MIG
+
+
+def test_nvml_follows_torch():
+    pynvml.nvmlInit()
+    gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{cuda.get_device_properties(0).uuid}")
+    x = block(300)
+    free, total = cuda.mem_get_info()
+    assert pynvml.nvmlDeviceGetMemoryInfo(gpu).used == total - free > x.numel()
+    assert [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)] == [os.getpid()]
+    busy(cuda.Stream())
+    assert pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu == 100
+    with pytest.raises(pynvml.NVMLError_NotSupported):
+        pynvml.nvmlDeviceGetMigMode(gpu)
+
+
+def test_mig_slices_are_listed_and_selectable():
+    pynvml.nvmlInit()
+    a100 = pynvml.nvmlDeviceGetHandleByIndex(2)
+    assert pynvml.nvmlDeviceGetMigMode(a100) == [1, 1]
+    assert pynvml.nvmlDeviceGetMaxMigDeviceCount(a100) == 7
+    slices = [pynvml.nvmlDeviceGetMigDeviceHandleByIndex(a100, i) for i in (0, 2, 3)]
+    assert [pynvml.nvmlDeviceGetName(s).split()[-1] for s in slices] == ["1g.5gb", "2g.10gb", "3g.20gb"]
+    assert [pynvml.nvmlDeviceGetAttributes(s).gpuInstanceSliceCount for s in slices] == [1, 2, 3]
+    with pytest.raises(pynvml.NVMLError_NotFound):
+        pynvml.nvmlDeviceGetMigDeviceHandleByIndex(a100, 1)
+    with pytest.raises(pynvml.NVMLError_NoPermission):
+        pynvml.nvmlDeviceGetMemoryInfo(a100)
+    for handle in a100, slices[0]:
+        with pytest.raises(pynvml.NVMLError_NotSupported):
+            pynvml.nvmlDeviceGetUtilizationRates(handle)
+    result = in_process(
+        "print(torch.cuda.device_count(), torch.cuda.mem_get_info()[1])",
+        CUDA_VISIBLE_DEVICES=pynvml.nvmlDeviceGetUUID(slices[1]),
+    )
+    assert result.stdout == f"1 {pynvml.nvmlDeviceGetMemoryInfo(slices[1]).total}\n", result
+
+
+# Green contexts and CuPy
+
+
+def test_green_context_gives_streams():
+    torch.zeros(1, device="cuda")
+    context = cuda.green_contexts.GreenContext(num_sms=16)
+    stream = context.Stream()
+    with cuda.stream(stream), traced() as calls:
+        torch.ones(1, device="cuda")
+    assert [c["stream"] for c in calls if c["kind"] == "kernel"] == [stream.cuda_stream]
+    with pytest.raises(RuntimeError):
+        cuda.green_contexts.GreenContext(num_sms=1000)
+
+
+def test_cupy_shares_streams_and_memory():
+    pytest.importorskip("nogpu_cupy", exc_type=ModuleNotFoundError)
+    import cupy
+
+    tensor, stream = torch.arange(4.0).cuda(), cuda.Stream()
+    with cuda.stream(stream), cupy.cuda.Stream.from_external(stream):
+        array = cupy.asarray(np.arange(4.0))
+        with traced() as calls:
+            assert cupy.from_dlpack(tensor).data.ptr == tensor.data_ptr()
+            assert torch.from_dlpack(array).data_ptr() == array.data.ptr
+            array + 1
+        assert torch.from_dlpack(array).tolist() == [0, 1, 2, 3]
+    assert [(c["kind"], c["stream"]) for c in calls if c["kind"]] == [("kernel", stream.cuda_stream)]
+    assert cupy.get_default_memory_pool().used_bytes() > 0
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(1 << 40)
