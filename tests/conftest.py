@@ -1,0 +1,60 @@
+import pytest
+from harness.machines import REAL_GPU, any_gpu, marks, stand_in
+from harness.pool import KernelPool
+
+
+def _on(*machines):
+    return [pytest.param(machine, id=machine.name, marks=marks(machine)) for machine in machines]
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    pool = KernelPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def kernel(kernels):
+    """A reused kernel that sees no GPU, with gpucells loaded and the probes imported."""
+    with kernels.lend() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def fresh_kernel(kernels):
+    """As `kernel`, but it has run nothing else and is thrown away afterwards."""
+    with kernels.lend(fresh=True) as kernel:
+        yield kernel
+
+
+@pytest.fixture(params=_on(*any_gpu()))
+def gpu_machine(request):
+    """Runs the test on the stand-in, and again on a real GPU where there is one."""
+    return request.param
+
+
+@pytest.fixture
+def gpu_kernel(kernels, gpu_machine):
+    with kernels.lend(gpu_machine) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def fresh_gpu_kernel(kernels, gpu_machine):
+    with kernels.lend(gpu_machine, fresh=True) as kernel:
+        yield kernel
+
+
+@pytest.fixture(params=_on(stand_in()))
+def stand_in_kernel(kernels, request):
+    """For tests that read the driver's trace."""
+    with kernels.lend(request.param) as kernel:
+        yield kernel
+
+
+@pytest.fixture(params=_on(REAL_GPU))
+def real_gpu_kernel(kernels, request):
+    """For tests that need kernels to compute."""
+    with kernels.lend(request.param) as kernel:
+        yield kernel

@@ -1,0 +1,1 @@
+"""Drives real kernels as JupyterLab does. See ../README.md."""
