@@ -1,0 +1,292 @@
+"""Stopping and failing: what Stop, a cancellation or an exception ends, and what it leaves."""
+
+import pytest
+
+FAILING = "%%gputask train\nepoch = 3\ngate()\nscore = 1 / 0"
+
+
+def start(kernel, name, body=""):
+    """Start a task and leave it running at the gate of its own name."""
+    cell = kernel.run(f"%%gputask {name}\ngate({name!r})\n{body}")
+    kernel.until_reached(name)
+    return cell
+
+
+def fail_unseen(kernel):
+    kernel.run("score = 'stale'")
+    kernel.run(FAILING)
+    kernel.gates.open()
+    assert kernel.outcome("train") == "failed"
+
+
+class TestStop:
+    def test_in_a_running_plain_cell_it_spares_the_tasks(self, kernel):
+        start(kernel, "train")
+        cell = kernel.send("gate()")
+        kernel.until_reached()
+
+        kernel.interrupt()
+
+        assert "KeyboardInterrupt" in kernel.wait(cell).error
+        kernel.gates.open("train")
+        assert kernel.outcome("train") == "done"
+
+    @pytest.mark.parametrize("source", ["ran = x", "%gpuwait\nran = True"])
+    def test_in_a_waiting_plain_cell_it_spares_the_tasks(self, kernel, source):
+        start(kernel, "train", "x = 1")
+        cell = kernel.send(source)
+        kernel.until(lambda: cell.displays, "the notice of waiting")
+
+        kernel.interrupt()
+
+        assert kernel.wait(cell).reply["status"] == "error"
+        assert cell.displays == []
+        kernel.gates.open("train")
+        after = kernel.run("x, 'ran' in globals()")
+        assert (after.result, after.count) == ("(1, False)", cell.count + 1)
+
+    @pytest.mark.parametrize(("options", "allow_stdin"), [("--wait", True), ("", False)])
+    def test_in_a_blocking_magic_it_cancels_that_task_only(self, kernel, options, allow_stdin):
+        start(kernel, "other")
+        cell = kernel.send(f"%%gputask job {options}\nstep = 1\ngate()\nstep = 2", allow_stdin=allow_stdin)
+        kernel.until_reached()
+
+        kernel.interrupt()
+
+        assert kernel.wait(cell).reply["status"] == "error"
+        assert (kernel.outcome("job"), kernel.state("other")) == ("cancelled", "running")
+        assert kernel.run("step").result == "1"
+
+    def test_once_while_idle_it_only_offers_to_cancel(self, kernel):
+        cell = start(kernel, "train")
+
+        kernel.interrupt()
+
+        kernel.until(lambda: "cancel" in cell.text.lower(), "the offer")
+        kernel.gates.open("train")
+        assert kernel.outcome("train") == "done"
+
+    def test_twice_while_idle_it_cancels_every_task(self, kernel):
+        cells = [start(kernel, "first"), start(kernel, "second")]
+        kernel.interrupt()
+        kernel.until(lambda: all("cancel" in cell.text.lower() for cell in cells), "the offers")
+
+        kernel.interrupt()
+
+        assert all("cancel" in kernel.until_failed(cell).lower() for cell in cells)
+        assert [kernel.outcome("first"), kernel.outcome("second")] == ["cancelled", "cancelled"]
+
+    @pytest.mark.slow
+    def test_the_offer_lapses(self, kernel):
+        cell = start(kernel, "train")
+        kernel.interrupt()
+        kernel.until(lambda: "cancel" in cell.text.lower(), "the offer")
+        kernel.until(lambda: "cancel" not in cell.text.lower(), "the offer to lapse", seconds=15)
+
+        kernel.interrupt()
+
+        kernel.until(lambda: "cancel" in cell.text.lower(), "a new offer")
+        kernel.gates.open("train")
+        assert kernel.outcome("train") == "done"
+
+
+class TestCancel:
+    def test_a_task_is_stopping_until_its_next_instruction(self, kernel):
+        kernel.run("%%gputask job\nx = 1\nstuck()\nx = 2")
+        kernel.until_reached()
+
+        kernel.run("%gpucancel job")
+        assert kernel.state("job") == "stopping"
+        reader = kernel.send("x")
+        kernel.until(lambda: reader.displays, "the reader to wait")
+        assert not reader.answered
+        kernel.gates.open()
+
+        assert kernel.outcome("job") == "cancelled"
+        assert kernel.look("x") == 1
+
+    def test_finally_runs_and_except_exception_does_not_catch_it(self, kernel):
+        kernel.run("""
+            %%gputask job
+            try:
+                gate()
+            except Exception:
+                caught = True
+            finally:
+                tidied = True
+        """)
+        kernel.until_reached()
+
+        kernel.run("import gpucells; gpucells.cancel('job')")
+
+        assert kernel.outcome("job") == "cancelled"
+        assert kernel.run("tidied, 'caught' in globals()").result == "(True, False)"
+
+    def test_a_queued_task_never_runs(self, kernel):
+        start(kernel, "first")
+        cell = kernel.run("%%gputask second --after first\nran = True")
+
+        kernel.run("%gpucancel second")
+        kernel.gates.open("first")
+        kernel.run("%gpuwait")
+
+        assert "cancel" in kernel.until_failed(cell).lower()
+        assert (kernel.state("first"), kernel.state("second")) == ("done", "cancelled")
+        assert kernel.look("'ran' in globals()") is False
+
+    def test_queued_dependents_are_skipped_but_later_cells_run(self, kernel):
+        kernel.run("x = 'old'")
+        start(kernel, "maker", "x = 'new'")
+        reader = kernel.run("%%gputask reader\ny = x")
+
+        kernel.run("%gpucancel maker")
+
+        assert "maker" in kernel.until_failed(reader)
+        assert kernel.outcome("reader") == "skipped"
+        assert kernel.run("x, 'y' in globals()").result == "('old', False)"
+
+    def test_all(self, kernel):
+        start(kernel, "first")
+        start(kernel, "second")
+
+        kernel.run("%gpucancel --all")
+
+        assert [kernel.outcome("first"), kernel.outcome("second")] == ["cancelled", "cancelled"]
+
+    def test_a_finished_task_stays_done(self, kernel):
+        kernel.run("%%gputask job --wait\nx = 1")
+
+        kernel.submit("%gpucancel job")
+
+        assert (kernel.state("job"), kernel.look("x")) == ("done", 1)
+
+
+class TestRunningAgain:
+    def test_it_queues_again(self, kernel):
+        kernel.run("runs = []")
+        start(kernel, "job", "runs.append(1)")
+
+        kernel.run("%%gputask job\nruns.append(2)")
+        kernel.gates.open("job")
+
+        assert kernel.run("runs").result == "[1, 2]"
+
+    @pytest.mark.parametrize(
+        ("name", "cell_ids", "edit"),
+        [("job", ("a", "b"), "  # edited"), ("", ("a", "a"), "  # edited"), ("", (None, None), "")],
+        ids=["by-name", "by-cell-id", "by-source"],
+    )
+    def test_replace_cancels_the_earlier_run(self, kernel, name, cell_ids, edit):
+        source = f"%%gputask {name} --replace\ngate()\nprint('finished')"
+        start(kernel, "other")
+        first = kernel.run(source, cell_id=cell_ids[0])
+        kernel.until_reached()
+
+        second = kernel.run(source + edit, cell_id=cell_ids[1])
+
+        assert "cancel" in kernel.until_failed(first).lower()
+        kernel.gates.open_all()
+        kernel.run("%gpuwait")
+        assert (first.stdout, second.text, kernel.state("other")) == ("", "finished\n", "done")
+
+
+class TestFailure:
+    def test_an_unrelated_plain_cell_does_not_see_it(self, kernel):
+        fail_unseen(kernel)
+
+        kernel.run("unrelated = 1")
+
+        assert "train" in kernel.fail("score").error
+
+    @pytest.mark.parametrize("first", ["score", "%gpuwait", "%gpuwait train", "gpucells.wait()"])
+    def test_it_is_raised_in_the_foreground_once(self, kernel, first):
+        kernel.run("import gpucells")
+        fail_unseen(kernel)
+
+        assert "ZeroDivisionError" in kernel.fail(first).error
+
+        kernel.run("%gpuwait")
+        assert kernel.run("score, epoch").result == "('stale', 3)"
+
+    def test_a_blocking_magic_raises_the_task_s_own_error_once(self, kernel):
+        cell = kernel.fail("%%gputask job --wait\nx = 1\n1 / 0")
+
+        assert cell.error == "ZeroDivisionError: division by zero"
+        assert kernel.run("%gpuwait\nx").result == "1"
+
+    def test_waiting_for_another_task_does_not_raise_it(self, kernel):
+        fail_unseen(kernel)
+        kernel.run("%%gputask other\nfine = True")
+
+        kernel.run("%gpuwait other")
+
+        assert "train" in kernel.fail("%gpuwait").error
+
+    def test_dependents_are_skipped_down_the_chain(self, kernel):
+        kernel.run(FAILING)
+        cells = {
+            "report": kernel.run("%%gputask report\ntext = str(score)"),
+            "mail": kernel.run("%%gputask mail\nsent = text"),
+            "tidy": kernel.run("%%gputask tidy --after train\ntidied = True"),
+        }
+
+        kernel.gates.open()
+
+        assert [kernel.outcome(name) for name in cells] == ["skipped"] * 3
+        assert all("train" in kernel.until_failed(cell) for cell in cells.values())
+        assert kernel.look("{'text', 'sent', 'tidied'} & set(globals()) or None") is None
+
+    def test_a_dependent_is_stopped_at_the_statement_that_needs_it(self, kernel):
+        kernel.run("score = 'stale'")
+        kernel.run(FAILING)
+        cell = kernel.run("%%gputask report\nbefore = 1\ngate('report')\nafter = score")
+        kernel.until_reached("report")
+
+        kernel.gates.open("gate")
+        kernel.gates.open("report")
+
+        assert "train" in kernel.until_failed(cell)
+        kernel.fail("%gpuwait")
+        assert kernel.run("before, 'after' in globals()").result == "(1, False)"
+
+    def test_a_dependent_is_skipped_only_while_it_is_unseen(self, kernel):
+        fail_unseen(kernel)
+        kernel.run("%%gputask early\na = score")
+        assert kernel.outcome("early") == "skipped"
+        kernel.fail("%gpuwait")
+
+        kernel.run("%%gputask late\nb = score")
+
+        assert kernel.run("b").result == "'stale'"
+
+    def test_running_the_task_again_clears_the_way(self, kernel):
+        fail_unseen(kernel)
+
+        kernel.run("%%gputask train\nscore = 0.9")
+        kernel.run("%%gputask report\ntext = f'{score}, {epoch}'")
+
+        assert kernel.run("text").result == "'0.9, 3'"
+
+    def test_wait_can_time_out_and_the_task_carries_on(self, kernel):
+        start(kernel, "job")
+
+        assert "Timeout" in kernel.fail("import gpucells; gpucells.wait('job', timeout=0.01)").error
+
+        kernel.gates.open("job")
+        assert kernel.outcome("job") == "done"
+
+    def test_wait_with_pdb_on_debugs_the_failing_frame(self, kernel):
+        kernel.run("%pdb on")
+        cell = kernel.send("""
+            %%gputask --wait
+            def step():
+                culprit = 6 * 7
+                raise ValueError("boom")
+            step()
+        """)
+
+        kernel.answer("p culprit + 1000")
+        kernel.answer("continue")
+
+        assert "boom" in kernel.wait(cell).error
+        assert "1042" in cell.stdout
