@@ -1,0 +1,81 @@
+"""Settings that belong to a thread, carried from the notebook's thread to a task's."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gpucells.model.patches import loaded
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True, slots=True)
+class _TorchSettings:
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[bool, Any], ...]
+    default_device: Any
+    threads: int
+    flush_denormals: bool
+
+    @classmethod
+    def read(cls, torch: Any) -> _TorchSettings:
+        autocast = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES]
+        device = torch.get_default_device()
+        if device.type == "cuda" and device.index == torch.cuda.current_device():
+            device = torch.device("cuda")  # in a task, that is the device it was placed on
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            tuple(autocast),
+            None if device.type == "cpu" else device,
+            torch.get_num_threads(),
+            _flushes_denormals(),
+        )
+
+    def apply(self, torch: Any, cleanup: contextlib.ExitStack) -> None:
+        if self.inference:
+            cleanup.enter_context(torch.inference_mode())
+        torch.set_grad_enabled(self.grad)
+        for device, (enabled, dtype) in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+            if enabled:
+                cleanup.callback(torch.clear_autocast_cache)
+        if self.default_device is not None:
+            cleanup.enter_context(self.default_device)
+        if torch.get_num_threads() != self.threads:
+            torch.set_num_threads(self.threads)
+        if _flushes_denormals() != self.flush_denormals:
+            torch.set_flush_denormal(self.flush_denormals)
+
+
+def _flushes_denormals(smallest: float = 5e-324) -> bool:
+    return smallest * 1.0 == 0.0  # torch has no getter, but the mode holds for Python's floats too
+
+
+class Ambient:
+    """Captured on the notebook's thread, at submit."""
+
+    def __init__(self) -> None:
+        self.context = contextvars.copy_context()
+        if decimal := sys.modules.get("decimal"):  # its context variable holds a mutable object
+            self.context.run(decimal.setcontext, decimal.getcontext().copy())
+        torch = loaded("torch")
+        self._torch = torch and _TorchSettings.read(torch)
+        sklearn = loaded("sklearn")
+        self._sklearn = sklearn and sklearn.get_config()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as cleanup:
+            if self._torch:
+                self._torch.apply(sys.modules["torch"], cleanup)
+            if self._sklearn:
+                sys.modules["sklearn"].set_config(**self._sklearn)
+            yield

@@ -1,0 +1,183 @@
+"""Streams and events. Work is ordered by events alone: nothing here waits for a whole device."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gpucells.model.context import current_task
+from gpucells.model.errors import DeviceLost, describe
+from gpucells.model.patches import Patches, loaded
+
+# torch deals streams from a pool of 32 per device, so a 33rd would be the first again.
+STREAMS_PER_DEVICE = 32
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class Fence:
+    """The point that one thread's work had reached, on every device in use."""
+
+    events: tuple[Any, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """A stream that torch and CuPy share."""
+
+    index: int  # of the device
+    stream: Any
+    tenants: int = 0
+    cupy_stream: Any = None
+
+
+class Cuda:
+    def __init__(self, patches: Patches) -> None:
+        self.lost: str | None = None  # the sticky error, once there has been one
+        self._torch: Any = None
+        self._checked = False
+        self._lanes: dict[int, list[Lane]] = {}
+        self._lock = threading.Lock()
+        self._thread = threading.local()
+        patches.when_imported("cupy", lambda _: self.catch_up())
+
+    def start(self) -> bool:
+        """Return whether there is a GPU. A task's stream must exist before the task first needs it."""
+        if not self._checked:
+            hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+            if "torch" in sys.modules or (not hidden and _has_driver()):
+                torch = importlib.import_module("torch")
+                if torch.cuda.is_available():
+                    torch.cuda.init()
+                    self._torch = torch
+            self._checked = True
+        return self._torch is not None
+
+    @property
+    def started(self) -> bool:
+        return self._torch is not None
+
+    def current_index(self) -> int:
+        return int(self._torch.cuda.current_device())
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[None]:
+        """Events and streams fail only after a sticky error, which no later call can clear."""
+        if self.lost is None:
+            try:
+                yield
+                return
+            except RuntimeError as error:
+                if "out of memory" in str(error):
+                    raise
+                self.lost = describe(error).partition(": ")[2]
+        raise DeviceLost(
+            f"{self.lost}. After this error CUDA cannot be used again in this process, and any recent "
+            "GPU work may have caused it. Restart the kernel. To find the line, set "
+            "CUDA_LAUNCH_BLOCKING=1 before the first use of the GPU."
+        ) from None
+
+    def lease(self, index: int) -> Lane:
+        """The first free stream, so that few streams build up a cache. Past the limit, they are shared."""
+        with self._lock, self.checked():
+            lanes = self._lanes.setdefault(index, [])
+            if all(lane.tenants for lane in lanes) and len(lanes) < STREAMS_PER_DEVICE:
+                lanes.append(Lane(index, self._torch.cuda.Stream(index)))
+            lane = min(lanes, key=lambda lane: lane.tenants)
+            lane.tenants += 1
+            return lane
+
+    def release(self, lane: Lane) -> None:
+        with self._lock:
+            lane.tenants -= 1
+
+    @contextlib.contextmanager
+    def inside(self, lane: Lane) -> Iterator[None]:
+        torch = self._torch
+        # The device comes first: otherwise a new thread makes a context on device 0.
+        torch.cuda.set_device(lane.index)
+        before = torch.cuda.current_stream()
+        torch.cuda.set_stream(lane.stream)
+        try:
+            # On autograd's shared thread, tasks' backward passes would queue behind each other.
+            with torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as cleanup:
+                self._thread.cupy_cleanup = cleanup
+                self._enter_cupy(lane, loaded("cupy"))
+                yield
+        finally:
+            self._thread.cupy_cleanup = None
+            torch.cuda.set_stream(before)
+
+    def catch_up(self) -> None:
+        """Put CuPy on the current task's stream, if it was imported after the task began."""
+        task, cupy = current_task(), sys.modules.get("cupy")
+        if task and task.lane and hasattr(cupy, "cuda") and self._enter_cupy(task.lane, cupy):
+            with self.checked():  # until now, CuPy worked on the default stream
+                task.lane.stream.wait_stream(self._torch.cuda.default_stream(task.lane.index))
+
+    def _enter_cupy(self, lane: Lane, cupy: Any) -> bool:
+        cleanup = getattr(self._thread, "cupy_cleanup", None)
+        if cupy is None or cleanup is None:
+            return False
+        self._thread.cupy_cleanup = None
+        try:
+            cupy.cuda.Device(lane.index).use()
+            if lane.cupy_stream is None:
+                lane.cupy_stream = _wrap_for_cupy(cupy, lane)
+            lane.cupy_stream.use()
+        except cupy.cuda.runtime.CUDARuntimeError:
+            return False  # a CuPy that cannot reach the GPU says so itself, to the tasks that use it
+        cleanup.callback(_leave_cupy, cupy)
+        return True
+
+    def _devices_in_use(self) -> list[int]:
+        torch = self._torch
+        current = self.current_index()
+        has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+        return [i for i in range(torch.cuda.device_count()) if i == current or has_context(i)]
+
+    def fence(self) -> Fence | None:
+        if self._torch is None:
+            return None
+        cuda = self._torch.cuda
+        with self.checked():
+            streams = map(cuda.current_stream, self._devices_in_use())
+            return Fence(tuple(stream.record_event(cuda.Event(blocking=True)) for stream in streams))
+
+    def queue_behind(self, fence: Fence) -> None:
+        """Make this thread's later device work wait for a fence. It does not block the thread."""
+        with self.checked():
+            for index in self._devices_in_use():
+                stream = self._torch.cuda.current_stream(index)
+                for event in fence.events:
+                    stream.wait_event(event)
+
+    def wait_for(self, fence: Fence) -> None:
+        with self.checked():
+            for event in fence.events:
+                event.synchronize()
+
+
+def _wrap_for_cupy(cupy: Any, lane: Lane) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external") and hasattr(lane.stream, "__cuda_stream__"):
+        return cupy.cuda.Stream.from_external(lane.stream)
+    return cupy.cuda.ExternalStream(lane.stream.cuda_stream, lane.index)
+
+
+def _leave_cupy(cupy: Any) -> None:
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # after a sticky error
+        cupy.cuda.Stream.null.use()

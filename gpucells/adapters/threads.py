@@ -1,0 +1,59 @@
+"""Threads that a task starts, and work that it gives to a pool, belong to the task."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from gpucells.model.context import Surroundings, current_task, on_behalf_of
+from gpucells.model.patches import Patches
+
+
+def _for_task(task: Surroundings, work: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with task.entered():
+            return work(*args, **kwargs)
+
+    return run
+
+
+def follow_tasks_into_threads(patches: Patches) -> None:
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    @functools.wraps(start)
+    def start_for_task(thread: threading.Thread) -> None:
+        if task := current_task():
+            run = _for_task(task, thread.run)
+
+            def run_once() -> None:
+                del vars(thread)["run"]  # a cycle would keep the thread's arguments alive
+                run()
+
+            vars(thread)["run"] = run_once
+        start(thread)
+
+    @functools.wraps(submit)
+    def submit_for_task(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        task = current_task()
+        if task is None:
+            return submit(pool, work, *args, **kwargs)
+        with on_behalf_of(None):  # a worker that this starts will serve other cells too
+            return submit(pool, _for_task(task, work), *args, **kwargs)
+
+    patches.set(threading.Thread, "start", start_for_task)
+    patches.set(ThreadPoolExecutor, "submit", submit_for_task)
+
+
+def _ignore_stop_in_child() -> None:
+    # Stop signals the whole process group. Meant for a plain cell, it would end a task's loader workers.
+    if (task := current_task()) and not task.foreground:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ignore_stop_in_child)

@@ -1,0 +1,289 @@
+"""The first layer of the tracer: turn uses and changes of values into claims on live objects."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import functools
+from collections.abc import Hashable, Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from gpucells.analysis.values import (
+    ANY_KEY,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Bound,
+    Fresh,
+    Function,
+    Library,
+    Live,
+    Part,
+    Value,
+    join,
+    one,
+)
+from gpucells.analysis.world import Stores, Unanalysable, World
+from gpucells.model.claims import Claims, Touch
+from gpucells.model.objects import Kind, Region, Survey
+
+STEP_LIMIT = 200_000
+_LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__init_subclass__")
+
+
+class Aspect(enum.Enum):
+    """Which of the things inside a value a change can affect. The values name a survey's regions."""
+
+    EVERYTHING = "everything"
+    BUFFERS = "buffers"
+    CONTAINERS = "containers"
+    MODULES = "modules"
+
+
+class Effects(abc.ABC):
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.inspector = world.notebook.inspector
+        self.claims = Claims()  # of the statement being traced
+        self.stores: Stores = {}
+        self.identity = object()
+        self._done: set[Hashable] = set()
+        self._steps = 0
+
+    @abc.abstractmethod
+    def call(self, callee: Value, arguments: Arguments) -> Value: ...
+
+    @abc.abstractmethod
+    def methods(self, classes: Value) -> dict[str, Value]: ...
+
+    def tick(self) -> None:
+        self._steps += 1
+        if self._steps > STEP_LIMIT:
+            raise Unanalysable("it reaches too much code to follow")
+
+    def first_time(self, *key: Hashable) -> bool:
+        """Claims last until the cell ends, so only the first statement that needs one makes it."""
+        if key in self._done:
+            return False
+        self._done.add(key)
+        return True
+
+    def fresh(self, fields: dict[Hashable, Value] | None = None, role: str = "") -> Fresh:
+        return Fresh(self.identity, fields or {}, role=role)
+
+    def made_from(self, sources: Value) -> Fresh:
+        result = self.fresh()
+        kept: set[Atom] = set()
+        for atom in sources:
+            if isinstance(atom, Fresh) and not (atom.fields or atom.classes):
+                kept |= atom.made_from  # flattened, or a chain of tasks would be walked again and again
+            elif isinstance(atom, Fresh | Part | Function | Bound) or self._can_change(atom):
+                kept.add(atom)
+        result.made_from = frozenset(kept)
+        return result
+
+    def _can_change(self, atom: Atom) -> bool:
+        return isinstance(atom, Live) and self.inspector.kind(atom.thing) is not Kind.INERT
+
+    def is_immutable(self, atom: Atom) -> bool:
+        if isinstance(atom, Live):
+            return isinstance(atom.thing, tuple | frozenset) or not self._can_change(atom)
+        return not isinstance(atom, Fresh | Part)
+
+    def wrap(self, thing: Any, variable: str) -> Value:
+        """The value that stands for a live object."""
+        cls = type(thing)
+        if thing is self.world.notebook.namespace:
+            self.looks_up_any_name(f"`{variable}` is the notebook's namespace")
+            return UNKNOWN
+        if issubclass(cls, ModuleType):
+            return one(Library(vars(thing).get("__name__", "")))
+        if self.inspector.is_own(thing):
+            return one(Live(thing, variable))
+        if cls is functools.partial:
+            given = tuple(self.wrap(argument, variable) for argument in thing.args)
+            named = tuple((key, self.wrap(value, variable)) for key, value in thing.keywords.items())
+            return one(Bound(self.wrap(thing.func, variable), Arguments(given, named)))
+        if cls in (MethodType, BuiltinFunctionType) and not isinstance(
+            thing.__self__, ModuleType | type | None
+        ):
+            return self._wrap_method(thing, variable)
+        if cls in (FunctionType, BuiltinFunctionType) or cls.__name__ in _LIBRARY_CALLABLES:
+            return self._wrap_library_function(thing, variable)
+        if issubclass(cls, type):
+            return one(Library(f"{thing.__module__}.{thing.__name__}"))
+        if self.inspector.kind(thing) is Kind.SETTINGS:
+            return one(Library(f"{cls.__module__}.{variable}"))
+        return one(Live(thing, variable))
+
+    def _wrap_method(self, method: Any, variable: str) -> Value:
+        if self.inspector.is_own(function := getattr(method, "__func__", None)):
+            receiver = self.wrap(method.__self__, variable)
+            return one(Bound(one(Live(function, variable)), Arguments((receiver,))))
+        name = getattr(method, "__name__", "")
+        if family := self.inspector.global_generator(method.__self__):  # `from random import shuffle`
+            return one(Library(f"{family}.{name}"))
+        return one(Part(Live(method.__self__, variable), name))
+
+    def _wrap_library_function(self, function: Any, variable: str) -> Value:
+        inner = function
+        while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
+            self.tick()
+            if self.inspector.is_own(inner):
+                return one(Live(inner, variable))
+        if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
+            return one(Live(function, variable))
+        return one(Library(f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"))
+
+    def survey(self, atom: Live) -> Survey:
+        surveys = self.world.surveys
+        if id(atom.thing) not in surveys:
+            surveys[id(atom.thing)] = atom.thing, self.inspector.survey(atom.thing)
+        return surveys[id(atom.thing)][1]
+
+    def stored(self, thing: object) -> list[dict[Hashable, Value]]:
+        """What this cell and unfinished tasks put into a live object."""
+        return [stores[id(thing)] for stores in (self.stores, *self.world.stores) if id(thing) in stores]
+
+    def stored_within(self, atom: Live) -> Value:
+        inside = self.survey(atom).everything.objects
+        tables = (self.stores, *self.world.stores)
+        return join(v for stores in tables for key in stores if key in inside for v in stores[key].values())
+
+    def looks_up_any_name(self, reason: str) -> None:
+        self.claims.any_name = True
+        self.run_alone(reason)
+
+    def run_alone(self, reason: str) -> None:
+        self.claims.alone = self.claims.alone or reason
+
+    def glance(self, atom: Live) -> None:
+        """Read an object, but nothing inside it."""
+        if self.first_time("glance", atom):
+            self.claims.uses.append(Touch(atom.variable, Region.of(atom.thing)))
+
+    def use(self, value: Value) -> None:
+        """Hand a value to code that cannot be seen, which may read all of it and call what it holds."""
+        pending, seen = list(value), set(value)
+        while pending:
+            self.tick()
+            more = set(self._use(pending.pop())) - seen
+            seen |= more
+            pending += more
+
+    def _use(self, atom: Atom) -> Iterator[Atom]:
+        if isinstance(atom, Part):
+            yield atom.whole
+        elif isinstance(atom, Live):
+            if self._can_change(atom):
+                self._use_live(atom)
+                yield from self.stored_within(atom)
+        elif isinstance(atom, Function | Bound):
+            if self.first_time("called", atom):
+                self.call(one(atom), Arguments())
+        elif isinstance(atom, Fresh):
+            if atom.role == "class":
+                self._call_methods(one(atom), None)
+                return
+            self._call_methods(atom.classes, one(atom))
+            yield from atom.made_from
+            yield from join(atom.fields.values())
+
+    def _use_live(self, atom: Live) -> None:
+        if not self.first_time("use", atom):
+            return
+        found = self.survey(atom)
+        if found.everything:
+            self.claims.uses.append(Touch(atom.variable, found.everything))
+        if found.stateful:
+            self.claims.changes.append(Touch(atom.variable, found.stateful, assumed=True))
+        if found.thread_bound:
+            self.claims.foreground = (
+                f"`{atom.variable}` holds a {found.thread_bound}, which is tied to its thread"
+            )
+        self.claims.files_written.update(found.open_files)
+        for function in found.functions:
+            if self.first_time("called", Live(function)):
+                self.call(one(Live(function, atom.variable)), Arguments())
+        for cls, instances in found.instances.items():
+            # Many instances are stood for by the object that holds them all.
+            few = frozenset(Live(each, atom.variable) for each in instances) if len(instances) <= 8 else None
+            self._call_methods(one(Live(cls, atom.variable)), few or one(Part(atom)))
+        if isinstance(atom.thing, type):
+            self._call_methods(one(atom), None)
+
+    def _call_methods(self, classes: Value, receiver: Value | None) -> None:
+        """With no receiver the class itself was handed over, and may be instantiated."""
+        if not classes or not self.first_time("methods", classes, receiver):
+            return
+        if receiver is None:
+            self.use(self.call(classes, Arguments()))
+            return
+        for name, method in self.methods(classes).items():
+            if name not in _CONSTRUCTORS:
+                self.call(method, Arguments((receiver,)))
+
+    def change(
+        self, value: Value, aspect: Aspect = Aspect.EVERYTHING, only_if_training: bool = False
+    ) -> None:
+        """Change a value, and perhaps anything inside it."""
+        pending, seen = list(value), set(value)
+        while pending:
+            self.tick()
+            more = self._change(pending.pop(), aspect, only_if_training) - seen
+            seen |= more
+            pending += more
+
+    def _change(self, atom: Atom, aspect: Aspect, only_if_training: bool) -> Value:
+        if isinstance(atom, Part):
+            return one(atom.whole)
+        if isinstance(atom, Fresh):
+            return join([*atom.fields.values(), self._hidden_aliases(atom)])
+        if isinstance(atom, Live) and self._can_change(atom):
+            found = self.survey(atom)
+            region = getattr(found, aspect.value)
+            self._use_live(atom)
+            if region and (found.training or not only_if_training) and self.first_time(aspect, atom):
+                self.claims.changes.append(Touch(atom.variable, region))
+            return self.stored_within(atom)
+        return frozenset()
+
+    def _hidden_aliases(self, atom: Fresh) -> Value:
+        # Within a cell, results of library calls are taken to be new, or `out = f(x); out += 1` would
+        # change x. Another task's result is suspected until it exists, which costs only until then.
+        return frozenset() if atom.maker is self.identity else atom.made_from
+
+    def change_outside(self, value: Value, key: Hashable = None, stored: Value | None = None) -> None:
+        """Set or remove an item or attribute, which leaves the other things in a collection alone."""
+        for atom in value:
+            if isinstance(atom, Library):
+                self.run_alone(f"it changes `{atom.dotted}`, which the whole process shares")
+            elif isinstance(atom, Fresh):
+                self.change(self._hidden_aliases(atom), Aspect.BUFFERS)
+                self.keep_in(atom, key, stored)
+            elif isinstance(atom, Part):
+                self.change(one(atom))
+                self.keep_in(atom.whole, ANY_KEY, stored)
+            elif isinstance(atom, Live) and self._can_change(atom):
+                if not self.is_plain_holder(atom.thing):
+                    self.change(one(atom))
+                elif self.first_time("outside", atom):
+                    self.claims.changes.append(Touch(atom.variable, Region.of(atom.thing)))
+                self.keep_in(atom, key, stored)
+
+    def keep_in(self, holder: Atom, key: Hashable, stored: Value | None) -> None:
+        if isinstance(holder, Fresh):
+            fields = holder.fields
+        elif isinstance(holder, Live) and self.inspector.kind(holder.thing) not in (Kind.BUFFER, Kind.INERT):
+            fields = self.stores.setdefault(id(holder.thing), {})
+        else:
+            return  # what is assigned into an array is copied, not kept
+        if stored:
+            fields[key] = fields.get(key, frozenset()) | stored
+
+    def is_plain_holder(self, thing: object) -> bool:
+        kind = self.inspector.kind(thing)
+        own = self.inspector.is_own(thing) or (kind is Kind.SEALED and self.inspector.is_own(type(thing)))
+        return own or kind in (Kind.CONTAINER, Kind.RECORD, Kind.MODULE)

@@ -1,0 +1,258 @@
+"""The second layer of the tracer: attributes and items of values."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator
+from types import FunctionType, MemberDescriptorType
+from typing import Any
+
+from gpucells.analysis import rules, texts
+from gpucells.analysis.effects import Effects
+from gpucells.analysis.values import (
+    ANY_KEY,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Bound,
+    Fresh,
+    Function,
+    Library,
+    Live,
+    Part,
+    Value,
+    join,
+    one,
+)
+from gpucells.model.objects import Kind
+
+_FEW = 32  # the items of a larger collection are not told apart
+_MISSING = object()
+_PROPERTIES = ("property", "cached_property")
+_TORCH_TABLES = ("_parameters", "_buffers", "_modules")
+NOTHING: Value = frozenset()
+
+
+def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:
+    return join(
+        value for table in tables for at, value in list(table.items()) if ANY_KEY in (key, at) or at == key
+    )
+
+
+def part_of(value: Value) -> Value:
+    return frozenset(Part(atom) if isinstance(atom, Live | Fresh) else atom for atom in value)
+
+
+class Members(Effects):
+    # Classes
+
+    def classes_of(self, atom: Atom) -> Value:
+        if isinstance(atom, Fresh):
+            return one(atom) if atom.role == "class" else atom.classes
+        if isinstance(atom, Live):
+            cls = atom.thing if isinstance(atom.thing, type) else type(atom.thing)
+            if self.inspector.is_own(cls):
+                return one(Live(cls, atom.variable))
+        return NOTHING
+
+    def ancestry(self, classes: Value) -> Iterator[Live | Fresh]:
+        """The notebook's own classes among these and their bases, nearest first."""
+        for cls in classes:
+            if isinstance(cls, Fresh) and cls.role == "class":
+                yield cls
+                yield from self.ancestry(cls.classes)
+            elif isinstance(cls, Live) and isinstance(cls.thing, type):
+                yield from (
+                    Live(base, cls.variable) for base in cls.thing.__mro__ if self.inspector.is_own(base)
+                )
+
+    def definitions(self, classes: Value, name: str) -> Iterator[tuple[Value, str]]:
+        """Each definition of a member, with the name of the decorator that says how it binds."""
+        for cls in self.ancestry(classes):
+            if isinstance(cls, Fresh):
+                if value := cls.fields.get(name):
+                    yield value, next((a.decorated for a in value if isinstance(a, Function)), "")
+                continue
+            self.glance(cls)
+            value, how = self._live_member(vars(cls.thing).get(name, _MISSING), cls.variable)
+            if value := value | matching(self.stored(cls.thing), name):
+                yield value, how
+
+    def _live_member(self, member: Any, variable: str) -> tuple[Value, str]:
+        cls = type(member)
+        if cls in (staticmethod, classmethod):
+            return self.wrap(member.__func__, variable), cls.__name__
+        if cls is property:
+            return self.wrap(member.fget, variable), "property"
+        if cls is functools.cached_property:
+            return self.wrap(member.func, variable), "cached_property"
+        if member is _MISSING or _is_field_getter(member) or _is_generated(member):
+            return NOTHING, ""
+        return self.wrap(member, variable), ""
+
+    def methods(self, classes: Value) -> dict[str, Value]:
+        found: dict[str, Value] = {}
+        for cls in self.ancestry(classes):
+            for name in list(cls.fields if isinstance(cls, Fresh) else vars(cls.thing)):
+                value, how = next(self.definitions(one(cls), str(name)), (NOTHING, ""))
+                if how not in ("staticmethod", "classmethod") and (functions := self.functions_in(value)):
+                    found[str(name)] = found.get(str(name), NOTHING) | functions
+        return found
+
+    def functions_in(self, value: Value) -> Value:
+        return frozenset(
+            atom
+            for atom in value
+            if isinstance(atom, Function) or (isinstance(atom, Live) and type(atom.thing) is FunctionType)
+        )
+
+    def own_member(self, atom: Atom, name: str) -> Value:
+        """An attribute that one of the notebook's classes gives this object."""
+        found = (self._bind(atom, *nearest) for nearest in self._nearest(self.classes_of(atom), name))
+        return join(found)
+
+    def _nearest(self, classes: Value, name: str) -> Iterator[tuple[Value, str]]:
+        for cls in classes:
+            if definition := next(self.definitions(one(cls), name), None):
+                yield definition
+
+    def _bind(self, atom: Atom, value: Value, how: str) -> Value:
+        classes, functions = self.classes_of(atom), self.functions_in(value)
+        if how == "classmethod":
+            return one(Bound(value, Arguments((classes,))))
+        if how == "staticmethod" or not functions or classes == one(atom):
+            return value
+        if how not in _PROPERTIES:
+            return (value - functions) | one(Bound(functions, Arguments((one(atom),))))
+        if how == "cached_property":
+            self.change_outside(one(atom))
+        return self.call(value, Arguments((one(atom),)))
+
+    # Attributes
+
+    def attribute(self, value: Value, name: str) -> Value:
+        if name in rules.NAMESPACE_ACCESS:
+            self.looks_up_any_name(f"it uses `{name}`")
+        return join(self.known_attribute(atom, name) or self._other_attribute(atom, name) for atom in value)
+
+    def known_attribute(self, atom: Atom, name: str) -> Value:
+        """The attribute if it can be seen, or nothing if it is left to a library."""
+        if isinstance(atom, Library):
+            if atom.dotted == self.world.notebook.namespace.get("__name__"):
+                self.looks_up_any_name("it uses the notebook's module")
+            return one(Library(f"{atom.dotted}.{name}"))
+        if isinstance(atom, Fresh):
+            held = NOTHING if atom.role else atom.fields.get(ANY_KEY, NOTHING)
+            named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
+            found = named | self.own_member(atom, name)
+            return found and found | held
+        if not isinstance(atom, Live):
+            return NOTHING
+        if not self.is_plain_holder(atom.thing):
+            return self.own_member(atom, name)
+        self.glance(atom)
+        held = NOTHING if isinstance(atom.thing, type) else self._instance_attribute(atom, name)
+        later = join(fields.get(name, NOTHING) for fields in self.stored(atom.thing))
+        if self.inspector.kind(atom.thing) is Kind.CONTAINER:
+            later = NOTHING  # those are its items
+        return (held or self.own_member(atom, name)) | later
+
+    def _instance_attribute(self, atom: Live, name: str) -> Value:
+        thing = atom.thing
+        try:
+            state = object.__getattribute__(thing, "__dict__")
+        except AttributeError:
+            state = {}
+        found = state.get(name, _MISSING)
+        for table in _TORCH_TABLES:
+            if found is _MISSING and isinstance(state.get(table), dict):
+                found = state[table].get(name, _MISSING)
+        getter = next((vars(base)[name] for base in type(thing).__mro__ if name in vars(base)), None)
+        if found is _MISSING and _is_field_getter(getter):
+            found = getattr(thing, name, _MISSING)
+        return NOTHING if found is _MISSING else self.wrap(found, atom.variable)
+
+    def _other_attribute(self, atom: Atom, name: str) -> Value:
+        if name == "parent" and texts.is_text(atom):
+            return texts.combine(texts.parent, one(atom))
+        self.use(one(atom))
+        whole = atom.whole if isinstance(atom, Part) else atom
+        if name in rules.METADATA or not isinstance(whole, Live | Fresh):
+            return UNKNOWN
+        return one(Part(whole, name))
+
+    # Items
+
+    def items(self, value: Value, key: Hashable = ANY_KEY) -> Value:
+        """What indexing gives."""
+        return join(self._items(atom, key) for atom in value) or UNKNOWN
+
+    def elements(self, value: Value) -> Value:
+        """What iterating gives."""
+        return join(self._keys(atom) or self._items(atom, ANY_KEY) for atom in value) or UNKNOWN
+
+    def _keys(self, atom: Atom) -> Value:
+        if isinstance(atom, Live) and isinstance(atom.thing, dict) and len(atom.thing) <= _FEW:
+            self.glance(atom)
+            known = join(self.wrap(key, atom.variable) for key in list(dict.keys(atom.thing)))
+            return known if known and not self.stored(atom.thing) else known | UNKNOWN
+        if isinstance(atom, Fresh) and atom.role == "container" and str in map(type, atom.fields):
+            return UNKNOWN
+        return NOTHING
+
+    def _items(self, atom: Atom, key: Hashable) -> Value:
+        if isinstance(atom, Library):
+            return one(atom)
+        if isinstance(atom, Fresh) and atom.role == "container":
+            return matching([atom.fields], ANY_KEY if isinstance(key, int) and key < 0 else key)
+        if isinstance(atom, Live) and (found := self._live_items(atom, key)) is not None:
+            return found | matching(self.stored(atom.thing), key if isinstance(key, str) else ANY_KEY)
+        self.use(one(atom))
+        if isinstance(atom, Live):
+            kind = self.inspector.kind(atom.thing)
+            if kind in (Kind.INERT, Kind.LOADER):
+                return UNKNOWN
+            survey = self.survey(atom)
+            if kind is Kind.CONTAINER and not survey.everything.unwalked and not survey.functions:
+                if survey.everything.objects.keys() <= {id(atom.thing)}:  # only numbers and strings
+                    return UNKNOWN | matching(self.stored(atom.thing), ANY_KEY)
+        if isinstance(atom, Part):
+            return one(Part(atom.whole))
+        return one(Part(atom)) if isinstance(atom, Live | Fresh) else UNKNOWN
+
+    def _live_items(self, atom: Live, key: Hashable) -> Value | None:
+        thing = atom.thing
+        if not isinstance(thing, dict | list | tuple | set | frozenset | deque) or self.methods(
+            self.classes_of(atom)
+        ):
+            return None
+        self.glance(atom)
+        if isinstance(thing, dict):
+            if isinstance(thing, defaultdict) and (key is ANY_KEY or key not in thing):
+                self.change_outside(one(atom))  # reading adds the key
+            if key is not ANY_KEY:
+                found = dict.get(thing, key, _MISSING)
+                return UNKNOWN if found is _MISSING else self.wrap(found, atom.variable)
+        elif isinstance(thing, list | tuple) and isinstance(key, int) and not self.stored(thing):
+            return join(self.wrap(item, atom.variable) for item in thing[key : key + 1 or None])
+        if len(thing) > _FEW:
+            return None
+        everything = list(dict.values(thing) if isinstance(thing, dict) else thing)
+        return join(self.wrap(item, atom.variable) for item in everything)
+
+    def collection(self, items: Value) -> Value:
+        return one(self.fresh({ANY_KEY: items}, "container"))
+
+    def row(self, values: Iterable[Value]) -> Value:
+        return one(self.fresh(dict(enumerate(values)), "container"))
+
+
+def _is_field_getter(member: object) -> bool:
+    return type(member) is MemberDescriptorType or type(member).__name__ == "_tuplegetter"
+
+
+def _is_generated(member: Any) -> bool:
+    """Data classes' methods have no source, and only do what the fields imply."""
+    function = getattr(member, "__wrapped__", member) if type(member) is FunctionType else None
+    return type(function) is FunctionType and function.__code__.co_filename == "<string>"

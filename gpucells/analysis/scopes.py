@@ -1,0 +1,168 @@
+"""Which names a piece of code binds and which it takes from outside, by Python's scoping rules."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterable, Iterator
+
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+# These have finished with a generator expression or a `key=` function by the time they return.
+_CONSUMERS = frozenset(
+    "all any dict extend frozenset fromiter join list max mean min next prod set sort sorted sum tuple "
+    "update Counter OrderedDict deque fsum".split()
+)
+
+
+def parameters(function: FunctionNode) -> list[str]:
+    spec = function.args
+    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+    return [argument.arg for argument in every if argument]
+
+
+def body_of(function: FunctionNode) -> list[ast.stmt]:
+    return [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
+
+
+def outer_parts(node: ast.AST) -> list[ast.AST]:
+    """The children that run in the scope that the node itself is in."""
+    if isinstance(node, FunctionNode):
+        spec = node.args
+        annotated = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+        parts = [*getattr(node, "decorator_list", ()), *spec.defaults, *spec.kw_defaults]
+        parts += [argument.annotation for argument in annotated if argument]
+        return [part for part in (*parts, getattr(node, "returns", None)) if part]
+    if isinstance(node, ast.ClassDef):
+        return [*node.decorator_list, *node.bases, *node.keywords]
+    if isinstance(node, Comprehension):
+        return [node.generators[0].iter]
+    return list(ast.iter_child_nodes(node))
+
+
+def inner_parts(node: ast.AST) -> list[ast.AST]:
+    """The children that run in the scope that the node opens, if it opens one."""
+    if isinstance(node, FunctionNode):
+        return list(body_of(node))
+    if isinstance(node, ast.ClassDef):
+        return list(node.body)
+    if isinstance(node, Comprehension):
+        first, *rest = node.generators
+        results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        return [first.target, *first.ifs, *rest, *results]
+    return []
+
+
+def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        yield node
+        pending += outer_parts(node)
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Names that are assigned or deleted in this scope."""
+    names: set[str] = set()
+    for node in in_scope(nodes):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
+                names.add(name)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
+            case ast.alias(name=name, asname=alias) if name != "*":
+                names.add(alias or name.partition(".")[0])
+            case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)):
+                names.add(name)
+            case ast.MatchStar(name=str(name)) | ast.MatchMapping(rest=str(name)):
+                names.add(name)
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                names |= walrus_targets(node)
+    return names
+
+
+def walrus_targets(comprehension: ast.AST) -> set[str]:
+    return {node.target.id for node in ast.walk(comprehension) if isinstance(node, ast.NamedExpr)}
+
+
+def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
+    return {name for node in in_scope(nodes) if isinstance(node, kind) for name in node.names}
+
+
+def local_names(node: ast.AST) -> set[str]:
+    """The names that belong to the scope that this node opens."""
+    if isinstance(node, Comprehension):
+        return bound_names(generator.target for generator in node.generators)
+    body = inner_parts(node)
+    names = bound_names(body) - declared(body, ast.Global) - declared(body, ast.Nonlocal)
+    return names.union(parameters(node)) if isinstance(node, FunctionNode) else names
+
+
+def free_names(node: ast.AST) -> set[str]:
+    """The names that the scope opened by this node, or one inside it, takes from outside."""
+    direct: set[str] = set()
+    nested: set[str] = set()
+    for child in in_scope(inner_parts(node)):
+        if isinstance(child, ast.Name):
+            direct.add(child.id)
+        elif isinstance(child, ast.Global):
+            nested.update(child.names)
+        elif isinstance(child, FunctionNode | ast.ClassDef | Comprehension):
+            nested |= free_names(child)
+    if isinstance(node, ast.ClassDef):  # its names are hidden from its methods, and may be read unbound
+        loads = in_scope(node.body)
+        return nested | {n.id for n in loads if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    return (direct | nested) - local_names(node)
+
+
+def eager_scopes(nodes: Iterable[ast.AST]) -> set[ast.AST]:
+    """Nested scopes that have run to their end before the expression around them is done."""
+    eager: set[ast.AST] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp):
+            eager.add(node)
+        elif isinstance(node, ast.Starred) and isinstance(node.value, ast.GeneratorExp):
+            eager.add(node.value)
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.GeneratorExp):
+            if all(isinstance(target, ast.Tuple | ast.List) for target in node.targets):
+                eager.add(node.value)
+        elif isinstance(node, ast.Call) and _called_name(node) in _CONSUMERS:
+            eager.update(arg for arg in node.args[:1] if isinstance(arg, ast.GeneratorExp))
+            if _called_name(node) in ("sorted", "sort", "min", "max"):
+                eager.update(k.value for k in node.keywords if isinstance(k.value, ast.Lambda))
+        pending += outer_parts(node)
+        if node in eager:
+            pending += inner_parts(node)
+    return eager
+
+
+def _called_name(call: ast.Call) -> str | None:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
+def real_globals(nodes: list[ast.stmt]) -> set[str]:
+    """Names that top-level code reaches in ways that bypass a private namespace."""
+    eager = eager_scopes(nodes)
+    names = declared(nodes, ast.Global)
+
+    def visit(parts: Iterable[ast.AST], hidden: set[str]) -> None:
+        for node in in_scope(parts):
+            if isinstance(node, Comprehension):
+                names.update(walrus_targets(node))
+            if node in eager:
+                visit(inner_parts(node), hidden | local_names(node))
+            elif isinstance(node, FunctionNode | ast.ClassDef | Comprehension):
+                names.update(free_names(node) - hidden)
+                names.update([node.name] if hasattr(node, "name") else [])  # pickle looks them up
+
+    visit(nodes, set())
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def names_of(function: ast.AST) -> tuple[set[str], set[str]]:
+    """A function's local names and those that it declares global. Not to be changed."""
+    return local_names(function), declared(inner_parts(function), ast.Global)

@@ -1,0 +1,363 @@
+"""Run a cell in the abstract, over the live objects, to find what each statement may touch.
+
+The tracer is an interpreter whose values are sets of possibilities (`values`). It follows calls into
+the notebook's own functions and classes, and judges library calls by tables (`rules`). It is built in
+layers, each a subclass of the one before: effects, members, libraries, calls, variables,
+expressions, and the statements here.
+"""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Container, Sequence
+
+from gpucells.analysis import outside, rules, scopes, texts
+from gpucells.analysis.expressions import Expressions
+from gpucells.analysis.members import part_of
+from gpucells.analysis.values import (
+    ANY_KEY,
+    UNKNOWN,
+    Arguments,
+    Function,
+    Library,
+    Live,
+    Scope,
+    Value,
+    constant,
+    join,
+    one,
+)
+from gpucells.analysis.world import Trace, Unanalysable, World
+from gpucells.model.claims import Claims, Touch
+from gpucells.model.errors import describe
+from gpucells.model.spec import FILE_PREFIX, Hints
+
+
+class _Everything:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+EVERY_NAME = _Everything()
+
+
+def trace(
+    statements: Sequence[ast.stmt],
+    world: World,
+    displayed: Container[int],
+    hints: Hints,
+    from_outside: Container[str] = (),
+) -> Trace:
+    tracer = _Tracer(world, from_outside)
+    tracer.assigned_somewhere = scopes.bound_names(statements)
+    steps = [Claims() for _ in statements] or [Claims()]
+    try:
+        tracer.claims = steps[0]
+        tracer.apply(hints)
+        for index, statement in enumerate(statements):
+            tracer.claims = steps[index]
+            tracer.run_top_level(statement, index in displayed)
+        tracer.exempt(hints.readonly, steps)
+    except Exception as error:  # whatever cannot be followed is ordered instead
+        reason = str(error) if isinstance(error, Unanalysable) else describe(error)
+        tracer.claims = steps[0]
+        tracer.looks_up_any_name(f"it could not be analysed ({reason})")
+        steps[0].binds |= tracer.assigned_somewhere
+    total = Claims()
+    for step in steps:
+        total.absorb(step)
+    for name in tracer.reassigned:
+        total.imports.pop(name, None)
+    return Trace(steps, total, tracer.top.names, tracer.stores, tracer.doubtful, tracer.deleted)
+
+
+class _Tracer(Expressions):
+    def __init__(self, world: World, from_outside: Container[str]) -> None:
+        super().__init__(world, from_outside)
+        self.reassigned: set[str] = set()  # bound by something other than an import
+        self.deleted: set[str] = set()
+        self._repeating = False
+
+    def apply(self, hints: Hints) -> None:
+        for written, names in ((False, hints.reads), (True, hints.writes)):
+            for name in names:
+                if name.startswith(FILE_PREFIX):
+                    claim = outside.write if written else outside.read
+                    claim(self.claims, one(Live(name.removeprefix(FILE_PREFIX))))
+                    continue
+                value = self.load_global(name)
+                self.use(value)
+                if written:
+                    self.change(value)
+                    self.bind_global(name, value)
+
+    def exempt(self, readonly: Sequence[str], steps: list[Claims]) -> None:
+        for atom in join(map(self.outer, readonly)):
+            if isinstance(atom, Live):
+                region = self.survey(atom).everything
+                for step in steps:
+                    step.uses += step.changes
+                    step.changes = [
+                        Touch(t.variable, t.region.without(region), t.assumed) for t in step.changes
+                    ]
+
+    def run_top_level(self, statement: ast.stmt, displayed: bool) -> None:
+        if displayed and isinstance(statement, ast.Expr):
+            self.test(statement.value)
+        else:
+            self.run([statement])
+
+    def run(self, statements: list[ast.stmt]) -> bool:
+        """Return True if the block never reaches its end."""
+        for statement in statements:
+            self.tick()
+            if getattr(self, f"_run_{type(statement).__name__}", self._run_other)(statement):
+                return True
+        return False
+
+    def run_function(self, function: Function, scope: Scope) -> Value:
+        outer, self.scope = self.scope, scope
+        try:
+            if isinstance(function.node, ast.GeneratorExp):
+                return self.comprehend(function.node, UNKNOWN)
+            self.run(scopes.body_of(function.node))
+            return frozenset(scope.results) or UNKNOWN
+        finally:
+            self.scope = outer
+
+    def bind(self, name: str, value: Value) -> None:
+        if self.scope is self.top:
+            self.reassigned.add(name)
+        super().bind(name, value)
+
+    def _run_other(self, node: ast.stmt) -> bool:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr):
+                self.test(child)
+        return isinstance(node, ast.Raise | ast.Break | ast.Continue)
+
+    def _run_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def _run_Return(self, node: ast.Return) -> bool:
+        self.scope.results |= self.evaluate(node.value)
+        return True
+
+    def _run_Assign(self, node: ast.Assign) -> None:
+        value = self.evaluate(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if self.scope is self.top or self.scope.is_class:
+            self.evaluate(node.annotation)
+        if node.value is not None:
+            self.assign(node.target, self.evaluate(node.value))
+
+    def _run_TypeAlias(self, node: ast.AST) -> None:
+        for name in scopes.bound_names([node]):
+            self.bind(name, UNKNOWN)
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        target = node.target
+        old = self.load_now(target.id) if isinstance(target, ast.Name) else self.evaluate(target)
+        operand = self.evaluate(node.value)
+        mutable = frozenset(atom for atom in old if not self.is_immutable(atom))
+        collections = frozenset(filter(self.is_collection, mutable))
+        if collections:
+            self.change_outside(collections, ANY_KEY, self.items(operand))
+        self.change_outside(mutable - collections)
+        self.use(mutable - collections)
+        self.assign(target, mutable | self.combine(node.op, old - mutable or UNKNOWN, operand))
+
+    def _run_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            match target:
+                case ast.Name(id=name):
+                    self.load_now(name)
+                    self._unbind(name)
+                case ast.Tuple(elts=elements) | ast.List(elts=elements):
+                    self._run_Delete(ast.Delete(elements))
+                case ast.Subscript(value=owner, slice=key):
+                    self.set_item(self.evaluate(owner), constant(self.test(key)), None)
+                case ast.Attribute(value=owner):
+                    self.change_outside(self.evaluate(owner))
+
+    def _unbind(self, name: str) -> None:
+        self.bind(name, UNKNOWN)
+        if self.scope is self.top:
+            self.deleted.add(name)
+
+    def _run_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            root = alias.name.partition(".")[0]
+            self._import(alias.asname or root, alias.name if alias.asname else root)
+
+    def _run_ImportFrom(self, node: ast.ImportFrom) -> None:
+        for alias in node.names:
+            if alias.name == "*":
+                self.looks_up_any_name(f"it runs `from {node.module} import *`")
+            else:
+                self._import(alias.asname or alias.name, f"{node.module}.{alias.name}")
+
+    def _import(self, name: str, dotted: str) -> None:
+        value = one(Library(dotted))
+        if self.scope is not self.top:
+            return self.bind(name, value)
+        things, pending = self.world.lookup(name)
+        if name not in self.top.names and not pending and things and things[0] is _imported(dotted):
+            self.top.names[name] = value  # already so; counting it would order all that import torch
+            return None
+        if self.top.names.get(name, value) != value:
+            self.reassigned.add(name)
+        self.claims.imports[name] = dotted
+        return super().bind(name, value)
+
+    def _run_If(self, node: ast.If) -> None:
+        self.test(node.test)
+        self.either(lambda: self.run(node.body), lambda: self.run(node.orelse))
+
+    def _run_Match(self, node: ast.Match) -> None:
+        subject = self.test(node.subject)
+
+        def branch(case: ast.match_case) -> bool:
+            for part in ast.walk(case.pattern):
+                if isinstance(part, ast.Name):
+                    self.load_now(part.id)
+            for name in scopes.bound_names([case.pattern]):
+                self.bind(name, part_of(subject))
+            self.evaluate(case.guard)
+            return self.run(case.body)
+
+        for case in node.cases:  # a pattern that fails its guard has still bound its names
+            self.maybe(lambda case=case: branch(case))  # type: ignore[misc]
+
+    def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
+        source = UNKNOWN if isinstance(node, ast.While) else self.evaluate(node.iter)
+        scope = self.scope
+        mark, before = len(scope.assigned), dict(scope.names)
+
+        def once() -> None:
+            if isinstance(node, ast.While):
+                self.test(node.test)
+            else:
+                self.assign(node.target, self.elements(source))
+            self.run(node.body)
+
+        if isinstance(node, ast.While):
+            self.test(node.test)
+        self.maybe(once)
+        self.include_assignments_since(mark, before)
+        if not self._repeating:  # a second round sees what the first one left
+            for name, _ in scope.assigned[mark:]:
+                if texts.has_text(scope.names[name]):
+                    scope.names[name] |= UNKNOWN  # a string that grows would be another each round
+            self._repeating = True
+            self.maybe(once)
+            self._repeating = False
+            self.include_assignments_since(mark, before)
+        self.maybe(lambda: self.run(node.orelse))
+
+    _run_AsyncFor = _run_While = _run_For
+
+    def _run_Try(self, node: ast.Try) -> None:
+        scope = self.scope
+        mark, before = len(scope.assigned), dict(scope.names)
+        self.run(node.body)
+
+        def handle(handler: ast.ExceptHandler) -> bool:
+            self.include_assignments_since(mark, before)
+            self.evaluate(handler.type)
+            if handler.name:
+                self.bind(handler.name, UNKNOWN)
+            ended = self.run(handler.body)
+            if handler.name:
+                self._unbind(handler.name)
+            return ended
+
+        handlers = (lambda handler=handler: handle(handler) for handler in node.handlers)
+        self.either(lambda: self.run(node.orelse), *handlers)
+        if node.finalbody:
+            self.include_assignments_since(mark, before)
+            self.run(node.finalbody)
+
+    _run_TryStar = _run_Try
+
+    def _run_With(self, node: ast.With) -> None:
+        for item in node.items:
+            value = self._evaluate_scoped(item.context_expr)
+            self.use(value)
+            if item.optional_vars:
+                streams = frozenset(atom for atom in value if getattr(atom, "role", "") == "stream")
+                self.assign(item.optional_vars, streams | part_of(value - streams))
+        if not any(_may_swallow_errors(item.context_expr) for item in node.items):
+            self.run(node.body)
+            return
+        mark, before = len(self.scope.assigned), dict(self.scope.names)
+        self.run(node.body)
+        self.include_assignments_since(mark, before)
+
+    _run_AsyncWith = _run_With
+
+    def _evaluate_scoped(self, node: ast.expr) -> Value:
+        self.scoped = isinstance(node, ast.Call)
+        return self.evaluate(node)
+
+    def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
+        function = self.define(node)
+        for part in scopes.outer_parts(node):
+            if isinstance(part, ast.expr) and part not in node.decorator_list:
+                self.evaluate(part)  # annotations read names too
+        self.bind(node.name, self._decorate(one(function), node.decorator_list))
+
+    _run_AsyncFunctionDef = _run_FunctionDef
+
+    def _decorate(self, value: Value, decorators: list[ast.expr]) -> Value:
+        for node in reversed(decorators):
+            decorator = self._evaluate_scoped(node)
+            named = self.evaluate(node.func) if isinstance(node, ast.Call) else decorator
+            library = next((atom for atom in named if isinstance(atom, Library)), None)
+            if isinstance(node, ast.Attribute) and node.attr in ("setter", "deleter"):
+                value = self.evaluate(node.value)  # the property that it extends
+            elif library is None:
+                value = self.call(decorator, Arguments((value,)))
+            else:
+                package, _, name = library.key.partition(".")
+                if package not in rules.TRANSPARENT_DECORATOR_PACKAGES:
+                    self.use(value)
+                for atom in value:
+                    if isinstance(atom, Function) and name in rules.METHOD_DECORATORS:
+                        atom.decorated = name
+        return value
+
+    def _run_ClassDef(self, node: ast.ClassDef) -> None:
+        cls = self.fresh(role="class")
+        cls.classes = join(map(self.evaluate, node.bases))
+        for keyword in node.keywords:
+            self.evaluate(keyword.value)
+        outer = self.scope
+        # A class body reads the real globals, even of a name that it goes on to bind.
+        self.scope = Scope(scopes.local_names(node), outer, inline=True, is_class=True)
+        for name in self.scope.own & scopes.free_names(node):
+            self.scope.names[name] = self.load_global(name) if outer is self.top else UNKNOWN
+        try:
+            self.run(node.body)
+            cls.fields.update(self.scope.names.items())
+        finally:
+            self.scope = outer
+        annotated = (line.target for line in node.body if isinstance(line, ast.AnnAssign))
+        cls.field_names = tuple(target.id for target in annotated if isinstance(target, ast.Name))
+        self.bind(node.name, self._decorate(one(cls), node.decorator_list))
+
+
+def _may_swallow_errors(manager: ast.expr) -> bool:
+    named = manager.func if isinstance(manager, ast.Call) else manager
+    return (getattr(named, "id", None) or getattr(named, "attr", None)) in ("suppress", "raises")
+
+
+def _imported(dotted: str) -> object:
+    """What importing this would give, if that has been done before."""
+    module, _, name = dotted.rpartition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {})
+    return found[name] if name in found else sys.modules.get(dotted, EVERY_NAME)

@@ -1,0 +1,1 @@
+"""A task's private namespace, and the runner of its statements."""

@@ -1,0 +1,67 @@
+"""Stop a thread at its next Python instruction, but never while it is in gpucells' own bookkeeping."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpucells.model.errors import Interruption
+
+T = TypeVar("T")
+
+
+class Interrupter:
+    def __init__(self) -> None:
+        self.wake: Callable[[], object] | None = None  # gets the thread out of an event loop's sleep
+        self._lock = threading.Lock()
+        self._thread: int | None = None  # set only while it runs the user's code
+        self._owed = False
+
+    def request(self) -> None:
+        with self._lock:
+            thread = self._thread
+            self._owed = thread is None
+            if thread is not None:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread), ctypes.py_object(Interruption)
+                )
+                if self.wake:
+                    self.wake()
+
+    def exposed(self, work: Callable[[], T]) -> T:
+        """Run the user's code. An interruption is raised from here or not at all."""
+        try:
+            self._expose()
+            return work()
+        finally:
+            self._thread = None  # first, and not through a call, at which an interruption could land
+            self._settle()
+
+    def shielded(self, work: Callable[[], T]) -> T:
+        """Run our own code when the user's calls it."""
+        if self._thread != threading.get_ident():
+            return work()
+        try:
+            self._thread = None
+            self._settle()
+            return work()
+        finally:
+            self._expose()
+
+    def _expose(self) -> None:
+        with self._lock:
+            self._thread = threading.get_ident()
+            owed, self._owed = self._owed, False
+        if owed:
+            raise Interruption
+
+    def _settle(self) -> None:
+        with self._lock:  # a request that saw the thread exposed has now been sent
+            pass
+        _let_it_land()
+
+
+def _let_it_land() -> None:
+    """Python checks for an exception from another thread whenever it enters a function."""

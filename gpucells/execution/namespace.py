@@ -1,0 +1,80 @@
+"""A task's own variables. Its functions keep the notebook's real globals, so they never go stale."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+ABSENT: Any = object()  # the value of a variable that does not exist
+
+
+class Namespace(dict[str, Any]):
+    """The `locals` of a task's statements. Inputs are fetched when first read, and then cached."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]  # it is a constant in code objects
+
+    def __init__(self, real: dict[str, Any], fetch: Callable[[str], Any]) -> None:
+        """`fetch` gives the value of an input, or ABSENT, and raises KeyError for other names."""
+        super().__init__()
+        self.shared: set[str] = set()  # kept in the real globals instead
+        self._real = real
+        self._fetch = fetch
+        self._fetched: dict[str, Any] = {}
+        self._deleted: set[str] = set()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __missing__(self, name: str) -> Any:
+        if name == "__annotations__":
+            return self._real.setdefault(name, {})
+        if name in self.shared:
+            value = self._real.get(name, ABSENT)
+        else:
+            value = ABSENT if name in self._deleted else self._fetch(name)
+        if value is ABSENT:
+            value = vars(builtins).get(name, ABSENT)
+        if value is ABSENT:
+            # Not KeyError, after which Python would try the globals and find a later cell's value.
+            raise NameError(f"name {name!r} is not defined", name=name)
+        if name not in self.shared:
+            self[name] = self._fetched[name] = value
+        return value
+
+    def __delitem__(self, name: str) -> None:
+        self[name]  # an input must be there to be deleted
+        super().__delitem__(name)
+        self._fetched.pop(name, None)
+        self._deleted.add(name)
+
+    def load(self, name: str) -> Any:
+        return self[name]
+
+    def written(self) -> dict[str, Any]:
+        """What the task has bound, with ABSENT for what it has deleted."""
+        bound = {
+            name: value for name, value in list(self.items()) if self._fetched.get(name, ABSENT) is not value
+        }
+        return {**dict.fromkeys(self._deleted - self.keys(), ABSENT), **bound}
+
+    def share(self, names: set[str]) -> None:
+        """From now on these live in the real globals."""
+        for name, value in self.written().items():
+            if name in names:
+                store(self._real, name, value)
+        for name in names:
+            self.pop(name, None)
+        self._deleted -= names
+        self.shared |= names
+
+    def forget(self) -> None:
+        self.clear()
+        self._fetched.clear()
+
+
+def store(namespace: dict[str, Any], name: str, value: Any) -> None:
+    if value is ABSENT:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value

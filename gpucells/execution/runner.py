@@ -1,0 +1,76 @@
+"""Run one statement of a task."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType
+from typing import Any
+
+from gpucells.analysis.program import Program
+from gpucells.analysis.rewrite import TEMPORARY
+from gpucells.execution.compiler import Compiler
+from gpucells.execution.interrupter import Interrupter
+from gpucells.execution.namespace import Namespace
+
+
+class Runner:
+    def __init__(
+        self, program: Program, compiler: Compiler, real: dict[str, Any], namespace: Namespace | None
+    ):
+        """With no namespace, the statements run in the real globals."""
+        self._program = program
+        self._compiler = compiler
+        self._real = real
+        self._namespace = namespace
+        self._locals = real if namespace is None else namespace
+        self._loop: asyncio.Runner | None = None
+
+    def run(self, index: int, interrupter: Interrupter) -> object:
+        """Return the statement's value if the cell displays it."""
+        code = self._compiler.code(index, self._namespace)
+        if self._program.awaits:
+            self._run_on_loop(code, interrupter)
+        else:
+            interrupter.exposed(lambda: exec(code, self._real, self._locals))
+        return self._locals.pop(TEMPORARY, None) if index in self._program.displayed else None
+
+    def _run_on_loop(self, code: CodeType, interrupter: Interrupter) -> None:
+        if self._loop is None:
+            self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        runner, loop = self._loop, self._loop.get_loop()
+        interrupter.wake = lambda: loop.call_soon_threadsafe(int)
+        context = contextvars.copy_context()
+
+        def run() -> None:
+            interrupter.exposed(lambda: runner.run(self._evaluate(code), context=context))
+
+        try:
+            _off_the_kernels_loop(run)
+        finally:
+            interrupter.wake = None
+
+    async def _evaluate(self, code: CodeType) -> None:
+        outcome = eval(code, self._real, self._locals)
+        if code.co_flags & inspect.CO_COROUTINE:
+            await outcome
+
+    def close(self) -> None:
+        self._locals.pop(TEMPORARY, None)
+        if self._loop is not None:
+            _off_the_kernels_loop(self._loop.close)
+
+
+def _off_the_kernels_loop(work: Any) -> None:
+    """A foreground task's thread already runs the kernel's loop, and cannot run a second."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(work).result()
+        return
+    work()

@@ -1,0 +1,24 @@
+"""Loading and unloading. There is one session per process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpucells.ipython import magics
+from gpucells.ipython.session import Session
+
+session: Session | None = None
+
+
+def load(shell: Any) -> None:
+    global session
+    if session is None:
+        session = Session(shell)
+        magics.register(session)
+
+
+def unload() -> None:
+    global session
+    if session is not None:
+        session.close()
+        session = None

@@ -1,0 +1,127 @@
+"""Make a plain cell wait for the tasks that it conflicts with.
+
+An AST transformer is the one hook that can refuse a cell, for `await` cells too, and still answer Stop.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import threading
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from gpucells.analysis import rewrite
+from gpucells.ipython.interrupts import stop_deferred
+from gpucells.ipython.status import StatusBoard, wait_with_notice
+from gpucells.model import errors
+from gpucells.model.context import current_task
+from gpucells.model.patches import Patches
+from gpucells.runtime.core import Runtime
+from gpucells.runtime.plain import PlainCell
+
+_HANDLE = "__gpucells_gate__"  # how a rewritten cell reaches the gate
+
+
+class TaskFailed(errors.TaskFailed, InputRejected):
+    """IPython drops a transformer that raises anything but InputRejected."""
+
+
+class Interrupted(errors.GPUCellsError, InputRejected):
+    pass
+
+
+class _Running(threading.local):
+    """The cells that this thread is in. Magics such as `%%capture` run one inside another."""
+
+    def __init__(self) -> None:
+        self.cells: list[PlainCell | None] = []
+        self.expected = False  # magics such as `%time` call the transformers too
+
+
+class Gate:
+    def __init__(self, shell: Any, runtime: Runtime, board: StatusBoard, patches: Patches) -> None:
+        self._shell = shell
+        self._runtime = runtime
+        self._board = board
+        self._running = _Running()
+        shell.ast_transformers.append(self)
+        patches.on_undo(lambda: shell.ast_transformers.remove(self))
+        patches.listen(shell.events, "pre_execute", self._before)
+        patches.listen(shell.events, "post_execute", self._after)
+        patches.set(builtins, _HANDLE, self)
+        patches.on_undo(self._end_all)
+
+    @property
+    def cell(self) -> PlainCell | None:
+        return self._running.cells[-1] if self._running.cells else None
+
+    def _before(self) -> None:
+        self._running.cells.append(None)
+        self._running.expected = True
+
+    def _after(self) -> None:
+        running = self._running
+        running.expected = False
+        if running.cells and (cell := running.cells.pop()):  # widget messages end without having begun
+            with stop_deferred():
+                cell.end()
+            self._board.clear_finished()
+
+    def _end_all(self) -> None:
+        while self._running.cells:
+            self._after()
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        running = self._running
+        expected, running.expected = running.expected, False
+        if not expected or not self._runtime.busy or current_task() or _only_submits(tree):
+            return tree
+        try:
+            cell = running.cells[-1] = self._open(tree.body)
+            if names := cell.begin():
+                tree.body = [_through_gate(statement, names) for statement in tree.body]
+        except errors.TaskFailed as failure:
+            raise TaskFailed(str(failure)) from None
+        except KeyboardInterrupt:
+            raise Interrupted(
+                "This cell was stopped while it waited, and did not run. The tasks go on."
+            ) from None
+        return tree
+
+    def _open(self, statements: list[ast.stmt]) -> PlainCell:
+        return PlainCell(self._runtime.shared, statements, lambda *why: wait_with_notice(self._shell, *why))
+
+    def wait_for(self, statements: list[ast.stmt]) -> None:
+        """For code that a magic is about to evaluate itself."""
+        if statements and self._runtime.busy:
+            cell = self._open(statements)
+            try:
+                cell.begin()
+            finally:
+                cell.end()
+
+    def fetch(self, name: str) -> Any:
+        assert self.cell is not None
+        return self.cell.fetch(name)
+
+    def forget(self, name: str) -> None:
+        assert self.cell is not None
+        self.cell.forget(name)
+
+
+def _only_submits(tree: ast.Module) -> bool:
+    match tree.body:
+        case [ast.Expr(ast.Call(ast.Attribute(attr="run_cell_magic"), [ast.Constant("gputask"), *_]))]:
+            return True
+    return False
+
+
+def _through_gate(statement: ast.stmt, names: set[str]) -> ast.stmt:
+    def calling(method: str) -> Any:
+        function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
+        return lambda name: ast.Call(function, [ast.Constant(name)], [])
+
+    statement = rewrite.redirect_loads(statement, calling("fetch"), names)
+    return rewrite.announce_deletions(statement, calling("forget"), names)

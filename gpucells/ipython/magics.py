@@ -1,0 +1,175 @@
+"""The magics, and the settings under `%config GPUCells`."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.utils.text import DollarFormatter
+from traitlets import Bool
+
+from gpucells.analysis.magics import expansions
+from gpucells.ipython import options, source
+from gpucells.ipython.client import Request
+from gpucells.ipython.interrupts import stop_deferred
+from gpucells.ipython.output import TaskOutput
+from gpucells.ipython.session import Session
+from gpucells.model.context import current_task
+from gpucells.model.errors import BadRequest, describe
+from gpucells.model.spec import Hints, TaskSpec
+from gpucells.runtime.task import Task
+from gpucells.views import text
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise UsageError(str(error)) from None
+
+
+@magics_class
+class GPUCells(Magics):
+    blocking = Bool(
+        None,
+        allow_none=True,
+        help="Whether %%gputask waits for its task. By default it does only under clients that drop late "
+        "output, such as nbval, nbclient and papermill.",
+    ).tag(config=True)
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.shell)
+        self._session = session
+        self._runtime = session.runtime
+
+    @no_var_expand
+    @cell_magic
+    def gputask(self, line: str, cell: str) -> None:
+        """Run this cell in the background, on its own CUDA stream.
+
+        It runs beside every cell that it does not depend on, and shares the notebook's objects in
+        place. Dependencies are inferred, and later cells wait by themselves for what they need.
+        """
+        session, request = self._session, Request.current(self._session.shell)
+        with _as_usage_error():
+            if current_task():
+                raise BadRequest("A task cannot submit another. Give each its own cell.")
+            given = options.TASK.parse(self._expand(line))
+            count = session.shell.displayhook.prompt_count
+            program = source.parse(session.shell, session.notebook.sources, line, cell, count)
+            spec = TaskSpec(
+                name=given.name or f"[{count}]",
+                identity=given.name or f"#{request.cell_id or hashlib.sha256(cell.encode()).hexdigest()}",
+                count=count,
+                after=tuple(given.after),
+                hints=Hints(tuple(given.reads), tuple(given.writes), tuple(given.readonly)),
+                replace=given.replace,
+            )
+            blocking = given.wait or not session.routes_output
+            blocking |= not request.keeps_late_output if self.blocking is None else self.blocking
+            output = TaskOutput(session.shell, request, count, program.filename)
+            if session.gate.cell:
+                session.gate.cell.settle_names()
+
+            def announce(task: Task) -> None:
+                if blocking or task.foreground:
+                    output.start_blocking()
+                if request.shows_status:
+                    session.board.add(task, output)
+
+            with stop_deferred():
+                task = self._runtime.submit(spec, program, output, announce)
+        if blocking or task.foreground:
+            self._block(task, output)
+
+    def _expand(self, line: str) -> str:
+        """As other magics do, but a name that is missing is an error and not left as it is."""
+        if "$" not in line and "{" not in line:
+            return line
+        self._session.gate.wait_for(expansions(line))
+        try:
+            return str(DollarFormatter().vformat(line, [], dict(self._session.shell.user_ns)))
+        except Exception as error:
+            raise BadRequest(f"%%gputask: cannot expand '{line}': {describe(error)}") from None
+
+    def _block(self, task: Task, output: TaskOutput) -> None:
+        try:
+            try:
+                if task.foreground:
+                    self._runtime.run_here(task)
+                task.finished.wait()
+            except KeyboardInterrupt:  # a second Stop gives up waiting for it to unwind
+                self._runtime.cancel([task])
+                if task.foreground:
+                    self._runtime.run_here(task)
+                task.finished.wait()
+        finally:
+            self._session.board.clear_finished()
+            error = output.stop_blocking()
+        if task.failure:
+            self._runtime.mark_seen(task.failure)
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or this frame, which is on its traceback, would make a cycle
+
+    @line_magic
+    def gputasks(self, line: str) -> None:
+        """Show a table of the tasks."""
+        with _as_usage_error():
+            options.TASKS.parse(line)
+        print(text.task_table(self._runtime.snapshots()))
+
+    @line_magic
+    def gpuwhy(self, line: str) -> None:
+        """%gpuwhy [NAME]: say what a task waited for and what would lift each wait. Default: the newest."""
+        runtime = self._runtime
+        with _as_usage_error():
+            tasks = [runtime.snapshot(runtime.find(name)) for name in options.WHY.parse(line).names]
+        tasks = tasks or list(runtime.snapshots()[-1:])
+        print("\n\n".join(task.why for task in tasks) or text.task_table(()))
+
+    @line_magic
+    def gpuwait(self, line: str) -> None:
+        """%gpuwait [NAME...]: wait for these tasks, or all, and raise any failure that is still unseen."""
+        with _as_usage_error():
+            self._session.wait(options.WAIT.parse(line).names)
+
+    @line_magic
+    def gpucancel(self, line: str) -> None:
+        """%gpucancel NAME...|--all: stop tasks at their next Python instruction. It does not wait."""
+        runtime = self._runtime
+        with _as_usage_error():
+            given = options.CANCEL.parse(line)
+            if given.all == bool(given.names):
+                raise BadRequest("%gpucancel: give either the names of tasks or --all.")
+            runtime.cancel(
+                runtime.unfinished() if given.all else [runtime.find(name) for name in given.names]
+            )
+
+
+GPUCells.gputask.__doc__ = (
+    textwrap.dedent(" " * 8 + (GPUCells.gputask.__doc__ or "")) + "\n" + options.TASK.format_help()
+)
+
+
+def register(session: Session) -> None:
+    shell: Any = session.shell
+    magics = GPUCells(session)
+    shell.register_magics(magics)
+
+    def unregister() -> None:
+        for kind, table in magics.magics.items():
+            for name in table:
+                shell.magics_manager.magics[kind].pop(name, None)
+        shell.magics_manager.registry.pop("GPUCells", None)
+        shell.configurables.remove(magics)
+
+    session.patches.on_undo(unregister)

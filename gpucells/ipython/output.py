@@ -1,0 +1,121 @@
+"""A task's way back to the cell that it came from."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from typing import Any
+
+from ipykernel.jsonutil import encode_images, json_clean
+
+from gpucells.ipython import tracebacks
+from gpucells.ipython.client import Request, send
+from gpucells.model.errors import describe
+
+
+class TaskOutput:
+    def __init__(self, shell: Any, request: Request, count: int, filename: str) -> None:
+        self.request = request
+        self.header = request.header
+        self.printed = False
+        self.cleared: bool | None = None  # once it has cleared its cell: whether that has taken effect
+        # Messages kept back until the end, for a client that would not apply clears and updates.
+        self.held: list[tuple[str, dict[str, Any]]] | None = None
+        self._shell = shell
+        self._count = count
+        self._filename = filename
+        self._lock = threading.Lock()
+        self._blocking = False
+        self._error: BaseException | None = None
+        self._clear_pending = False
+
+    def show_result(self, value: object) -> None:
+        shell = self._shell
+        data, metadata = shell.display_formatter.format(value)
+        if shell.displayhook.do_full_cache:
+            shell.user_ns["_oh"][self._count] = value
+            shell.push({f"_{self._count}": value}, interactive=False)
+        if not data:  # it displayed itself
+            return
+        if not self.request.message:
+            text = data.get("text/plain", "")
+            print(f"Out[{self._count}]:{chr(10) if chr(10) in text else ' '}{text}")
+            return
+        content = {
+            "data": json_clean(encode_images(data)),
+            "metadata": metadata,
+            "execution_count": self._count,
+        }
+        self.publish("execute_result", content)
+
+    def show_error(self, error: BaseException) -> None:
+        """A blocking magic raises the error itself, which is how runners learn of it."""
+        tracebacks.trim(error, self._filename)
+        lines = tracebacks.render(self._shell, error)
+        with self._lock:
+            if not (self._blocking and self._shell.call_pdb):
+                tracebacks.release(error)
+            if self._blocking:
+                vars(error)["_render_traceback_"] = lambda: lines
+                self._error = error
+                return
+        self._publish_error(error, lines)
+
+    def _publish_error(self, error: BaseException, lines: list[str]) -> None:
+        if not self.request.message:
+            print("\n".join(lines))
+            return
+        text = describe(error).partition(": ")[2]
+        with contextlib.suppress(Exception):  # the user's own __str__
+            text = str(error)
+        self.publish("error", {"ename": type(error).__name__, "evalue": text, "traceback": lines})
+
+    def start_blocking(self) -> None:
+        self._blocking = True
+        if self.request.ignores_updates:
+            self.held = []
+
+    def stop_blocking(self) -> BaseException | None:
+        """Publish what was held back, and return the error for the magic to raise."""
+        with self._lock:
+            error, self._error, self._blocking = self._error, None, False
+            held, self.held = self.held or [], None
+        for kind, content in held:
+            send(self._shell, self.request, kind, content)
+        return error
+
+    def publish(self, kind: str, content: dict[str, Any]) -> None:
+        if not self.hold(kind, content):
+            self.flush()
+            send(self._shell, self.request, kind, content)
+            self.note_output()
+
+    def hold(self, kind: str, content: dict[str, Any]) -> bool:
+        """Keep a message back, applying it to those before it. Return False if it should go out."""
+        with self._lock:
+            if self.held is None:
+                return False
+            if kind == "update_display_data":
+                shown = [old for _, old in self.held if old.get("transient") == content["transient"]]
+                for old in shown:
+                    old.update(content)
+                return bool(shown)
+            clearing = kind == "clear_output"
+            if not content["wait"] if clearing else self._clear_pending:
+                self.held.clear()
+            self._clear_pending = clearing and content["wait"]
+            if not clearing:
+                self.held.append((kind, content))
+            return True
+
+    def note_output(self) -> None:
+        if self.cleared is False:
+            self.cleared = True
+
+    def flush(self) -> None:
+        if self.printed:
+            self.printed = False
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):  # closed at shutdown
+                    stream.flush()

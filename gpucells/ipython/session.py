@@ -1,0 +1,65 @@
+"""Everything that `%load_ext gpucells` sets up, and `%unload_ext` takes down."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from gpucells.adapters.survey import LiveInspector
+from gpucells.analysis.world import Notebook
+from gpucells.ipython import prompts, routing
+from gpucells.ipython.completion import complete_magics
+from gpucells.ipython.gate import Gate
+from gpucells.ipython.interrupts import cancel_on_second_stop
+from gpucells.ipython.status import StatusBoard, wait_with_notice
+from gpucells.model.context import current_task
+from gpucells.model.errors import BadRequest
+from gpucells.model.patches import Patches
+from gpucells.runtime.core import Runtime
+
+_GRACE_AT_EXIT = 2.0  # seconds for cancelled tasks to run their `finally` blocks
+
+
+class Session:
+    def __init__(self, shell: Any) -> None:
+        if shell.user_ns is not shell.user_global_ns:
+            raise BadRequest("gpucells cannot run in an embedded shell, whose variables are not globals.")
+        self.shell = shell
+        self.patches = patches = Patches()
+        self.notebook = Notebook(shell.user_ns, LiveInspector(shell.user_ns), shell.transform_cell)
+        self.runtime = Runtime(self.notebook, patches)
+        self.board = StatusBoard(shell, self.runtime)
+        self.gate = Gate(shell, self.runtime, self.board, patches)
+        self.routes_output = routing.route_output(shell, patches)
+        prompts.refuse_prompts(shell, patches)
+        cancel_on_second_stop(shell, self.runtime, self.board, patches)
+        complete_magics(shell, self.runtime, patches)
+        atexit.register(self._stop_at_exit)
+        patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
+
+    def wait(self, names: Iterable[str], timeout: float | None = None) -> None:
+        def sleep(event: Any, what: str) -> None:
+            wait_with_notice(self.shell, event, what)
+
+        try:
+            self.runtime.wait(names, None if current_task() else sleep, timeout)
+        finally:
+            self.board.clear_finished()
+
+    def close(self) -> None:
+        for task in self.runtime.unfinished():
+            wait_with_notice(self.shell, task.finished, "the tasks to end, before gpucells is unloaded")
+        self.board.clear_finished()
+        self.patches.undo()
+
+    def _stop_at_exit(self) -> None:
+        tasks = self.runtime.unfinished()
+        if tasks and not hasattr(self.shell, "kernel"):
+            print(f"Cancelling {', '.join(task.spec.name for task in tasks)}.", file=sys.stderr)
+        self.runtime.cancel(tasks)
+        deadline = time.monotonic() + _GRACE_AT_EXIT
+        for task in tasks:
+            task.finished.wait(max(0, deadline - time.monotonic()))

@@ -1,0 +1,126 @@
+"""Status lines: displays that are emptied at the end, so that nothing of them is saved."""
+
+from __future__ import annotations
+
+import html
+import sys
+import threading
+import time
+import uuid
+from typing import Any
+
+from gpucells.ipython.client import Request, send
+from gpucells.ipython.output import TaskOutput
+from gpucells.model.context import on_behalf_of
+from gpucells.runtime.core import Runtime
+from gpucells.runtime.task import Task
+from gpucells.views import text
+
+NOTICE_AFTER = 1.0  # seconds that a plain cell waits before it says so
+_GATHER = 0.05  # changes within this time become one update
+_STYLE = "color: var(--jp-content-font-color2, gray); font-family: var(--jp-code-font-family, monospace)"
+
+
+class Line:
+    def __init__(self, shell: Any, request: Request) -> None:
+        self._shell = shell
+        self._request = request
+        self._transient = {"display_id": uuid.uuid4().hex}
+        self._shown: str | None = None
+
+    def show(self, line: str, anew: bool = False) -> None:
+        if line != self._shown or anew:
+            if anew and self._shown is not None:
+                self.empty()
+                self._transient = {"display_id": uuid.uuid4().hex}
+            markup = f'<div style="{_STYLE}">{html.escape(line)}</div>'
+            self._send({"text/plain": line, "text/html": markup})
+            self._shown = line
+
+    def empty(self) -> None:
+        if self._shown is not None:
+            self._send({})
+            self._shown = None
+
+    def _send(self, data: dict[str, str]) -> None:
+        kind = "display_data" if self._shown is None else "update_display_data"
+        send(self._shell, self._request, kind, {"data": data, "metadata": {}, "transient": self._transient})
+
+
+def wait_with_notice(shell: Any, event: threading.Event, what: str, hint: str | None = None) -> None:
+    if event.wait(NOTICE_AFTER):
+        return
+    request, notice = Request.current(shell), "W" + text.waiting_line(what, hint)[1:]
+    line = Line(shell, request)
+    try:
+        if request.shows_status:
+            line.show(notice)
+        elif not request.message:
+            print(notice, file=sys.stderr)
+        while not event.wait(1):  # in steps, since Stop cannot break a lock wait on Windows
+            pass
+    finally:
+        line.empty()
+
+
+class StatusBoard:
+    """Keeps the lines of unfinished tasks current, from a thread that lives only while there are some."""
+
+    def __init__(self, shell: Any, runtime: Runtime) -> None:
+        self._shell = shell
+        self._runtime = runtime
+        self._lines: dict[Task, tuple[Line, TaskOutput]] = {}
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._watching = False
+        self._offer = "", 0.0
+        runtime.shared.on_change = self.wake
+
+    def wake(self) -> None:
+        if not self._changed.is_set():
+            self._changed.set()
+
+    def add(self, task: Task, output: TaskOutput) -> None:
+        line = Line(self._shell, output.request)
+        line.show(text.status_line(self._runtime.snapshot(task)))
+        with self._lock:
+            self._lines[task] = line, output
+            start, self._watching = not self._watching, True
+        if start:
+            with on_behalf_of(None):
+                threading.Thread(target=self._watch, name="gpucells status", daemon=True).start()
+
+    def offer(self, message: str, seconds: float) -> None:
+        """Add a message to every line for a while. Safe in a signal handler."""
+        self._offer = message, time.monotonic() + seconds
+
+    def _watch(self) -> None:
+        while True:
+            self._changed.wait(0.25)
+            time.sleep(_GATHER)
+            self._changed.clear()
+            began = time.monotonic()
+            self.clear_finished()
+            with self._lock:
+                lines = list(self._lines.items())
+                if not lines:
+                    self._watching = False
+                    return
+            for task, (line, output) in lines:
+                self._update(task, line, output)
+            time.sleep((time.monotonic() - began) * 10)  # a long queue must not crowd out the tasks
+
+    def _update(self, task: Task, line: Line, output: TaskOutput) -> None:
+        message, until = self._offer
+        status = text.status_line(self._runtime.snapshot(task))
+        with self._lock:
+            if task in self._lines and not task.state.finished:
+                # After `clear_output(wait=True)`, a new display would wipe the cell too soon.
+                if anew := bool(output.cleared):
+                    output.cleared = None
+                line.show(f"{status}. {message}" if time.monotonic() < until else status, anew)
+
+    def clear_finished(self) -> None:
+        with self._lock:
+            for task in [task for task in self._lines if task.state.finished]:
+                self._lines.pop(task)[0].empty()

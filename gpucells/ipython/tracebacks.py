@@ -1,0 +1,63 @@
+"""A task's error as a cell would show it, and without the frames that would keep tensors alive."""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections.abc import Iterator
+from types import TracebackType
+
+from IPython.core.interactiveshell import InteractiveShell
+
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_formatting = threading.Lock()  # IPython's formatter keeps state
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            pending += [linked for linked in (each.__cause__, each.__context__) if linked is not None]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
+def trim(error: BaseException, filename: str) -> None:
+    """Drop the frames above the cell, and gpucells' own below it."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    files = [entry.tb_frame.f_code.co_filename for entry in entries]
+    if filename not in files:
+        return
+    error.__traceback__ = None
+    for entry in reversed(entries[files.index(filename) :]):
+        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            error.__traceback__ = TracebackType(
+                error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+            )
+
+
+def render(shell: InteractiveShell, error: BaseException) -> list[str]:
+    try:
+        if own := getattr(error, "_render_traceback_", None):
+            return list(own())
+        if not any(isinstance(each, BaseExceptionGroup) for each in _chain(error)):
+            with _formatting:
+                formatter = shell.InteractiveTB
+                return list(
+                    formatter.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
+                )
+    except Exception:  # IPython too falls back on Python's own format
+        pass
+    return "".join(traceback.format_exception(error)).splitlines()
+
+
+def release(error: BaseException) -> None:
+    for each in _chain(error):
+        traceback.clear_frames(each.__traceback__)  # the formatter's caches hold on to the frames
+        each.__traceback__ = None

@@ -1,0 +1,1 @@
+"""Plain data and protocols that every other layer shares. Imports only the standard library."""

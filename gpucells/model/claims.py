@@ -1,0 +1,108 @@
+"""What a cell may touch, and when two cells' claims force an order on them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpucells.model import paths
+from gpucells.model.objects import Region
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Touch:
+    """Objects that a cell reaches through one variable."""
+
+    variable: str
+    region: Region
+    assumed: bool = False  # counted as a change only because of what the objects are
+
+
+@dataclass(slots=True)
+class Claims:
+    reads: set[str] = field(default_factory=set)  # names that it takes from earlier cells
+    binds: set[str] = field(default_factory=set)  # names, deletion included
+    globals: set[str] = field(default_factory=set)  # names that must be in the real namespace
+    imports: dict[str, str] = field(default_factory=dict)  # bound names whose value is this import
+    uses: list[Touch] = field(default_factory=list)
+    changes: list[Touch] = field(default_factory=list)
+    files_read: set[str] = field(default_factory=set)
+    files_written: set[str] = field(default_factory=set)
+    seeds: set[str] = field(default_factory=set)  # families of random generators
+    pyplot: bool = False
+    any_name: bool = False  # looks names up in a way that cannot be followed
+    alone: str | None = None  # why nothing may run beside it
+    foreground: str | None = None  # why it must run on the notebook's own thread
+
+    def absorb(self, other: Claims) -> None:
+        self.reads |= other.reads
+        self.binds |= other.binds
+        self.globals |= other.globals
+        self.imports.update(other.imports)
+        self.uses += other.uses
+        self.changes += other.changes
+        self.files_read |= other.files_read
+        self.files_written |= other.files_written
+        self.seeds |= other.seeds
+        self.pyplot |= other.pyplot
+        self.any_name |= other.any_name
+        self.alone = self.alone or other.alone
+        self.foreground = self.foreground or other.foreground
+
+
+class Cause(enum.Enum):
+    """Why a cell comes after an earlier one, which..."""
+
+    SETS = enum.auto()  # sets a variable that this one reads
+    GLOBAL = enum.auto()  # has a function that reads a variable that this one sets
+    BOTH_SET = enum.auto()  # sets a variable that this one must set in the real namespace
+    CHANGES = enum.auto()  # changes an object that this one uses
+    USES = enum.auto()  # uses an object that this one changes
+    WRITES_FILE = enum.auto()
+    READS_FILE = enum.auto()
+    PYPLOT = enum.auto()
+    ANY_NAME = enum.auto()
+    ALONE = enum.auto()
+    AFTER = enum.auto()
+    RANDOM = enum.auto()
+
+
+_NEEDS_RESULT = {Cause.SETS, Cause.CHANGES, Cause.WRITES_FILE, Cause.ANY_NAME, Cause.AFTER}
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    cause: Cause
+    subject: str = ""  # a variable, a path, or the reason for running alone
+    assumed: bool = False  # `--readonly` would lift it
+
+    @property
+    def needs_result(self) -> bool:
+        """Whether the later cell would see stale data if the earlier one failed."""
+        return self.cause in _NEEDS_RESULT
+
+
+def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
+    """Conflicts over everything but names, those that need the earlier cell's result first."""
+    if later.any_name:
+        yield Conflict(Cause.ANY_NAME, later.alone or "")
+    for theirs in earlier.changes:
+        for ours in (*later.changes, *later.uses):
+            if ours.region.overlaps(theirs.region):
+                yield Conflict(Cause.CHANGES, ours.variable, theirs.assumed)
+    yield from _files(Cause.WRITES_FILE, later.files_read | later.files_written, earlier.files_written)
+    for ours in later.changes:
+        if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
+            yield Conflict(Cause.USES, ours.variable, ours.assumed)
+    yield from _files(Cause.READS_FILE, later.files_written, earlier.files_read)
+    if later.pyplot and earlier.pyplot:
+        yield Conflict(Cause.PYPLOT)
+    if reason := later.alone or earlier.alone:
+        yield Conflict(Cause.ALONE, reason)
+
+
+def _files(cause: Cause, ours: set[str], theirs: set[str]) -> Iterator[Conflict]:
+    for pattern in sorted(ours):
+        if any(paths.may_overlap(pattern, other) for other in theirs):
+            yield Conflict(cause, paths.shown(pattern))

@@ -1,0 +1,76 @@
+"""The task on whose behalf the current thread is running."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+class CellOutput(Protocol):
+    """The cell that a task came from."""
+
+    def show_result(self, value: object) -> None: ...
+
+    def show_error(self, error: BaseException) -> None:
+        """The traceback is still on the error, and must not be kept."""
+
+    def flush(self) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Surroundings:
+    """What patched libraries need to know about a task."""
+
+    number: int  # in the order of submission
+    output: CellOutput
+    foreground: bool
+    # Prepare any thread to work for the task: its stream, for one.
+    thread_setups: list[Callable[[], contextlib.AbstractContextManager[object]]] = field(default_factory=list)
+    figures: OrderedDict[int, Any] = field(default_factory=OrderedDict)
+    lane: Any = None
+    generators: Any = None
+    ended: bool = False
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            with contextlib.ExitStack() as stack:
+                for setup in self.thread_setups:
+                    stack.enter_context(setup())
+                yield
+        finally:
+            _current.reset(token)
+
+    def end(self) -> None:
+        """Threads that the task started may live on, and must keep nothing of it."""
+        self.ended = True
+        self.thread_setups = []
+        self.figures = OrderedDict()
+        self.lane = self.generators = None
+
+
+_current: ContextVar[Surroundings | None] = ContextVar("gpucells_task", default=None)
+
+
+def current_task() -> Surroundings | None:
+    task = _current.get()
+    return None if task is None or task.ended else task
+
+
+def originating_task() -> Surroundings | None:
+    """Also once it has ended: a thread that it left behind still prints to its cell."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def on_behalf_of(task: Surroundings | None) -> Iterator[None]:
+    token = _current.set(task)
+    try:
+        yield
+    finally:
+        _current.reset(token)

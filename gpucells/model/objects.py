@@ -1,0 +1,108 @@
+"""What is known about live objects: their kind, and all that can be reached from them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Protocol
+
+
+class Kind(enum.Enum):
+    INERT = enum.auto()  # cannot change, or changes in ways that no result depends on
+    CONTAINER = enum.auto()  # a built-in collection
+    RECORD = enum.auto()  # a bag of attributes, as an instance of a notebook's own class
+    SEALED = enum.auto()  # library data whose insides are its own business: a DataFrame, a data set
+    LOADER = enum.auto()  # sealed, and hands out copies
+    BUFFER = enum.auto()  # a tensor or an array
+    MODULE = enum.auto()  # a torch module
+    STATEFUL = enum.auto()  # changes whenever it is used, wherever it is found
+    UNKNOWN = enum.auto()  # assumed to change whenever it is used
+    THREAD_BOUND = enum.auto()  # works only on the thread that made it
+    SETTINGS = enum.auto()  # process-wide state in the shape of an object
+
+
+class Buffer:
+    """Stands in `Region.unwalked` for every kind of tensor and array, since they can alias."""
+
+
+@dataclass(slots=True)
+class Region:
+    """Some live objects. It holds them, which keeps their ids and addresses from being reused."""
+
+    objects: dict[int, object] = field(default_factory=dict)
+    spans: list[tuple[int, int]] = field(default_factory=list)  # address ranges, sorted
+    types: set[type] = field(default_factory=set)
+    unwalked: set[type] = field(default_factory=set)  # past the size limit: any object of these types
+
+    @classmethod
+    def of(cls, thing: object) -> Region:
+        return cls({id(thing): thing}, types={type(thing)})
+
+    def __bool__(self) -> bool:
+        return bool(self.objects or self.spans or self.unwalked)
+
+    def overlaps(self, other: Region) -> bool:
+        return (
+            not self.objects.keys().isdisjoint(other.objects.keys())
+            or _spans_overlap(self.spans, other.spans)
+            or not self.unwalked.isdisjoint(other.types)
+            or not other.unwalked.isdisjoint(self.types)
+        )
+
+    def without(self, other: Region) -> Region:
+        spans = set(other.spans)
+        objects = {key: thing for key, thing in self.objects.items() if key not in other.objects}
+        kept = [span for span in self.spans if span not in spans]
+        return Region(objects, kept, self.types if objects else set(), self.unwalked - other.unwalked)
+
+    def hollow(self) -> Region:
+        """The same ids and addresses, keeping nothing alive."""
+        return Region(dict.fromkeys(self.objects), self.spans, self.types, self.unwalked)
+
+    def within(self, other: Region) -> Region:
+        objects = {key: thing for key, thing in other.objects.items() if key in self.objects}
+        return Region(objects, sorted(set(self.spans).intersection(other.spans)), self.types, self.unwalked)
+
+
+def _spans_overlap(left: list[tuple[int, int]], right: list[tuple[int, int]]) -> bool:
+    i = j = 0
+    while i < len(left) and j < len(right):
+        if left[i][1] <= right[j][0]:
+            i += 1
+        elif right[j][1] <= left[i][0]:
+            j += 1
+        else:
+            return True
+    return False
+
+
+@dataclass(slots=True)
+class Survey:
+    """All that can be reached from one object."""
+
+    everything: Region = field(default_factory=Region)
+    stateful: Region = field(default_factory=Region)  # changed by any use
+    buffers: Region = field(default_factory=Region)
+    containers: Region = field(default_factory=Region)
+    modules: Region = field(default_factory=Region)  # with their own parameters and buffers
+    training: bool = False  # some module is in training mode
+    functions: list[FunctionType] = field(default_factory=list)  # the notebook's own
+    classes: list[type] = field(default_factory=list)  # the notebook's own
+    instances: dict[type, list[object]] = field(default_factory=dict)  # of the notebook's classes
+    open_files: list[str] = field(default_factory=list)  # open for writing
+    thread_bound: str | None = None  # the type of an object that is tied to its thread
+
+
+class Inspector(Protocol):
+    """Looks at live objects without running any of their code."""
+
+    def kind(self, thing: object) -> Kind: ...
+
+    def survey(self, thing: object) -> Survey: ...
+
+    def is_own(self, thing: object) -> bool:
+        """Whether this is a function or class that the notebook defined."""
+
+    def global_generator(self, thing: object) -> str | None:
+        """The module whose functions draw from this random generator, if there is one."""

@@ -1,0 +1,40 @@
+"""Immutable pictures of tasks. They hold text and numbers, never the user's objects."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @property
+    def finished(self) -> bool:
+        return self not in (State.QUEUED, State.RUNNING, State.STOPPING)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    """One run of a task. Times are seconds since the epoch, and None until they have come."""
+
+    name: str
+    state: State
+    device: str
+    why: str
+    waiting_for: str | None
+    hint: str | None  # what would lift the present wait
+    error: str | None
+    attempts: int
+    submitted_at: float
+    started_at: float | None
+    ended_at: float | None

@@ -1,0 +1,1 @@
+"""Owns the scheduler's state and carries out its instructions."""

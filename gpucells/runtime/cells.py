@@ -1,0 +1,61 @@
+"""A cell, task or plain, as the ordering of cells sees it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpucells.adapters.cuda import Fence
+from gpucells.analysis.world import Trace
+from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.spec import Hints
+
+
+class Version(NamedTuple):
+    setter: int  # the number of the cell that set it; 0 if no unfinished task could care
+    value: Any
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    number: int
+    name: str
+    statements: Sequence[ast.stmt]
+    displayed: Container[int] = ()
+    hints: Hints = Hints()
+    real_globals: frozenset[str] = frozenset()
+    extra_binds: frozenset[str] = frozenset()
+    inputs: dict[str, Version] = field(default_factory=dict)  # as this cell must see them
+    missed: set[str] = field(default_factory=set)  # doubtful names that it did read from outside
+    claims: Claims = field(default_factory=Claims)  # all that it may touch; also holds those objects
+    footprint: Trace | None = None  # what later cells must expect of it
+    needs: Trace | None = None  # what it waits for itself
+    bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects its trace assumes
+    revision: int = 0
+    started: bool = False
+    stopping: bool = False
+    exited: bool = False  # its Python has ended
+    fence: Fence | None = None  # the end of its device work
+
+    @property
+    def shared(self) -> set[str]:
+        """The names that it binds in the real namespace, as it goes."""
+        return self.claims.binds & self.claims.globals
+
+    def let_go(self) -> None:
+        self.statements, self.inputs, self.bases = (), {}, {}
+        self.claims = Claims()
+        self.footprint = self.needs = self.fence = None
+
+
+class Obstacle(NamedTuple):
+    cell: Cell
+    conflict: Conflict
+
+    def worth_watching(self) -> list[Cell]:
+        """The cells whose end may clear it. Claims that rest on pending results can shrink."""
+        if self.conflict.cause is Cause.SETS:
+            return [self.cell]
+        return [self.cell, *(base for base in self.cell.bases if not base.exited)]

@@ -1,0 +1,240 @@
+"""The runtime as the magics and the Python calls see it."""
+
+from __future__ import annotations
+
+import difflib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpucells.adapters.ambient import Ambient
+from gpucells.adapters.threads import follow_tasks_into_threads
+from gpucells.analysis.program import Program
+from gpucells.analysis.world import Notebook
+from gpucells.execution.compiler import Compiler
+from gpucells.execution.namespace import ABSENT
+from gpucells.model.claims import Cause, Conflict
+from gpucells.model.context import CellOutput, Surroundings, current_task
+from gpucells.model.errors import BadRequest, TaskFailed
+from gpucells.model.patches import Patches
+from gpucells.model.snapshots import TaskInfo
+from gpucells.model.spec import TaskSpec
+from gpucells.runtime import explain, reasons
+from gpucells.runtime.cells import Cell
+from gpucells.runtime.failures import Failure
+from gpucells.runtime.life import Life, cancellation
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Body, Task
+from gpucells.scheduler.messages import Submitted
+
+HISTORY = 10_000  # finished runs that are remembered
+
+
+class Runtime:
+    def __init__(self, notebook: Notebook, patches: Patches) -> None:
+        self.shared = Shared(notebook, patches, lambda task: Life(self.shared, task).run())
+        self._history: dict[int, Task] = {}
+        self._by_name: dict[str, Task] = {}
+        self._by_identity: dict[str, Task] = {}
+        self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
+        follow_tasks_into_threads(patches)
+        patches.on_undo(self.shared.pool.close)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a plain cell has anything to look out for."""
+        return bool(self.shared.unfinished or self.shared.ledger.wrecks)
+
+    # Submitting
+
+    def submit(
+        self, spec: TaskSpec, program: Program, output: CellOutput, announce: Callable[[Task], None]
+    ) -> Task:
+        """`announce` is called before the task can print. A foreground task then needs `run_here`."""
+        shared, ledger = self.shared, self.shared.ledger
+        compiler = Compiler(program)
+        with shared.lock:
+            after = tuple(map(self.find, spec.after))
+            cell = self._new_cell(spec, program)
+            why_foreground = cell.claims.alone or cell.claims.foreground
+            compiler.warm_up(cell.shared)
+        # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
+        on_gpu = shared.cuda.started if why_foreground else shared.cuda.start()
+        surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
+        body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence())
+        task = Task(
+            spec, cell, body, shared.cuda.current_index() if on_gpu else None, surroundings.foreground
+        )
+        if why_foreground:
+            task.notes.append(f"It ran in the foreground, after all earlier tasks, because {why_foreground}.")
+        announce(task)
+        with shared.lock:
+            self._supersede(spec, cell.number)
+            self._catch_up(cell, program)
+            ledger.open[cell.number] = cell
+            shared.unfinished[cell.number] = task
+            self._remember(task)
+            shared.tell(self._admission(task, why_foreground))
+        return task
+
+    def _new_cell(self, spec: TaskSpec, program: Program) -> Cell:
+        ledger = self.shared.ledger
+        cell = Cell(ledger.next_number(), spec.name, program.statements, program.displayed, spec.hints)
+        cell.real_globals = program.real_globals
+        if program.displayed:
+            cell.extra_binds = frozenset({f"_{spec.count}"})
+        ledger.refresh(cell)
+        return cell
+
+    def _catch_up(self, cell: Cell, program: Program) -> None:
+        """Fix the values that the task will see, whatever later cells do to the names."""
+        ledger = self.shared.ledger
+        cell.inputs = {name: ledger.version(cell, name) for name in program.names}
+        ledger.refresh(cell)
+
+    def _supersede(self, spec: TaskSpec, number: int) -> None:
+        earlier = self._by_identity.get(spec.identity)
+        if earlier is None:
+            return
+        if spec.replace:
+            self.shared.stop(earlier, cancellation(earlier, number - 1))
+        earlier.rerun_at = number - 1
+        if earlier.failure and earlier.failure.task == earlier.spec.name:
+            earlier.failure.superseded = True
+        self.shared.ledger.wrecks.note_rerun(spec.identity, number)
+
+    def _remember(self, task: Task) -> None:
+        self._history[task.number] = self._unreported[task.number] = task
+        self._by_name[task.spec.name] = self._by_identity[task.spec.identity] = task
+        if len(self._history) - len(self.shared.unfinished) > HISTORY * 1.1:
+            finished = [old for old in self._history.values() if old.state.finished]
+            for old in finished[:-HISTORY]:
+                del self._history[old.number]
+                if old.failure is None:
+                    self._unreported.pop(old.number, None)
+                for table, key in ((self._by_name, old.spec.name), (self._by_identity, old.spec.identity)):
+                    if table.get(key) is old:
+                        del table[key]
+
+    def _admission(self, task: Task, why_foreground: str | None) -> Submitted:
+        """A task that would only block at its first statement is not given a thread until then."""
+        cell, ledger = task.cell, self.shared.ledger
+        assert task.body is not None and cell.needs is not None
+        causes = {other.cell: Conflict(Cause.AFTER) for other in task.body.after if not other.state.finished}
+        if why_foreground:
+            causes = dict.fromkeys(ledger.earlier(cell), Conflict(Cause.ALONE, why_foreground)) | causes
+        after_device = frozenset(other.number for other in causes)
+        for other, conflict in ledger.obstacles(cell, cell.needs.steps[0], set(), private=True):
+            if conflict.cause is Cause.SETS and not other.exited:
+                causes.setdefault(other, conflict)
+                if other.footprint and other.footprint.certainly_binds(conflict.subject):
+                    break
+        if causes:
+            other = max(causes, key=lambda each: each.number)
+            line = cell.statements[0].lineno if causes[other].cause is Cause.SETS else None
+            task.begin_wait(reasons.waiting_for(causes[other], other.name), reasons.hint(causes[other]), line)
+        return Submitted(cell.number, task.spec.share, frozenset(o.number for o in causes), after_device)
+
+    def run_here(self, task: Task) -> None:
+        """Run a foreground task on this thread, once it may start."""
+        if (body := task.body) is None:
+            return
+        body.go.acquire()
+        if task.body is not None:
+            Life(self.shared, task).run()
+
+    # Asking
+
+    def find(self, name: str) -> Task:
+        task = self._by_name.get(name) or self._by_name.get(f"[{name}]")
+        if task is not None:
+            return task
+        names = self.names()
+        if close := difflib.get_close_matches(str(name), names, 1):
+            raise BadRequest(f"There is no task named '{name}'. Did you mean '{close[0]}'?")
+        known = f"The latest are: {', '.join(names[-10:])}." if names else "None has been submitted."
+        raise BadRequest(f"There is no task named '{name}'. {known}")
+
+    def names(self) -> list[str]:
+        return list(self._by_name)
+
+    def snapshot(self, task: Task) -> TaskInfo:
+        with self.shared.lock:
+            return explain.snapshot(task)
+
+    def snapshots(self) -> tuple[TaskInfo, ...]:
+        with self.shared.lock:
+            return tuple(map(explain.snapshot, self._history.values()))
+
+    def peek(self, variable: str, name: str | None) -> Any:
+        shared = self.shared
+        with shared.lock:
+            tasks = [self.find(name)] if name is not None else reversed(shared.unfinished.values())
+            for task in tasks:
+                if task.body and task.body.namespace is not None:
+                    if name is None and shared.ledger.is_superseded(task.cell, variable):
+                        continue
+                    value = task.body.namespace.written().get(variable, ABSENT)
+                    if value is ABSENT and name is not None and variable not in task.body.namespace.shared:
+                        value = shared.ledger.version(task.cell, variable).value
+                    if value is not ABSENT:
+                        return value
+            value = shared.ledger.current(variable).value
+        if value is ABSENT:
+            where = f"in {reasons.label(name)} or the notebook" if name else "in any task or the notebook"
+            raise NameError(f"name {variable!r} is not defined yet, {where}", name=variable)
+        return value
+
+    # Waiting and stopping
+
+    def unfinished(self) -> list[Task]:
+        with self.shared.lock:
+            return list(self.shared.unfinished.values())
+
+    def wait(
+        self,
+        names: Iterable[str],
+        sleep: Callable[[threading.Event, str], None] | None,
+        timeout: float | None,
+    ) -> None:
+        """Wait for these tasks, or all, then raise their unseen failures."""
+        caller = current_task()
+        with self.shared.lock:
+            tasks = [self.find(name) for name in names]
+            if caller and any(task.number >= caller.number for task in tasks):
+                raise BadRequest("A task can wait only for tasks that were submitted before it.")
+            tasks = tasks or [t for t in self._unreported.values() if not caller or t.number < caller.number]
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for task in reversed(tasks):
+            label = reasons.label(task.spec.name)
+            if deadline is not None or sleep is None:
+                if not task.finished.wait(deadline and max(0, deadline - time.monotonic())):
+                    raise TimeoutError(f"T{label[1:]} is still {task.state} after {timeout:g} s. It goes on.")
+            elif not task.finished.is_set():
+                sleep(task.finished, label)
+        self._raise_unseen(tasks)
+
+    def _raise_unseen(self, tasks: list[Task]) -> None:
+        with self.shared.lock:
+            for task in tasks:
+                self._unreported.pop(task.number, None)
+            failures = dict.fromkeys(task.failure for task in tasks if task.failure)
+            unseen = [failure for failure in failures if failure.seen_at is None and not failure.superseded]
+            for failure in unseen:
+                self.mark_seen(failure)
+        if unseen:
+            sentences = (f"{reasons.called(failure.task)} {failure.what}." for failure in unseen)
+            raise TaskFailed("\n".join(sentence[0].upper() + sentence[1:] for sentence in sentences))
+
+    def mark_seen(self, failure: Failure) -> None:
+        with self.shared.lock:
+            if failure.seen_at is None:
+                failure.seen_at = self.shared.ledger.newest
+            self.shared.sweep()
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        with self.shared.lock:
+            # Newest first, or ending one would start another that is about to be cancelled.
+            for task in sorted(tasks, key=lambda task: -task.number):
+                self.shared.stop(task, cancellation(task, self.shared.ledger.newest))

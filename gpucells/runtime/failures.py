@@ -1,0 +1,92 @@
+"""What a failed task leaves behind, so that no later cell runs on stale values unawares."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpucells.analysis.world import Notebook
+from gpucells.model.claims import Claims, Touch
+from gpucells.runtime.cells import Cell
+
+
+@dataclass(eq=False, slots=True)
+class Failure:
+    """A root cause. The tasks that are skipped because of it share it."""
+
+    task: str
+    what: str  # "failed at line 3 (ValueError: ...)" or "was cancelled"
+    seen_at: int | None = None  # cells numbered after this are not affected
+    superseded: bool = False  # the task was run again
+
+
+@dataclass(eq=False, slots=True)
+class Wreck:
+    """The results that a failed, skipped or cancelled task did not finish."""
+
+    number: int
+    name: str
+    identity: str
+    failure: Failure
+    claims: Claims
+    roots: dict[str, int]  # the id of each variable through which it changed objects
+    last_witness: int  # the newest cell when it ended
+    rerun_at: int | None = None
+    hollow: bool = False
+
+    @property
+    def cleared_at(self) -> int | None:
+        return min((at for at in (self.failure.seen_at, self.rerun_at) if at is not None), default=None)
+
+
+class Wrecks:
+    def __init__(self, notebook: Notebook) -> None:
+        self._notebook = notebook
+        self._all: list[Wreck] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def add(self, cell: Cell, identity: str, failure: Failure, newest: int, rerun_at: int | None) -> None:
+        theirs, namespace = cell.claims, self._notebook.namespace
+        claims = Claims(binds=theirs.binds, changes=theirs.changes, files_written=theirs.files_written)
+        variables = {touch.variable for touch in claims.changes}
+        roots = {v: id(cell.inputs[v].value if v in cell.inputs else namespace.get(v)) for v in variables}
+        self._all.append(Wreck(cell.number, cell.name, identity, failure, claims, roots, newest, rerun_at))
+
+    def note_rerun(self, identity: str, number: int) -> None:
+        for wreck in self._all:
+            if wreck.identity == identity and wreck.rerun_at is None:
+                wreck.rerun_at = number - 1
+
+    def affecting(self, number: int) -> Iterator[tuple[Wreck, Claims]]:
+        for wreck in reversed(self._all):
+            if wreck.number < number and (wreck.cleared_at is None or number <= wreck.cleared_at):
+                yield wreck, self._filled(wreck) if wreck.hollow else wreck.claims
+
+    def may_bind(self, name: str) -> bool:
+        return any(name in wreck.claims.binds for wreck in self._all)
+
+    def sweep(self, oldest: int) -> None:
+        """`oldest` is the number of the oldest cell that has yet to finish, or of the next one."""
+        self._all = [wreck for wreck in self._all if wreck.cleared_at is None or oldest <= wreck.cleared_at]
+        for wreck in self._all:
+            if not wreck.hollow and oldest > wreck.last_witness:
+                wreck.hollow = True
+                wreck.claims.changes = [Touch(t.variable, t.region.hollow()) for t in wreck.claims.changes]
+
+    def clear(self) -> None:
+        self._all = []
+
+    def _filled(self, wreck: Wreck) -> Claims:
+        """Ids and addresses get reused, so trust only those still reachable from the same variable."""
+        namespace, inspector = self._notebook.namespace, self._notebook.inspector
+        reachable = {
+            variable: inspector.survey(namespace[variable]).everything
+            for variable, root in wreck.roots.items()
+            if variable in namespace and id(namespace[variable]) == root
+        }
+        touches = (touch for touch in wreck.claims.changes if touch.variable in reachable)
+        changes = [Touch(touch.variable, touch.region.within(reachable[touch.variable])) for touch in touches]
+        return dataclasses.replace(wreck.claims, changes=changes)

@@ -1,0 +1,168 @@
+"""Who may touch what, which version of a variable each cell sees, and so who waits for whom.
+
+Every method expects the runtime's lock to be held.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpucells.adapters.figures import Figures
+from gpucells.analysis import tracer
+from gpucells.analysis.values import UNBOUND, UNKNOWN, Value
+from gpucells.analysis.world import Notebook, World
+from gpucells.execution.namespace import ABSENT, store
+from gpucells.model.claims import Cause, Claims, Conflict, data_conflicts
+from gpucells.runtime.cells import Cell, Obstacle, Version
+from gpucells.runtime.failures import Wreck, Wrecks
+
+
+class Ledger:
+    def __init__(self, notebook: Notebook, figures: Figures) -> None:
+        self.namespace = notebook.namespace
+        self.open: dict[int, Cell] = {}  # tasks that have not left the device, in order
+        self.wrecks = Wrecks(notebook)
+        self.newest = 0
+        self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
+        self._notebook = notebook
+        self._figures = figures
+        self._setters: dict[str, int] = {}
+
+    def next_number(self) -> int:
+        self.newest += 1
+        return self.newest
+
+    def earlier(self, cell: Cell) -> list[Cell]:
+        found = []
+        for other in self.open.values():
+            if other.number >= cell.number:
+                break
+            found.append(other)
+        return found
+
+    # Variables
+
+    def version(self, cell: Cell, name: str) -> Version:
+        return cell.inputs.get(name) or self.current(name)
+
+    def current(self, name: str) -> Version:
+        value = self.namespace.get(name, ABSENT)
+        return Version(self._setters.get(name, 0), self.aside.get(name, ABSENT) if value is ABSENT else value)
+
+    def mark_set(self, name: str, number: int) -> None:
+        self._setters[name] = number
+
+    def is_superseded(self, cell: Cell, name: str) -> bool:
+        return self._setters.get(name, 0) > cell.number
+
+    def commit(self, cell: Cell, values: dict[str, Any]) -> None:
+        """Hand a task's variables to the tasks after it, and to the notebook unless it has newer ones."""
+        for name, value in values.items():
+            if not self.is_superseded(cell, name):
+                self._setters[name] = cell.number
+                if name in self.aside:
+                    self.aside[name] = value
+                else:
+                    store(self.namespace, name, value)
+            version = Version(cell.number, value)
+            for later in self.open.values():
+                seen = later.inputs.get(name)
+                if seen and seen.setter < cell.number < later.number:
+                    later.inputs[name] = version
+
+    # Traces
+
+    def refresh(self, cell: Cell) -> None:
+        """Bring the claims of this cell and all before it up to date."""
+        running: list[Cell] = []
+        for each in (*self.earlier(cell), cell):
+            if each.exited:
+                continue
+            if each.needs is None or any(base.revision != seen for base, seen in each.bases.items()):
+                self._trace(each, running)
+            running.append(each)
+
+    def _trace(self, cell: Cell, earlier: list[Cell]) -> None:
+        cell.bases = {}
+        stores = [other.footprint.stores for other in earlier if other.footprint and other.footprint.stores]
+        world = World(self._notebook, lambda name: self._lookup(cell, earlier, name), stores)
+        needs = footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, cell.missed)
+        if needs.doubtful - cell.missed:
+            footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
+        claims = footprint.total
+        claims.binds |= cell.extra_binds
+        claims.globals |= (cell.real_globals & claims.binds) | cell.extra_binds
+        if claims.pyplot and self._figures.need_main_thread():
+            claims.foreground = "it uses pyplot with a backend that may open windows"
+        claims.pyplot &= not self._figures.are_private()
+        if cell.started:  # it may by now have taken things out of its inputs, where they cannot be found
+            imports = dict(claims.imports)
+            claims.absorb(cell.claims)
+            claims.imports = imports
+        cell.needs, cell.footprint, cell.claims = needs, footprint, claims
+        cell.revision += 1
+        for other in earlier:
+            if other.claims.changes and other not in cell.bases:
+                if any(conflict.cause is Cause.CHANGES for conflict in data_conflicts(claims, other.claims)):
+                    cell.bases[other] = other.revision
+
+    def _lookup(self, cell: Cell, earlier: list[Cell], name: str) -> tuple[list[object], Value]:
+        setter, current = self.version(cell, name)
+        pending: Value = frozenset()
+        for other in reversed(earlier):
+            if other.number < setter:
+                break
+            if name in other.claims.binds and other.footprint:
+                cell.bases[other] = other.revision
+                pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
+                if other.footprint.certainly_binds(name) and not other.stopping:
+                    return [], pending
+        return [] if current is ABSENT else [current], pending
+
+    # Conflicts
+
+    def obstacles(self, cell: Cell, wanted: Claims, publishing: set[str], private: bool) -> list[Obstacle]:
+        """The earlier tasks that stand in the way of these claims, newest first.
+
+        `publishing` are names that the cell is about to bind in the real namespace. A `private` cell
+        is a task, whose writes there cannot be told from an earlier task's unless it comes second.
+        """
+        found = []
+        for other in reversed(self.earlier(cell)):
+            conflict = next(self._needed(cell, wanted, other.number, other.claims), None)
+            conflict = conflict or next(self._in_the_way(cell, publishing, other, private), None)
+            if conflict:
+                found.append(Obstacle(other, conflict))
+        return found
+
+    def wreck_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[Wreck, Conflict] | None:
+        for wreck, claims in self.wrecks.affecting(cell.number):
+            for conflict in self._needed(cell, wanted, wreck.number, claims):
+                if conflict.needs_result:
+                    return wreck, conflict
+        return None
+
+    def _needed(self, cell: Cell, wanted: Claims, number: int, theirs: Claims) -> Iterator[Conflict]:
+        for name in sorted(wanted.reads & theirs.binds):
+            if number >= self.version(cell, name).setter:
+                yield Conflict(Cause.SETS, name)
+        yield from data_conflicts(wanted, theirs)
+
+    def _in_the_way(self, cell: Cell, publishing: set[str], other: Cell, private: bool) -> Iterator[Conflict]:
+        theirs = other.claims
+        for name in sorted(publishing) if not other.exited else ():
+            imported = cell.claims.imports.get(name)
+            if imported and imported == theirs.imports.get(name):
+                continue  # both bind it to the same module
+            if name in theirs.binds and (private or name in theirs.globals):
+                yield Conflict(Cause.BOTH_SET, name)
+            elif name in theirs.globals:
+                yield Conflict(Cause.GLOBAL, name)
+
+    def sweep(self, running_plain: int | None) -> None:
+        if self.wrecks:
+            oldest = next(iter(self.open), self.newest + 1)
+            self.wrecks.sweep(min(oldest, running_plain or oldest))
+        if not self.open and not self.wrecks:
+            self._setters.clear()

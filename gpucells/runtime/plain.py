@@ -1,0 +1,143 @@
+"""A plain cell that runs while tasks are unfinished: it waits once, before it starts."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpucells.execution.namespace import ABSENT, store
+from gpucells.model.errors import DeviceLost, TaskFailed
+from gpucells.runtime import reasons
+from gpucells.runtime.cells import Cell, Obstacle
+from gpucells.runtime.state import Shared
+
+# Sleeps until the event is set, meanwhile saying what for and what would lift the wait.
+Waiter = Callable[[threading.Event, str, str], None]
+
+
+class PlainCell:
+    def __init__(self, shared: Shared, statements: Sequence[ast.stmt], wait: Waiter) -> None:
+        self._shared = shared
+        self._ledger = shared.ledger
+        self._wait = wait
+        self._aside: set[str] = set()
+        self.held: list[object] = []
+        with shared.lock:
+            self._cell = Cell(self._ledger.next_number(), "", statements, displayed={len(statements) - 1})
+            shared.plain_cells.append(self._cell.number)
+
+    def begin(self) -> set[str]:
+        """Wait, and return the names that the cell must read through `fetch`, and `forget` on deleting."""
+        with self._turn():
+            cell, ledger = self._cell, self._ledger
+            assert cell.needs is not None
+            cell.started = True
+            running = [other.claims for other in ledger.open.values() if not other.exited]
+            doubtful = cell.needs.doubtful - cell.needs.total.reads
+            # Whether the cell binds a name shows in nothing but its being there afterwards.
+            for name in cell.needs.total.binds - cell.needs.total.reads:
+                contested = any(name in claims.binds for claims in running) or ledger.wrecks.may_bind(name)
+                if (contested or name in doubtful) and not any(name in claims.globals for claims in running):
+                    ledger.aside[name] = ledger.namespace.pop(name, ABSENT)
+                    self._aside.add(name)
+            return (doubtful | cell.needs.deleted) & self._aside
+
+    def forget(self, name: str) -> None:
+        """The cell has bound this name, and is about to delete it or has just done so."""
+        with self._shared.lock:
+            if name in self._aside:
+                self._aside.remove(name)
+                del self._ledger.aside[name]
+                self._ledger.mark_set(name, self._cell.number)
+
+    def fetch(self, name: str) -> Any:
+        """A name that the cell may or may not have bound by now."""
+        namespace = self._ledger.namespace
+        if name in self._aside and name not in namespace:
+            self._cell.missed.add(name)
+            self._cell.needs = None
+            with self._turn():
+                self._aside.remove(name)
+                store(namespace, name, self._ledger.aside.pop(name))
+        value = namespace.get(name, vars(builtins).get(name, ABSENT))
+        if value is ABSENT:
+            raise NameError(f"name {name!r} is not defined", name=name)
+        return value
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Hold the lock at a moment when no task is in the way."""
+        shared, cell = self._shared, self._cell
+        while True:
+            with shared.lock:
+                obstacles = self._obstacles()
+                obstacle = next((each for each in obstacles if not each.cell.exited), None)
+                if obstacle is None:
+                    with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
+                        for fence in filter(None, (other.fence for other, _ in obstacles)):
+                            shared.cuda.queue_behind(fence)
+                    yield
+                    return
+                woken = threading.Event()
+                for watched in obstacle.worth_watching():
+                    body = shared.unfinished[watched.number].body
+                    assert body is not None
+                    body.watchers.append(woken)
+            conflict = obstacle.conflict
+            self._wait(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
+            cell.needs = None  # the objects may be other ones by now
+
+    def _obstacles(self) -> list[Obstacle]:
+        cell, ledger = self._cell, self._ledger
+        ledger.refresh(cell)
+        assert cell.needs is not None
+        wanted = cell.needs.total
+        wanted.pyplot &= cell.claims.pyplot
+        if found := ledger.wreck_in_the_way(cell, wanted):
+            wreck, conflict = found
+            if wreck.failure.seen_at is None:
+                wreck.failure.seen_at = cell.number
+            raise TaskFailed(
+                f"This cell {'stopped' if cell.started else 'did not run'}: "
+                f"{reasons.needs_failed(conflict, wreck.name, wreck.failure)}.\n"
+                "Run that task again, or run this cell again to use what the task left."
+            )
+        return ledger.obstacles(cell, wanted, wanted.binds, private=False)
+
+    def settle_names(self) -> None:
+        """Keep what the cell has bound, and put back the rest."""
+        ledger = self._ledger
+        with self._shared.lock:
+            for name in self._aside:
+                value = ledger.aside.pop(name)
+                if name in ledger.namespace:
+                    ledger.mark_set(name, self._cell.number)
+                else:
+                    store(ledger.namespace, name, value)
+            self._aside = set()
+
+    def end(self) -> None:
+        shared, cell = self._shared, self._cell
+        self.settle_names()
+        with shared.lock:
+            shared.plain_cells.remove(cell.number)
+            shared.sweep()
+            others_running = bool(shared.unfinished)
+        # A running task's stream could reuse memory that this cell's queued work has yet to read.
+        # A task that is submitted later cannot: it starts behind that work.
+        held = [cell.claims, self.held] if cell.claims.uses or self.held else None
+        if held and others_running:
+            with contextlib.suppress(DeviceLost):
+                if fence := shared.cuda.fence():
+                    shared.pool.run(lambda: _hold(shared, fence, held))
+        cell.let_go()
+
+
+def _hold(shared: Shared, fence: Any, held: list[Any]) -> None:
+    with contextlib.suppress(DeviceLost):
+        shared.cuda.wait_for(fence)
+    held.clear()

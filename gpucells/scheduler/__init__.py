@@ -1,0 +1,1 @@
+"""A pure state machine: events in, instructions out. No threads, clock or CUDA."""

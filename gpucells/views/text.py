@@ -1,0 +1,57 @@
+"""Tasks as plain text."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from gpucells.model.snapshots import State, TaskInfo
+
+MOST_ROWS = 200
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, seconds = divmod(int(seconds), 60)
+    return f"{minutes} min {seconds:02} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def elapsed(task: TaskInfo) -> float | None:
+    return None if task.started_at is None else (task.ended_at or time.time()) - task.started_at
+
+
+def status_line(task: TaskInfo) -> str:
+    place = "CPU" if task.device == "cpu" else task.device
+    line = f"{task.name}: {task.state} on {place}"
+    if (seconds := elapsed(task)) and seconds >= 1:
+        line += f", {duration(seconds // 1).replace('.0', '')}"
+    if task.waiting_for:
+        line += f"; {waiting_line(task.waiting_for, task.hint)}"
+    elif task.state is State.STOPPING:
+        line += "; it stops at its next Python instruction"
+    return line
+
+
+def waiting_line(what: str, hint: str | None) -> str:
+    return f"waiting for {what}" + (f". To avoid it: {hint}" if hint else "")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def task_table(tasks: Sequence[TaskInfo]) -> str:
+    if not tasks:
+        return "No tasks yet. Put %%gputask on the first line of a cell."
+    shown = tasks[-MOST_ROWS:]
+    origin = shown[0].submitted_at
+    rows = [("task", "state", "device", "started", "ran", "note")]
+    for task in shown:
+        started = "" if task.started_at is None else f"+{duration(task.started_at - origin)}"
+        ran = "" if (seconds := elapsed(task)) is None else duration(seconds)
+        note = f"waiting for {task.waiting_for}" if task.waiting_for else task.error or ""
+        rows.append((task.name, task.state, task.device, started, ran, note))
+    hidden = len(tasks) - len(shown)
+    return table(rows) + (f"\n({hidden} earlier runs are in gpucells.tasks())" if hidden else "")
