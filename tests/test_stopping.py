@@ -173,7 +173,7 @@ class TestRunningAgain:
 
     @pytest.mark.parametrize(
         ("name", "cell_ids", "edit"),
-        [("job", ("a", "b"), "  # edited"), ("", ("a", "a"), "  # edited"), ("", (None, None), "")],
+        [("job", ("a", "b"), "  # edited"), ("", ("a", "a"), "  # edited"), ("", ("", ""), "")],
         ids=["by-name", "by-cell-id", "by-source"],
     )
     def test_replace_cancels_the_earlier_run(self, kernel, name, cell_ids, edit):

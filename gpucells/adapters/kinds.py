@@ -45,7 +45,9 @@ _TYPES = {
         torch.Generator torch.Optimizer numpy.Generator numpy.RandomState cupy.Generator cupy.RandomState
         random.Random
     """,
-    Kind.THREAD_BOUND: "sqlite3.Connection sqlite3.Cursor asyncio.AbstractEventLoop asyncio.Future thread._local",
+    Kind.THREAD_BOUND: """
+        sqlite3.Connection sqlite3.Cursor asyncio.AbstractEventLoop asyncio.Future thread._local
+    """,
     Kind.SETTINGS: "os._Environ matplotlib.RcParams",
 }
 _KIND_BY_NAME = {name: kind for kind, names in _TYPES.items() for name in names.split()}

@@ -109,30 +109,38 @@ class _Walk:
             found.instances.setdefault(cls, []).append(thing)
             self._pending.append((cls, _Within.OPEN))
         if kind is Kind.BUFFER:
-            return self._visit_buffer(thing, within)
-        if kind is Kind.MODULE:
-            return self._visit_module(thing, _Within.OPEN if own else _Within.SEALED)
+            self._visit_buffer(thing, within)
+        elif kind is Kind.MODULE:
+            self._visit_module(thing, _Within.OPEN if own else _Within.SEALED)
+        else:
+            self._visit_other(thing, kind, self._inside(thing, kind, within, own))
+
+    def _inside(self, thing: Any, kind: Kind, within: _Within, own: bool) -> _Within:
+        if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
+            return _Within.STATEFUL
+        if kind in (Kind.SEALED, Kind.LOADER):
+            return _Within.OPEN if own else _Within.SEALED
+        if kind is Kind.STATEFUL and type(thing).__module__ == "builtins":
+            return _Within.OPEN  # a built-in iterator only reads what it walks over
+        if kind is Kind.STATEFUL or (kind is Kind.UNKNOWN and within is not _Within.SEALED):
+            return _Within.STATEFUL
+        return within
+
+    def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
+        cls, found = type(thing), self._found
         if kind is Kind.THREAD_BOUND:
             found.thread_bound = cls.__name__
         elif cls is io.FileIO and isinstance(thing.name, str) and thing.mode != "rb" and not thing.closed:
             found.open_files.append(os.path.realpath(thing.name))
-        if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
-            within = _Within.STATEFUL
-        elif kind in (Kind.SEALED, Kind.LOADER):
-            within = _Within.OPEN if own else _Within.SEALED
-        elif kind is Kind.STATEFUL and cls.__module__ == "builtins":
-            _add(thing, found.stateful)  # a built-in iterator only reads what it walks over
-            within = _Within.OPEN
-        elif kind is Kind.STATEFUL or (kind is Kind.UNKNOWN and within is not _Within.SEALED):
-            within = _Within.STATEFUL
         if cls not in (tuple, frozenset, MethodType):
             _add(thing, found.everything)
             _add(thing, found.containers)
-            if within is _Within.STATEFUL:
+            if within is _Within.STATEFUL or kind is Kind.STATEFUL:
                 _add(thing, found.stateful)
-        if isinstance(thing, list | tuple | dict | set) and len(thing) > WALK_LIMIT:
-            return self._judge_large(thing, within)
-        return self._follow(gc.get_referents(thing), within)
+        if issubclass(cls, list | tuple | dict | set) and len(thing) > WALK_LIMIT:
+            self._judge_large(thing, within)
+        else:
+            self._follow(gc.get_referents(thing), within)
 
     def _visit_code(self, thing: Any) -> bool:
         """Deal with a function or a class, or return False if it is neither."""

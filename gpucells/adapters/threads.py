@@ -23,7 +23,8 @@ def _for_task(task: Surroundings, work: Callable[..., Any]) -> Callable[..., Any
 
 
 def follow_tasks_into_threads(patches: Patches) -> None:
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_for_task(thread: threading.Thread) -> None:

@@ -70,7 +70,8 @@ def claim_for_command(claims: Claims, command: str | None) -> None:
         if programs <= rules.COMMANDS_WITHOUT_FILES:
             return
         if programs <= rules.COMMANDS_WITHOUT_FILES | rules.COMMANDS_THAT_ONLY_READ:
-            return read(claims, UNKNOWN)
+            read(claims, UNKNOWN)
+            return
     write(claims, UNKNOWN)
 
 

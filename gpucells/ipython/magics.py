@@ -62,7 +62,7 @@ class GPUCells(Magics):
                 raise BadRequest("A task cannot submit another. Give each its own cell.")
             given = options.TASK.parse(self._expand(line))
             count = session.shell.displayhook.prompt_count
-            program = source.parse(session.shell, session.notebook.sources, line, cell, count)
+            program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
             spec = TaskSpec(
                 name=given.name or f"[{count}]",
                 identity=given.name or f"#{request.cell_id or hashlib.sha256(cell.encode()).hexdigest()}",

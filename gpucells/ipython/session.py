@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpucells.adapters.survey import LiveInspector
-from gpucells.analysis.world import Notebook
 from gpucells.ipython import prompts, routing
 from gpucells.ipython.completion import complete_magics
 from gpucells.ipython.gate import Gate
@@ -29,8 +27,7 @@ class Session:
             raise BadRequest("gpucells cannot run in an embedded shell, whose variables are not globals.")
         self.shell = shell
         self.patches = patches = Patches()
-        self.notebook = Notebook(shell.user_ns, LiveInspector(shell.user_ns), shell.transform_cell)
-        self.runtime = Runtime(self.notebook, patches)
+        self.runtime = Runtime(shell.user_ns, shell.transform_cell, patches)
         self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)

@@ -60,4 +60,6 @@ def render(shell: InteractiveShell, error: BaseException) -> list[str]:
 def release(error: BaseException) -> None:
     for each in _chain(error):
         traceback.clear_frames(each.__traceback__)  # the formatter's caches hold on to the frames
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which only reading it again empties
         each.__traceback__ = None

@@ -24,7 +24,7 @@ class Cell:
     name: str
     statements: Sequence[ast.stmt]
     displayed: Container[int] = ()
-    hints: Hints = Hints()
+    hints: Hints = field(default_factory=Hints)
     real_globals: frozenset[str] = frozenset()
     extra_binds: frozenset[str] = frozenset()
     inputs: dict[str, Version] = field(default_factory=dict)  # as this cell must see them

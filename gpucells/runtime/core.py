@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpucells.adapters.ambient import Ambient
+from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
 from gpucells.analysis.program import Program
 from gpucells.analysis.world import Notebook
@@ -32,7 +33,8 @@ HISTORY = 10_000  # finished runs that are remembered
 
 
 class Runtime:
-    def __init__(self, notebook: Notebook, patches: Patches) -> None:
+    def __init__(self, namespace: dict[str, Any], to_python: Callable[[str], str], patches: Patches) -> None:
+        notebook = Notebook(namespace, LiveInspector(namespace), to_python)
         self.shared = Shared(notebook, patches, lambda task: Life(self.shared, task).run())
         self._history: dict[int, Task] = {}
         self._by_name: dict[str, Task] = {}

@@ -48,10 +48,14 @@ class Kernel:
     def send(
         self, source: str, *, cell_id: str | None = None, allow_stdin: bool = True, store_history: bool = True
     ) -> Cell:
-        """Queue a cell, less its common indent, and return at once. Later cells run even if it fails."""
+        """Queue a cell, less its common indent, and return at once. Later cells run even if it fails.
+
+        An empty `cell_id` sends none, as a console does.
+        """
         code = textwrap.dedent(source).strip("\n")
         content = _execution(code, allow_stdin=allow_stdin, store_history=store_history)
-        return self._request("execute_request", content, {"cellId": cell_id or str(uuid.uuid4())})
+        metadata = {} if cell_id == "" else {"cellId": cell_id or str(uuid.uuid4())}
+        return self._request("execute_request", content, metadata)
 
     def wait(self, cell: Cell, seconds: float = PATIENCE) -> Cell:
         """Wait for the cell's reply. A task may still be running afterwards."""
