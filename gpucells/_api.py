@@ -38,13 +38,13 @@ def device() -> torch.device:
 
 def tasks() -> tuple[TaskInfo, ...]:
     """A snapshot of every run that is remembered, oldest first."""
-    return session.runtime.snapshots() if (session := _loaded()) else ()
+    return session.runtime.shielded(session.runtime.snapshots) if (session := _loaded()) else ()
 
 
 def task(name: str) -> TaskInfo:
     """A snapshot of the newest run of a task. An unnamed one goes by its execution count."""
     runtime = _session().runtime
-    return runtime.snapshot(runtime.find(name))
+    return runtime.shielded(lambda: runtime.snapshot(runtime.find(name)))
 
 
 def wait(*names: str, timeout: float | None = None) -> None:
@@ -60,7 +60,7 @@ def cancel(*names: str) -> None:
     runtime = _session().runtime
     if not names:
         raise BadRequest("Name the tasks to cancel. To cancel them all, run `%gpucancel --all`.")
-    runtime.cancel([runtime.find(name) for name in names])
+    runtime.shielded(lambda: runtime.cancel([runtime.find(name) for name in names]))
 
 
 def peek(variable: str, task: str | None = None) -> Any:

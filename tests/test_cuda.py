@@ -322,3 +322,34 @@ class TestArithmetic:
         )
 
         assert result == "[[2.0], [3.0]]"
+
+
+def test_a_name_that_turns_out_to_come_from_another_task_waits_for_its_stream(gpu_kernel):
+    run_all(
+        gpu_kernel,
+        VALUES,
+        "%%gputask\nmeet()\nbusy(0.6)\nbest = two.clone()",
+        "%%gputask\nmeet()\nif len('ab') > 5:\n    best = three\nseen = best.clone()",
+    )
+    assert gpu_kernel.run("seen.item()").result == "2"
+
+
+@needs_cupy
+def test_work_that_cupy_queued_before_it_joined_the_stream_is_waited_for(fresh_gpu_kernel):
+    late = """
+        def late():
+            meet("started"); meet("imported")
+            import cupy
+            with torch.cuda.stream(torch.cuda.default_stream()):
+                busy(0.6)
+            stream = cupy.cuda.get_current_stream().ptr
+            cupy.cuda.runtime.memcpyAsync(x.data_ptr(), two.data_ptr(), 8, 3, stream)
+    """
+    run_all(
+        fresh_gpu_kernel,
+        VALUES,
+        late,
+        '%%gputask\nmeet("started")\nimport nogpu_cupy, cupy\nmeet("imported")',
+        "%%gputask\nlate()\nseen = x.item()",
+    )
+    assert fresh_gpu_kernel.run("seen").result == "2"

@@ -290,3 +290,61 @@ class TestFailure:
 
         assert "boom" in kernel.wait(cell).error
         assert "1042" in cell.stdout
+
+
+class TestNothingIsLeftUnfinished:
+    def test_an_error_that_refuses_assignment(self, kernel):
+        kernel.run("import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Odd(Exception): code: int")
+        cell = kernel.run("%%gputask job\nraise Odd(3)")
+
+        assert "Odd" in kernel.until_failed(cell)
+        assert kernel.outcome("job") == "failed"
+
+    @pytest.mark.parametrize("pause", ["gate()", "open('started', 'w').close(); await asyncio.sleep(600)"])
+    def test_stop_cancels_a_foreground_task(self, kernel, pause):
+        cell = kernel.send(f"%%gputask job\nimport asyncio, os\nos.chdir('.')\n{pause}")
+        kernel.until(lambda: kernel.gates.reached("gate") or (kernel.folder / "started").exists(), "the task")
+
+        kernel.interrupt()
+
+        assert "cancel" in kernel.wait(cell).error.lower()
+        assert kernel.state("job") == "cancelled"
+
+    def test_a_task_that_cancels_itself_cancels_the_others_too(self, kernel):
+        kernel.run("%%gputask a\ngate()")
+        kernel.run("%%gputask b\nimport gpucells\ngpucells.cancel('a', 'b')\nprint('went on')")
+
+        assert (kernel.outcome("a"), kernel.outcome("b")) == ("cancelled", "cancelled")
+
+    def test_a_task_can_be_cancelled_while_it_waits_for_another(self, kernel):
+        kernel.run("%%gputask a\ngate()")
+        cell = kernel.run("%%gputask b\nimport gpucells\ngpucells.wait('a')")
+        kernel.until(lambda: "gpucells.wait" in cell.text, "the status line")
+
+        kernel.run("%gpucancel b")
+
+        assert (kernel.outcome("b"), kernel.state("a")) == ("cancelled", "running")
+
+    def test_a_task_cannot_reload_the_extension(self, kernel):
+        assert "plain cell" in kernel.fail("%%gputask\n%reload_ext gpucells").error
+
+
+class TestWhatClearsAFailure:
+    @pytest.fixture(autouse=True)
+    def _x_is_stale(self, kernel):
+        kernel.run("x = 'old'")
+        kernel.run("%%gputask a\nx = 1 / 0")
+        assert kernel.outcome("a") == "failed"
+
+    def test_not_being_raised_in_another_task(self, kernel):
+        kernel.run("%%gputask b\nimport gpucells\ngpucells.wait('a')")
+        assert kernel.outcome("b") == "failed"
+        assert "ZeroDivisionError" in kernel.fail("x").error
+
+    def test_a_foreground_task_that_sets_the_variable(self, kernel):
+        kernel.run("%%gputask b\nimport os\nos.chdir('.')\nx = 2")
+        assert kernel.run("x").result == "2"
+
+    def test_reset(self, kernel):
+        kernel.run("%reset -f")
+        assert "NameError" in kernel.fail("x").error

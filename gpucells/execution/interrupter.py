@@ -41,7 +41,7 @@ class Interrupter:
 
     def shielded(self, work: Callable[[], T]) -> T:
         """Run our own code when the user's calls it."""
-        if self._thread != threading.get_ident():
+        if not self.is_exposed_here():
             return work()
         try:
             self._thread = None
@@ -49,6 +49,9 @@ class Interrupter:
             return work()
         finally:
             self._expose()
+
+    def is_exposed_here(self) -> bool:
+        return self._thread == threading.get_ident()
 
     def _expose(self) -> None:
         with self._lock:

@@ -88,6 +88,11 @@ class Gate:
             raise Interrupted(
                 "This cell was stopped while it waited, and did not run. The tasks go on."
             ) from None
+        except Exception as error:
+            raise Interrupted(
+                f"This cell did not run, because gpucells could not order it ({errors.describe(error)}). "
+                "That is a bug in gpucells. Once the tasks have ended, run the cell again."
+            ) from None
         return tree
 
     def _open(self, statements: list[ast.stmt]) -> PlainCell:

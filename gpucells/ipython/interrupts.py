@@ -6,12 +6,14 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.ipython.status import StatusBoard
+from gpucells.model.context import on_behalf_of
 from gpucells.model.patches import Patches
 from gpucells.runtime.core import Runtime
+from gpucells.runtime.task import Task
 
 SECOND_STOP_WITHIN = 5.0  # seconds
 
@@ -28,8 +30,7 @@ def cancel_on_second_stop(shell: Any, runtime: Runtime, board: StatusBoard, patc
         if time.monotonic() < offered_until:
             offered_until = 0.0
             board.offer("", 0)
-            # On another thread, since this one may have been interrupted while it held a lock.
-            threading.Thread(target=lambda: runtime.cancel(runtime.unfinished()), daemon=True).start()
+            _cancel_from_handler(runtime, runtime.unfinished)
         elif runtime.shared.unfinished:
             offered_until = time.monotonic() + SECOND_STOP_WITHIN
             board.offer("Press Stop again to cancel all tasks.", SECOND_STOP_WITHIN)
@@ -38,16 +39,54 @@ def cancel_on_second_stop(shell: Any, runtime: Runtime, board: StatusBoard, patc
 
 
 @contextlib.contextmanager
-def stop_deferred() -> Iterator[None]:
-    """Hold Stop back, so that it cannot leave the bookkeeping half done."""
+def _handled_by(handler: Callable[[], object]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    pressed: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    before = signal.signal(signal.SIGINT, lambda number, frame: handler())
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
+def stop_deferred() -> Iterator[None]:
+    """Hold Stop back, so that it cannot leave the bookkeeping half done."""
+    pressed: list[bool] = []
+    with _handled_by(lambda: pressed.append(True)):
+        yield
     if pressed:
         signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def stop_cancels(runtime: Runtime) -> Iterator[Callable[[Task], None]]:
+    """While a magic submits a task or waits for it, Stop cancels it. Yields how to name the task."""
+    aimed: list[Task] = []
+    presses = 0
+
+    def on_stop() -> None:
+        nonlocal presses
+        presses += 1
+        for task in aimed:
+            body = task.body
+            if body and body.interrupter.is_exposed_here() if task.foreground else presses > 1:
+                raise KeyboardInterrupt  # in the user's code, or to give up waiting for it to unwind
+            _cancel_from_handler(runtime, lambda: aimed)
+
+    def aim(task: Task) -> None:
+        nonlocal presses
+        presses = min(presses, 1)
+        aimed.append(task)
+        if presses:
+            runtime.cancel(aimed)
+
+    with _handled_by(on_stop):
+        yield aim
+
+
+def _cancel_from_handler(runtime: Runtime, tasks: Callable[[], list[Task]]) -> None:
+    """On another thread, since this one may have been interrupted while it held a lock."""
+    with on_behalf_of(None):
+        threading.Thread(target=lambda: runtime.cancel(tasks()), daemon=True).start()

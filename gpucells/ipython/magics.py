@@ -16,7 +16,7 @@ from traitlets import Bool
 from gpucells.analysis.magics import expansions
 from gpucells.ipython import options, source
 from gpucells.ipython.client import Request
-from gpucells.ipython.interrupts import stop_deferred
+from gpucells.ipython.interrupts import stop_cancels
 from gpucells.ipython.output import TaskOutput
 from gpucells.ipython.session import Session
 from gpucells.model.context import current_task
@@ -83,10 +83,15 @@ class GPUCells(Magics):
                 if request.shows_status:
                     session.board.add(task, output)
 
-            with stop_deferred():
+            with stop_cancels(self._runtime) as aim:
                 task = self._runtime.submit(spec, program, output, announce)
-        if blocking or task.foreground:
-            self._block(task, output)
+                aim(task)
+                error = self._block(task, output) if blocking or task.foreground else None
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error  # or this frame, which is on its traceback, would make a cycle
 
     def _expand(self, line: str) -> str:
         """As other magics do, but a name that is missing is an error and not left as it is."""
@@ -98,27 +103,17 @@ class GPUCells(Magics):
         except Exception as error:
             raise BadRequest(f"%%gputask: cannot expand '{line}': {describe(error)}") from None
 
-    def _block(self, task: Task, output: TaskOutput) -> None:
+    def _block(self, task: Task, output: TaskOutput) -> BaseException | None:
         try:
-            try:
-                if task.foreground:
-                    self._runtime.run_here(task)
-                task.finished.wait()
-            except KeyboardInterrupt:  # a second Stop gives up waiting for it to unwind
-                self._runtime.cancel([task])
-                if task.foreground:
-                    self._runtime.run_here(task)
-                task.finished.wait()
+            if task.foreground:
+                self._runtime.run_here(task)
+            task.finished.wait()
         finally:
             self._session.board.clear_finished()
             error = output.stop_blocking()
         if task.failure:
             self._runtime.mark_seen(task.failure)
-        if error is not None:
-            try:
-                raise error
-            finally:
-                del error  # or this frame, which is on its traceback, would make a cycle
+        return error
 
     @line_magic
     def gputasks(self, line: str) -> None:

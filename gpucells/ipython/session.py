@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import sys
 import time
 from collections.abc import Iterable
@@ -34,6 +35,7 @@ class Session:
         prompts.refuse_prompts(shell, patches)
         cancel_on_second_stop(shell, self.runtime, self.board, patches)
         complete_magics(shell, self.runtime, patches)
+        self._forget_failures_on_reset()
         atexit.register(self._stop_at_exit)
         patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
 
@@ -42,11 +44,23 @@ class Session:
             wait_with_notice(self.shell, event, what)
 
         try:
-            self.runtime.wait(names, None if current_task() else sleep, timeout)
+            self.runtime.shielded(lambda: self.runtime.wait(names, sleep, timeout))
         finally:
             self.board.clear_finished()
 
+    def _forget_failures_on_reset(self) -> None:
+        reset = self.shell.reset
+
+        @functools.wraps(reset)
+        def reset_and_forget(*args: Any, **kwargs: Any) -> None:
+            reset(*args, **kwargs)
+            self.runtime.forget_failures()
+
+        self.patches.set(self.shell, "reset", reset_and_forget)
+
     def close(self) -> None:
+        if current_task():
+            raise BadRequest("A task cannot unload or reload gpucells. Do that in a plain cell.")
         for task in self.runtime.unfinished():
             wait_with_notice(self.shell, task.finished, "the tasks to end, before gpucells is unloaded")
         self.board.clear_finished()

@@ -34,12 +34,11 @@ def trim(error: BaseException, filename: str) -> None:
     files = [entry.tb_frame.f_code.co_filename for entry in entries]
     if filename not in files:
         return
-    error.__traceback__ = None
+    kept = None
     for entry in reversed(entries[files.index(filename) :]):
         if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-            error.__traceback__ = TracebackType(
-                error.__traceback__, entry.tb_frame, entry.tb_lasti, entry.tb_lineno
-            )
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
 
 
 def render(shell: InteractiveShell, error: BaseException) -> list[str]:
@@ -62,4 +61,4 @@ def release(error: BaseException) -> None:
         traceback.clear_frames(each.__traceback__)  # the formatter's caches hold on to the frames
         for frame, _ in traceback.walk_tb(each.__traceback__):
             frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which only reading it again empties
-        each.__traceback__ = None
+        each.with_traceback(None)

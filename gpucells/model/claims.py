@@ -65,6 +65,7 @@ class Cause(enum.Enum):
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
     AFTER = enum.auto()
+    WAIT = enum.auto()  # `gpucells.wait` in a task
     RANDOM = enum.auto()
 
 

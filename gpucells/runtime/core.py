@@ -6,7 +6,7 @@ import difflib
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
@@ -29,6 +29,7 @@ from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Task
 from gpucells.scheduler.messages import Submitted
 
+T = TypeVar("T")
 HISTORY = 10_000  # finished runs that are remembered
 
 
@@ -100,7 +101,9 @@ class Runtime:
         if earlier is None:
             return
         if spec.replace:
-            self.shared.stop(earlier, cancellation(earlier, number - 1))
+            for run in reversed(self.unfinished()):
+                if run.spec.identity == spec.identity:
+                    self.shared.stop(run, cancellation(run, number - 1))
         earlier.rerun_at = number - 1
         if earlier.failure and earlier.failure.task == earlier.spec.name:
             earlier.failure.superseded = True
@@ -143,7 +146,9 @@ class Runtime:
         if (body := task.body) is None:
             return
         body.go.acquire()
-        if task.body is not None:
+        with self.shared.lock:
+            discarded = task.body is None
+        if not discarded:
             Life(self.shared, task).run()
 
     # Asking
@@ -194,14 +199,21 @@ class Runtime:
         with self.shared.lock:
             return list(self.shared.unfinished.values())
 
+    def shielded(self, work: Callable[[], T]) -> T:
+        """For calls that a task's code makes: its own cancellation must not land inside them."""
+        body = self._callers_body()
+        return body.interrupter.shielded(work) if body else work()
+
+    def _callers_body(self) -> Body | None:
+        caller = current_task()
+        task = self.shared.unfinished.get(caller.number) if caller else None
+        return task.body if task else None
+
     def wait(
-        self,
-        names: Iterable[str],
-        sleep: Callable[[threading.Event, str], None] | None,
-        timeout: float | None,
+        self, names: Iterable[str], sleep: Callable[[threading.Event, str], None], timeout: float | None
     ) -> None:
         """Wait for these tasks, or all, then raise their unseen failures."""
-        caller = current_task()
+        caller, body = current_task(), self._callers_body()
         with self.shared.lock:
             tasks = [self.find(name) for name in names]
             if caller and any(task.number >= caller.number for task in tasks):
@@ -210,24 +222,36 @@ class Runtime:
         deadline = None if timeout is None else time.monotonic() + timeout
         for task in reversed(tasks):
             label = reasons.label(task.spec.name)
-            if deadline is not None or sleep is None:
-                if not task.finished.wait(deadline and max(0, deadline - time.monotonic())):
+            if deadline is not None:
+                if not task.finished.wait(max(0, deadline - time.monotonic())):
                     raise TimeoutError(f"T{label[1:]} is still {task.state} after {timeout:g} s. It goes on.")
+            elif body and body.life:
+                body.life.wait_for_body(task.cell)
+                if body.ending:
+                    return
+                task.finished.wait()
             elif not task.finished.is_set():
                 sleep(task.finished, label)
-        self._raise_unseen(tasks)
+        self._raise_unseen(tasks, in_foreground=not caller or caller.foreground)
 
-    def _raise_unseen(self, tasks: list[Task]) -> None:
+    def _raise_unseen(self, tasks: list[Task], in_foreground: bool) -> None:
         with self.shared.lock:
-            for task in tasks:
-                self._unreported.pop(task.number, None)
             failures = dict.fromkeys(task.failure for task in tasks if task.failure)
             unseen = [failure for failure in failures if failure.seen_at is None and not failure.superseded]
-            for failure in unseen:
-                self.mark_seen(failure)
+            if in_foreground:
+                for task in tasks:
+                    self._unreported.pop(task.number, None)
+                for failure in unseen:
+                    self.mark_seen(failure)
         if unseen:
             sentences = (f"{reasons.called(failure.task)} {failure.what}." for failure in unseen)
             raise TaskFailed("\n".join(sentence[0].upper() + sentence[1:] for sentence in sentences))
+
+    def forget_failures(self) -> None:
+        """The namespace has been reset, so nothing in it is stale."""
+        with self.shared.lock:
+            self._unreported = {n: task for n, task in self._unreported.items() if not task.state.finished}
+            self.shared.ledger.wrecks.clear()
 
     def mark_seen(self, failure: Failure) -> None:
         with self.shared.lock:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.analysis.rewrite import TEMPORARY
@@ -15,7 +16,7 @@ from gpucells.model.claims import Cause, Claims, Conflict
 from gpucells.model.errors import DeviceLost, Interruption, TaskCancelled, TaskSkipped, describe
 from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
-from gpucells.runtime.cells import Obstacle
+from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Ending, Task
@@ -39,6 +40,7 @@ class Life:
         self._body = task.body
         self._output = task.body.surroundings.output
         self._lane: Any = None
+        self._thread: int | None = None
 
     def run(self) -> None:
         body = self._body
@@ -48,15 +50,19 @@ class Life:
             body.ambient.context.run(self._run)
 
     def _run(self) -> None:
-        with contextlib.ExitStack() as entered:
-            try:
-                self._enter(entered)
-                self._run_body()
-            except BaseException as error:
-                self._note_ending(error)
-            self._record_end_of_device_work()
-            self._report()
+        self._body.life, self._thread = self, threading.get_ident()
+        entered = contextlib.ExitStack()
+        self._attempt(lambda: self._run_body(entered))
+        for step in (self._record_end_of_device_work, self._report, entered.close):
+            self._attempt(step)
         self._publish_and_leave()
+
+    def _attempt(self, step: Callable[[], object]) -> None:
+        """Any error fails the task, which must still go on to its end: others are waiting."""
+        try:
+            step()
+        except BaseException as error:
+            self._note_ending(error)
 
     def _enter(self, entered: contextlib.ExitStack) -> None:
         body, surroundings = self._body, self._body.surroundings
@@ -70,7 +76,8 @@ class Life:
         if body.submit_fence:
             self._cuda.queue_behind(body.submit_fence)
 
-    def _run_body(self) -> None:
+    def _run_body(self, entered: contextlib.ExitStack) -> None:
+        self._enter(entered)
         body, program = self._body, self._body.program
         runner = Runner(program, body.compiler, self._ledger.namespace, body.namespace)
         try:
@@ -150,7 +157,9 @@ class Life:
                 self._skip(found[1], found[0].name, found[0].failure)
             if not self._block_on(obstacles):
                 break
-        if newly_shared and body.namespace is not None:
+        if body.namespace is None:
+            publishing = wanted.binds
+        elif newly_shared:
             body.namespace.share(newly_shared)
         body.published |= publishing
         body.revision = cell.revision
@@ -165,13 +174,24 @@ class Life:
         conflict = obstacle.conflict
         line = statements[step].lineno if step < len(statements) else None
         self._task.begin_wait(reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict), line)
-        self._shared.tell(Blocked(self._task.number, frozenset(c.number for c in obstacle.worth_watching())))
+        watched = obstacle.worth_watching()
+        if threading.get_ident() == self._thread:
+            self._shared.tell(Blocked(self._task.number, frozenset(cell.number for cell in watched)))
+            sleep: Callable[[], object] = self._body.go.acquire
+        else:  # a thread that the task started: the task itself runs on, and keeps its share
+            sleep = self._shared.watch(watched).wait
         self._shared.lock.release()
         try:
-            self._body.go.acquire()
+            sleep()
         finally:
             self._shared.lock.acquire()
+        self._task.end_wait()
         return True
+
+    def wait_for_body(self, other: Cell) -> None:
+        with self._shared.lock:
+            while not self._body.ending and self._block_on([Obstacle(other, Conflict(Cause.WAIT))]):
+                pass
 
     def _queue_behind(self, obstacles: list[Obstacle]) -> None:
         for other, conflict in obstacles:
@@ -210,7 +230,9 @@ class Life:
     def _note_ending(self, error: BaseException) -> None:
         body = self._body
         with self._shared.lock:
-            if body.ending and (isinstance(error, KeyboardInterrupt) or body.ending.state is State.SKIPPED):
+            if body.ending and (
+                isinstance(error, KeyboardInterrupt) or body.ending.state is not State.CANCELLED
+            ):
                 return
             if isinstance(error, KeyboardInterrupt) and body.surroundings.foreground:
                 body.ending = cancellation(self._task, self._ledger.newest)
@@ -231,12 +253,12 @@ class Life:
         with self._shared.lock:
             own = self._body.ending
             if own and own.state is State.FAILED and not isinstance(own.error, DeviceLost):
-                own.error.add_note(str(error))
+                vars(own.error).setdefault("__notes__", []).append(str(error))
                 own.failure.what += f". {str(error).removesuffix('.')}"
             elif not own:
                 self._note_ending(error)
             for other in list(self._shared.unfinished.values()):
-                if other is not self._task:
+                if other is not self._task and other.device_index is not None:
                     failure = Failure(other.spec.name, f"failed ({describe(error)})")
                     self._shared.stop(other, Ending(State.FAILED, DeviceLost(str(error)), failure))
 
@@ -253,17 +275,21 @@ class Life:
             shared.exit(task, self._variables())
             if cell.fence is None:
                 return self._leave()
-        try:
-            self._cuda.wait_for(cell.fence)
-        except DeviceLost as error:
-            ended_well = self._body.ending is None
-            self._lose_device(error)
-            if ended_well:
-                self._report()
-                with shared.lock:
-                    shared.wreck(task)
+        ended_well = self._body.ending is None
+        self._attempt(self._drain)
+        if failed_late := ended_well and self._body.ending is not None:
+            self._attempt(self._report)
         with shared.lock:
+            if failed_late:
+                shared.wreck(task)
             return self._leave()
+
+    def _drain(self) -> None:
+        assert self._cell.fence is not None
+        try:
+            self._cuda.wait_for(self._cell.fence)
+        except DeviceLost as error:
+            self._lose_device(error)
 
     def _variables(self) -> dict[str, Any]:
         """What the task bound, once no earlier task's function needs the old values."""

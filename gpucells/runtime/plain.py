@@ -82,11 +82,7 @@ class PlainCell:
                             shared.cuda.queue_behind(fence)
                     yield
                     return
-                woken = threading.Event()
-                for watched in obstacle.worth_watching():
-                    body = shared.unfinished[watched.number].body
-                    assert body is not None
-                    body.watchers.append(woken)
+                woken = shared.watch(obstacle.worth_watching())
             conflict = obstacle.conflict
             self._wait(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
             cell.needs = None  # the objects may be other ones by now

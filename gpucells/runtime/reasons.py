@@ -17,6 +17,7 @@ _WAITS = {
     Cause.ANY_NAME: "{task}, because {subject}",
     Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
     Cause.AFTER: "{task}, as --after asks",
+    Cause.WAIT: "{task}, in gpucells.wait()",
     Cause.RANDOM: "{task}, which determines its {subject} random numbers",
 }
 _OTHER_NAME = "pass `{subject}` to the function as an argument, or give one of the two another name"
@@ -34,6 +35,7 @@ _HINTS = {
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.ALONE: _PLAIN_CELL,
     Cause.AFTER: "remove --after",
+    Cause.WAIT: "remove that call",
     Cause.RANDOM: "seed this cell before it draws",
 }
 _ASSUMED = (

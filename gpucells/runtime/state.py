@@ -14,6 +14,7 @@ from gpucells.backends.threads import ThreadPool
 from gpucells.model.errors import describe
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
+from gpucells.runtime.cells import Cell
 from gpucells.runtime.ledger import Ledger
 from gpucells.runtime.task import Ending, Task
 from gpucells.scheduler.machine import Phase, Scheduler
@@ -121,10 +122,19 @@ class Shared:
         self.ledger.open.pop(task.number)
         self.sweep()
         body.surroundings.end()
-        body.ending = task.body = None
+        body.ending = body.life = task.body = None
         task.cell.let_go()
         self.tell(Drained(task.number))
         task.finished.set()
+
+    def watch(self, cells: list[Cell]) -> threading.Event:
+        """An event that is set when the body of one of these tasks has ended."""
+        woken = threading.Event()
+        for cell in cells:
+            body = self.unfinished[cell.number].body
+            assert body is not None
+            body.watchers.append(woken)
+        return woken
 
     def sweep(self) -> None:
         self.ledger.sweep(min(self.plain_cells, default=None))

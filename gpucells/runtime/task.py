@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.cuda import Fence
@@ -37,6 +38,10 @@ class Ending:
     failure: Failure
 
 
+class Life(Protocol):
+    def wait_for_body(self, other: Cell) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class Body:
     """All that a task needs only until it has finished."""
@@ -47,6 +52,7 @@ class Body:
     ambient: Ambient
     after: tuple[Task, ...]
     submit_fence: Fence | None
+    life: Life | None = None
     namespace: Namespace | None = None
     interrupter: Interrupter = field(default_factory=Interrupter)
     go: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
