@@ -15,7 +15,7 @@ def is_tensor(thing: object) -> bool:
     return tensor is not None and issubclass(type(thing), tensor)
 
 
-def _is(thing: object, library: str) -> bool:
+def is_array(thing: object, library: str) -> bool:
     array = getattr(sys.modules.get(library), "ndarray", None)
     return array is not None and issubclass(type(thing), array)
 
@@ -33,10 +33,10 @@ def memory_of(thing: Any) -> tuple[object, int, int] | None:
         if is_tensor(thing):
             storage = thing.untyped_storage()
             return storage, storage.data_ptr(), storage.nbytes()
-        if _is(thing, "cupy"):
+        if is_array(thing, "cupy"):
             block = thing.data.mem
             return block, block.ptr, block.size or thing.data.ptr - block.ptr + thing.nbytes
-        if not _is(thing, "numpy"):
+        if not is_array(thing, "numpy"):
             thing = loaded("numpy").frombuffer(thing, "u1")
             return None, thing.ctypes.data, thing.nbytes  # holding the view would forbid resizing
         reach = [(length - 1) * stride for length, stride in zip(thing.shape, thing.strides, strict=True)]
@@ -57,7 +57,7 @@ def contents(thing: Any) -> list[object]:
         elif thing.grad is not None:
             found.append(thing.grad)
         return found + list((thing._backward_hooks or {}).values())
-    if _is(thing, "numpy") and thing.dtype.kind == "O":
+    if is_array(thing, "numpy") and thing.dtype.kind == "O":
         return list(thing.ravel())
     return [thing.obj] if isinstance(thing, memoryview) else []
 

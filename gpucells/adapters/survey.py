@@ -18,7 +18,11 @@ from gpucells.model.objects import Buffer, Kind, Region, Survey
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
 _SAMPLES = 500  # items by which a large collection is recognised again
 _REMEMBERED = 64  # large collections
-_GLOBAL_GENERATORS = (("random", "random", "_inst"), ("numpy.random", "numpy.random.mtrand", "_rand"))
+_GLOBAL_GENERATORS = (
+    ("random", "random", "_inst"),
+    ("numpy.random", "numpy.random.mtrand", "_rand"),
+    ("torch", "torch", "default_generator"),
+)
 
 
 class _Within(enum.Enum):
@@ -54,7 +58,8 @@ class LiveInspector:
 
     def global_generator(self, thing: object) -> str | None:
         for name, module, attribute in _GLOBAL_GENERATORS:
-            if thing is getattr(sys.modules.get(module), attribute, self):
+            held = getattr(sys.modules.get(module), "__dict__", {}).get(attribute, self)
+            if thing is getattr(held, "real", held):  # while tasks run, a proxy is in its place
                 return name
         return None
 
@@ -128,7 +133,9 @@ class _Walk:
 
     def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
         cls, found = type(thing), self._found
-        if kind is Kind.THREAD_BOUND:
+        if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
+            found.global_generator = True
+        elif kind is Kind.THREAD_BOUND:
             found.thread_bound = cls.__name__
         elif cls is io.FileIO and isinstance(thing.name, str) and thing.mode != "rb" and not thing.closed:
             found.open_files.append(os.path.realpath(thing.name))
@@ -191,6 +198,7 @@ class _Walk:
         _add(module, found.modules)
         training = bool(state.get("training"))
         found.training |= training
+        found.recurrent_dropout |= "_flat_weights" in state and bool(state.get("dropout"))
         parameters, statistics = (_values(state.pop(name, None)) for name in ("_parameters", "_buffers"))
         for tensor in (*parameters, *statistics):
             self._add_buffer(tensor, [found.modules])

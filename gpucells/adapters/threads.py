@@ -8,28 +8,34 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
-from gpucells.model.context import Surroundings, current_task, on_behalf_of
+from gpucells.adapters.generators.diversion import Diversion
+from gpucells.model.context import current_task, on_behalf_of
 from gpucells.model.patches import Patches
 
 
-def _for_task(task: Surroundings, work: Callable[..., Any]) -> Callable[..., Any]:
+def _inside(
+    context: Callable[[], AbstractContextManager[None]], work: Callable[..., Any]
+) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with task.entered():
+        with context():
             return work(*args, **kwargs)
 
     return run
 
 
-def follow_tasks_into_threads(patches: Patches) -> None:
+def follow_tasks_into_threads(patches: Patches, diversion: Diversion) -> None:
     start = threading.Thread.start
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_for_task(thread: threading.Thread) -> None:
-        if task := current_task():
-            run = _for_task(task, thread.run)
+        task = current_task()
+        if task or diversion.active:
+            # A plain cell's thread too must take the lock when it draws, or it would disturb a task's draw.
+            run = _inside(task.entered if task else diversion.on_this_thread, thread.run)
 
             def run_once() -> None:
                 del vars(thread)["run"]  # a cycle would keep the thread's arguments alive
@@ -44,7 +50,7 @@ def follow_tasks_into_threads(patches: Patches) -> None:
         if task is None:
             return submit(pool, work, *args, **kwargs)
         with on_behalf_of(None):  # a worker that this starts will serve other cells too
-            return submit(pool, _for_task(task, work), *args, **kwargs)
+            return submit(pool, _inside(task.entered, work), *args, **kwargs)
 
     patches.set(threading.Thread, "start", start_for_task)
     patches.set(ThreadPoolExecutor, "submit", submit_for_task)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from gpucells.analysis import rules
 from gpucells.analysis.values import (
     ANY_KEY,
     UNKNOWN,
@@ -124,8 +125,15 @@ class Effects(abc.ABC):
             return one(Bound(one(Live(function, variable)), Arguments((receiver,))))
         name = getattr(method, "__name__", "")
         if family := self.inspector.global_generator(method.__self__):  # `from random import shuffle`
+            if self.world.notebook.namespace.get(variable) is not method:
+                self._holds_global_generator(variable)
             return one(Library(f"{family}.{name}"))
         return one(Part(Live(method.__self__, variable), name))
+
+    def _holds_global_generator(self, variable: str) -> None:
+        self.run_alone(
+            f"`{variable}` holds a global random generator itself, so a task's own cannot replace it"
+        )
 
     def _wrap_library_function(self, function: Any, variable: str) -> Value:
         inner = function
@@ -203,6 +211,10 @@ class Effects(abc.ABC):
             self.claims.foreground = (
                 f"`{atom.variable}` holds a {found.thread_bound}, which is tied to its thread"
             )
+        if found.global_generator:
+            self._holds_global_generator(atom.variable)
+        if found.recurrent_dropout:
+            self.claims.foreground_on_gpu = rules.RECURRENT_DROPOUT
         self.claims.files_written.update(found.open_files)
         for function in found.functions:
             if self.first_time("called", Live(function)):

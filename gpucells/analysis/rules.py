@@ -185,6 +185,8 @@ DYNAMIC_WITHOUT_ARGUMENTS = _in("builtins", "dir vars")
 NAMESPACE_ACCESS = _words("user_ns user_global_ns f_globals f_locals __globals__")
 PYPLOT_PREFIXES = ("matplotlib.pyplot.", "seaborn.")
 
+RECURRENT_LAYERS = _in("torch", "LSTM GRU RNN")
+RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
 _TORCH = ("torch", "torch.cuda")
 SEEDERS = {
     **dict.fromkeys(_in("torch", "manual_seed seed"), _TORCH),

@@ -203,6 +203,7 @@ class _Tracer(Expressions):
 
     def _import(self, name: str, dotted: str) -> None:
         value = one(Library(dotted))
+        self.claims.libraries.add(dotted.partition(".")[0])
         if self.scope is not self.top:
             return self.bind(name, value)
         things, pending = self.world.lookup(name)

@@ -14,7 +14,7 @@ from IPython.core.error import InputRejected
 
 from gpucells.analysis import rewrite
 from gpucells.ipython.interrupts import stop_deferred
-from gpucells.ipython.status import StatusBoard, wait_with_notice
+from gpucells.ipython.status import StatusBoard
 from gpucells.model import errors
 from gpucells.model.context import current_task
 from gpucells.model.patches import Patches
@@ -42,7 +42,6 @@ class _Running(threading.local):
 
 class Gate:
     def __init__(self, shell: Any, runtime: Runtime, board: StatusBoard, patches: Patches) -> None:
-        self._shell = shell
         self._runtime = runtime
         self._board = board
         self._running = _Running()
@@ -76,12 +75,17 @@ class Gate:
     def visit(self, tree: ast.Module) -> ast.Module:
         running = self._running
         expected, running.expected = running.expected, False
-        if not expected or not self._runtime.busy or current_task() or _only_submits(tree):
+        if not expected or current_task() or _only_submits(tree):
             return tree
         try:
-            cell = running.cells[-1] = self._open(tree.body)
-            if names := cell.begin():
-                tree.body = [_through_gate(statement, names) for statement in tree.body]
+            if self._runtime.busy:
+                cell = running.cells[-1] = self._open(tree.body)
+                if names := cell.begin():
+                    tree.body = [_through_gate(statement, names) for statement in tree.body]
+                self._runtime.randomness.prepare(cell.libraries)
+            if self._runtime.randomness.diversion.in_use:
+                with stop_deferred():
+                    self._runtime.randomness.rest()
         except errors.TaskFailed as failure:
             raise TaskFailed(str(failure)) from None
         except KeyboardInterrupt:
@@ -96,7 +100,7 @@ class Gate:
         return tree
 
     def _open(self, statements: list[ast.stmt]) -> PlainCell:
-        return PlainCell(self._runtime.shared, statements, lambda *why: wait_with_notice(self._shell, *why))
+        return PlainCell(self._runtime.shared, statements)
 
     def wait_for(self, statements: list[ast.stmt]) -> None:
         """For code that a magic is about to evaluate itself."""

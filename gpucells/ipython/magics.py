@@ -11,7 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.utils.text import DollarFormatter
-from traitlets import Bool
+from traitlets import Bool, Enum
 
 from gpucells.analysis.magics import expansions
 from gpucells.ipython import options, source
@@ -43,6 +43,13 @@ class GPUCells(Magics):
         "output, such as nbval, nbclient and papermill.",
     ).tag(config=True)
 
+    rng = Enum(
+        ["split", "exact"],
+        "split",
+        help="How unseeded draws after a task go on: 'split' from a seed derived from it, without waiting; "
+        "'exact' from its final state, as top to bottom, which waits for it to end.",
+    ).tag(config=True)
+
     def __init__(self, session: Session) -> None:
         super().__init__(session.shell)
         self._session = session
@@ -70,6 +77,7 @@ class GPUCells(Magics):
                 after=tuple(given.after),
                 hints=Hints(tuple(given.reads), tuple(given.writes), tuple(given.readonly)),
                 replace=given.replace,
+                exact_random=self.rng == "exact",
             )
             blocking = given.wait or not session.routes_output
             blocking |= not request.keeps_late_output if self.blocking is None else self.blocking

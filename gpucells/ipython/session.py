@@ -29,6 +29,7 @@ class Session:
         self.shell = shell
         self.patches = patches = Patches()
         self.runtime = Runtime(shell.user_ns, shell.transform_cell, patches)
+        self.runtime.shared.notice = functools.partial(wait_with_notice, shell)
         self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
@@ -40,11 +41,8 @@ class Session:
         patches.on_undo(lambda: atexit.unregister(self._stop_at_exit))
 
     def wait(self, names: Iterable[str], timeout: float | None = None) -> None:
-        def sleep(event: Any, what: str) -> None:
-            wait_with_notice(self.shell, event, what)
-
         try:
-            self.runtime.shielded(lambda: self.runtime.wait(names, sleep, timeout))
+            self.runtime.shielded(lambda: self.runtime.wait(names, timeout))
         finally:
             self.board.clear_finished()
 

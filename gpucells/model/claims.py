@@ -34,6 +34,8 @@ class Claims:
     any_name: bool = False  # looks names up in a way that cannot be followed
     alone: str | None = None  # why nothing may run beside it
     foreground: str | None = None  # why it must run on the notebook's own thread
+    foreground_on_gpu: str | None = None
+    libraries: set[str] = field(default_factory=set)  # packages that it imports, in functions too
 
     def absorb(self, other: Claims) -> None:
         self.reads |= other.reads
@@ -45,6 +47,8 @@ class Claims:
         self.files_read |= other.files_read
         self.files_written |= other.files_written
         self.seeds |= other.seeds
+        self.libraries |= other.libraries
+        self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.pyplot |= other.pyplot
         self.any_name |= other.any_name
         self.alone = self.alone or other.alone

@@ -90,6 +90,8 @@ class Survey:
     functions: list[FunctionType] = field(default_factory=list)  # the notebook's own
     classes: list[type] = field(default_factory=list)  # the notebook's own
     instances: dict[type, list[object]] = field(default_factory=dict)  # of the notebook's classes
+    global_generator: bool = False  # it holds a library's global random generator itself
+    recurrent_dropout: bool = False
     open_files: list[str] = field(default_factory=list)  # open for writing
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 

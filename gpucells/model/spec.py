@@ -26,4 +26,5 @@ class TaskSpec:
     after: tuple[str, ...] = ()
     hints: Hints = Hints()
     replace: bool = False
+    exact_random: bool = False
     share: Fraction = DEFAULT_SHARE

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -22,9 +21,10 @@ from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
 from gpucells.model.spec import TaskSpec
 from gpucells.runtime import explain, reasons
-from gpucells.runtime.cells import Cell
+from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.life import Life, cancellation
+from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Task
 from gpucells.scheduler.messages import Submitted
@@ -36,12 +36,13 @@ HISTORY = 10_000  # finished runs that are remembered
 class Runtime:
     def __init__(self, namespace: dict[str, Any], to_python: Callable[[str], str], patches: Patches) -> None:
         notebook = Notebook(namespace, LiveInspector(namespace), to_python)
-        self.shared = Shared(notebook, patches, lambda task: Life(self.shared, task).run())
+        self.shared = Shared(notebook, patches, lambda task: Life(self.shared, self.randomness, task).run())
+        self.randomness = Randomness(self.shared, patches)
         self._history: dict[int, Task] = {}
         self._by_name: dict[str, Task] = {}
         self._by_identity: dict[str, Task] = {}
         self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
-        follow_tasks_into_threads(patches)
+        follow_tasks_into_threads(patches, self.randomness.diversion)
         patches.on_undo(self.shared.pool.close)
 
     @property
@@ -64,6 +65,10 @@ class Runtime:
             compiler.warm_up(cell.shared)
         # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
         on_gpu = shared.cuda.started if why_foreground else shared.cuda.start()
+        if not why_foreground:
+            self.randomness.diversion.begin()
+            on_this_device = cell.claims.foreground_on_gpu if on_gpu else None
+            why_foreground = self.randomness.diversion.unsupported or on_this_device
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence())
         task = Task(
@@ -78,6 +83,8 @@ class Runtime:
             ledger.open[cell.number] = cell
             shared.unfinished[cell.number] = task
             self._remember(task)
+            if not task.foreground:
+                self.randomness.deal(task, spec.exact_random)
             shared.tell(self._admission(task, why_foreground))
         return task
 
@@ -149,7 +156,7 @@ class Runtime:
         with self.shared.lock:
             discarded = task.body is None
         if not discarded:
-            Life(self.shared, task).run()
+            Life(self.shared, self.randomness, task).run()
 
     # Asking
 
@@ -201,19 +208,12 @@ class Runtime:
 
     def shielded(self, work: Callable[[], T]) -> T:
         """For calls that a task's code makes: its own cancellation must not land inside them."""
-        body = self._callers_body()
+        body = self.shared.callers_body()
         return body.interrupter.shielded(work) if body else work()
 
-    def _callers_body(self) -> Body | None:
-        caller = current_task()
-        task = self.shared.unfinished.get(caller.number) if caller else None
-        return task.body if task else None
-
-    def wait(
-        self, names: Iterable[str], sleep: Callable[[threading.Event, str], None], timeout: float | None
-    ) -> None:
+    def wait(self, names: Iterable[str], timeout: float | None) -> None:
         """Wait for these tasks, or all, then raise their unseen failures."""
-        caller, body = current_task(), self._callers_body()
+        caller, body = current_task(), self.shared.callers_body()
         with self.shared.lock:
             tasks = [self.find(name) for name in names]
             if caller and any(task.number >= caller.number for task in tasks):
@@ -226,12 +226,14 @@ class Runtime:
                 if not task.finished.wait(max(0, deadline - time.monotonic())):
                     raise TimeoutError(f"T{label[1:]} is still {task.state} after {timeout:g} s. It goes on.")
             elif body and body.life:
-                body.life.wait_for_body(task.cell)
+                with self.shared.lock:
+                    while not body.ending and body.life.block_on([Obstacle(task.cell, Conflict(Cause.WAIT))]):
+                        pass
                 if body.ending:
                     return
                 task.finished.wait()
             elif not task.finished.is_set():
-                sleep(task.finished, label)
+                self.shared.notice(task.finished, label, "")
         self._raise_unseen(tasks, in_foreground=not caller or caller.foreground)
 
     def _raise_unseen(self, tasks: list[Task], in_foreground: bool) -> None:

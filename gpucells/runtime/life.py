@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.execution.namespace import ABSENT, Namespace
 from gpucells.execution.runner import Runner
@@ -16,8 +18,9 @@ from gpucells.model.claims import Cause, Claims, Conflict
 from gpucells.model.errors import DeviceLost, Interruption, TaskCancelled, TaskSkipped, describe
 from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
-from gpucells.runtime.cells import Cell, Obstacle
+from gpucells.runtime.cells import Obstacle
 from gpucells.runtime.failures import Failure
+from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Ending, Task
 from gpucells.scheduler.messages import Blocked
@@ -30,9 +33,11 @@ def cancellation(task: Task, newest: int) -> Ending:
 
 
 class Life:
-    def __init__(self, shared: Shared, task: Task) -> None:
+    def __init__(self, shared: Shared, randomness: Randomness, task: Task) -> None:
         assert task.body is not None
         self._shared = shared
+        self._randomness = randomness
+        self._watch = Watch()
         self._ledger = shared.ledger
         self._cuda = shared.cuda
         self._task = task
@@ -53,7 +58,12 @@ class Life:
         self._body.life, self._thread = self, threading.get_ident()
         entered = contextlib.ExitStack()
         self._attempt(lambda: self._run_body(entered))
-        for step in (self._record_end_of_device_work, self._report, entered.close):
+        for step in (
+            self._record_end_of_device_work,
+            self._report_hidden_changes,
+            self._report,
+            entered.close,
+        ):
             self._attempt(step)
         self._publish_and_leave()
 
@@ -66,7 +76,9 @@ class Life:
 
     def _enter(self, entered: contextlib.ExitStack) -> None:
         body, surroundings = self._body, self._body.surroundings
-        if not surroundings.foreground:
+        if surroundings.foreground:
+            self._randomness.rest()
+        else:
             body.namespace = Namespace(self._ledger.namespace, self._fetch)
             entered.enter_context(body.ambient.applied())
             if self._task.device_index is not None:
@@ -132,6 +144,8 @@ class Life:
                 task.cell.started, task.started_at, task.state = True, time.time(), State.RUNNING
                 self._shared.on_change()
         self._queue_behind(behind)
+        if (needs := task.cell.needs) and not task.foreground:
+            self._randomness.prepare(needs.steps[index].libraries)
 
     def _await_turn(self, first: int) -> list[Obstacle]:
         """Wait for the claims of the statements from `first` up to the current one."""
@@ -155,17 +169,19 @@ class Life:
             obstacles = self._ledger.obstacles(cell, wanted, publishing, private=True)
             if found := self._ledger.wreck_in_the_way(cell, wanted):
                 self._skip(found[1], found[0].name, found[0].failure)
-            if not self._block_on(obstacles):
+            if not self.block_on(obstacles):
                 break
         if body.namespace is None:
             publishing = wanted.binds
         elif newly_shared:
             body.namespace.share(newly_shared)
+        if not self._task.foreground:
+            self._watch.add(wanted.uses, cell.claims.changes)
         body.published |= publishing
         body.revision = cell.revision
         return obstacles
 
-    def _block_on(self, obstacles: list[Obstacle]) -> bool:
+    def block_on(self, obstacles: list[Obstacle]) -> bool:
         """Sleep until something may have changed. Return False if nothing was in the way."""
         obstacle = next((each for each in obstacles if not each.cell.exited), None)
         if obstacle is None:
@@ -187,11 +203,6 @@ class Life:
             self._shared.lock.acquire()
         self._task.end_wait()
         return True
-
-    def wait_for_body(self, other: Cell) -> None:
-        with self._shared.lock:
-            while not self._body.ending and self._block_on([Obstacle(other, Conflict(Cause.WAIT))]):
-                pass
 
     def _queue_behind(self, obstacles: list[Obstacle]) -> None:
         for other, conflict in obstacles:
@@ -262,6 +273,13 @@ class Life:
                     failure = Failure(other.spec.name, f"failed ({describe(error)})")
                     self._shared.stop(other, Ending(State.FAILED, DeviceLost(str(error)), failure))
 
+    def _report_hidden_changes(self) -> None:
+        watch, self._watch = self._watch, Watch()
+        if names := sorted(set(watch.changed(self._cell.claims.changes))):
+            message = reasons.hidden_change(names, self._task.spec.hints.readonly)
+            self._task.notes.append(message)
+            print(f"gpucells: {message}", file=sys.stderr)
+
     def _report(self) -> None:
         with self._shared.lock:
             self._body.concluded = True
@@ -302,7 +320,7 @@ class Life:
             self._ledger.refresh(cell)
             names = {name for name in private if not self._ledger.is_superseded(cell, name)}
             obstacles = self._ledger.obstacles(cell, Claims(), names, private=False)
-            if not self._block_on([o for o in obstacles if o.conflict.cause is not Cause.ALONE]):
+            if not self.block_on([o for o in obstacles if o.conflict.cause is not Cause.ALONE]):
                 break
         return private | {name: real.get(name, ABSENT) for name in body.published | cell.extra_binds}
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpucells.execution.namespace import ABSENT, store
@@ -15,15 +14,11 @@ from gpucells.runtime import reasons
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.state import Shared
 
-# Sleeps until the event is set, meanwhile saying what for and what would lift the wait.
-Waiter = Callable[[threading.Event, str, str], None]
-
 
 class PlainCell:
-    def __init__(self, shared: Shared, statements: Sequence[ast.stmt], wait: Waiter) -> None:
+    def __init__(self, shared: Shared, statements: Sequence[ast.stmt]) -> None:
         self._shared = shared
         self._ledger = shared.ledger
-        self._wait = wait
         self._aside: set[str] = set()
         self.held: list[object] = []
         with shared.lock:
@@ -45,6 +40,10 @@ class PlainCell:
                     ledger.aside[name] = ledger.namespace.pop(name, ABSENT)
                     self._aside.add(name)
             return (doubtful | cell.needs.deleted) & self._aside
+
+    @property
+    def libraries(self) -> set[str]:
+        return self._cell.claims.libraries
 
     def forget(self, name: str) -> None:
         """The cell has bound this name, and is about to delete it or has just done so."""
@@ -84,7 +83,7 @@ class PlainCell:
                     return
                 woken = shared.watch(obstacle.worth_watching())
             conflict = obstacle.conflict
-            self._wait(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
+            shared.notice(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
             cell.needs = None  # the objects may be other ones by now
 
     def _obstacles(self) -> list[Obstacle]:

@@ -76,3 +76,12 @@ def needs_failed(conflict: Conflict, task: str, failure: Failure) -> str:
     if failure.task == task:
         return f"{need} {failure.what}"
     return f"{need} was skipped because {called(failure.task)} {failure.what}"
+
+
+def hidden_change(names: list[str], readonly: tuple[str, ...]) -> str:
+    listed = ", ".join(f"`{name}`" for name in names)
+    instead = " in place of --readonly" if set(names) & set(readonly) else ""
+    return (
+        f"{listed} changed while this task ran, by code that could not be seen, so other cells were not kept "
+        f"in order. If this task did it, add `--writes {','.join(names)}`{instead}."
+    )

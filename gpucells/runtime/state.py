@@ -11,12 +11,13 @@ from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.figures import Figures
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
+from gpucells.model.context import current_task
 from gpucells.model.errors import describe
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
 from gpucells.runtime.cells import Cell
 from gpucells.runtime.ledger import Ledger
-from gpucells.runtime.task import Ending, Task
+from gpucells.runtime.task import Body, Ending, Task
 from gpucells.scheduler.machine import Phase, Scheduler
 from gpucells.scheduler.messages import (
     AskToStop,
@@ -26,8 +27,12 @@ from gpucells.scheduler.messages import (
     Drained,
     Event,
     Launch,
+    Nudged,
     Resume,
 )
+
+# Sleeps in the foreground until the event is set, meanwhile saying what for and what would lift the wait.
+Waiter = Callable[[threading.Event, str, str], object]
 
 
 class Shared:
@@ -45,7 +50,14 @@ class Shared:
         self.unfinished: dict[int, Task] = {}
         self.plain_cells: list[int] = []  # the numbers of those that are running
         self.on_change: Callable[[], object] = lambda: None
+        self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
+
+    def callers_body(self) -> Body | None:
+        """Of the task that this thread works for. It needs no lock."""
+        caller = current_task()
+        task = self.unfinished.get(caller.number) if caller else None
+        return task.body if task else None
 
     def tell(self, event: Event) -> None:
         for instruction in self.scheduler.handle(event):
@@ -97,6 +109,8 @@ class Shared:
         cell.revision += 1
         if body.ending:
             self.wreck(task)
+        for action in body.on_exit:
+            action()
         for watcher in body.watchers:
             watcher.set()
         if self.scheduler.phase(task.number) is Phase.RUNNING:
@@ -135,6 +149,14 @@ class Shared:
             assert body is not None
             body.watchers.append(woken)
         return woken
+
+    def nudge(self, number: int) -> None:
+        """Have the cells that wait for this task look again."""
+        if (task := self.unfinished.get(number)) and task.body:
+            watchers, task.body.watchers = task.body.watchers, []
+            for watcher in watchers:
+                watcher.set()
+            self.tell(Nudged(number))
 
     def sweep(self) -> None:
         self.ledger.sweep(min(self.plain_cells, default=None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from gpucells.execution.namespace import Namespace
 from gpucells.model.context import Surroundings
 from gpucells.model.snapshots import State
 from gpucells.model.spec import TaskSpec
-from gpucells.runtime.cells import Cell
+from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.failures import Failure
 
 
@@ -39,7 +40,7 @@ class Ending:
 
 
 class Life(Protocol):
-    def wait_for_body(self, other: Cell) -> None: ...
+    def block_on(self, obstacles: list[Obstacle]) -> bool: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +63,7 @@ class Body:
     concluded: bool = False  # too late to stop it
     fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
     ending: Ending | None = None
+    on_exit: list[Callable[[], None]] = field(default_factory=list)
     watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
 
 

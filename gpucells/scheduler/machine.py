@@ -81,8 +81,12 @@ class Scheduler:
             match event:
                 case Blocked():
                     self._on_blocked(entry, event.on)
-                case Nudged() if entry.phase is Phase.BLOCKED:
-                    self._make_ready(entry)
+                case Nudged():
+                    blocked = [each for each in entry.awaiting_body if each.phase is Phase.BLOCKED]
+                    entry.awaiting_body = [
+                        each for each in entry.awaiting_body if each.phase is Phase.WAITING
+                    ]
+                    self._release(entry, blocked)
                 case CancelRequested():
                     instructions = self._on_cancel(entry)
                 case BodyExited():

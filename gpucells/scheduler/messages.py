@@ -24,7 +24,7 @@ class Blocked:
 
 @dataclass(frozen=True, slots=True)
 class Nudged:
-    """What a blocked task waits for has happened sooner than that."""
+    """This task has done something that those blocked on it may have been waiting for."""
 
     task: int
 

@@ -1,0 +1,193 @@
+"""torch's default generators.
+
+Many random operators take no generator, so the cell's state is swapped into the default one, under a
+lock, for the length of each. They are caught on a dispatch key that torch itself leaves unused, which
+each thread opts in to. Unlike a dispatch mode, that costs other operators nothing and leaves
+torch.compile working.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from gpucells.adapters.generators.family import Dealer, Family, digest, forward
+from gpucells.model.patches import Patches
+
+_KEY = "DeferredInit"
+_swap_lock = threading.RLock()  # held for every access to a default generator
+_DRAWS_NOTHING = {"dropout_p": 0.0, "dropout": 0.0, "train": False, "training": False}
+
+
+class TorchFamily(Family):
+    def __init__(self, torch: Any, real: Any) -> None:
+        self.name = "torch" if real.device.type == "cpu" else f"torch.{real.device}"
+        self.real = real
+        self._torch = torch
+
+    def new(self) -> Any:
+        generator = self._torch.Generator(self.real.device)
+        generator.seed()
+        return generator
+
+    def seed(self, generator: Any, seed: int) -> None:
+        with _swap_lock:
+            generator.manual_seed(seed)
+
+    def state(self, generator: Any) -> Any:
+        with _swap_lock:
+            return generator.clone_state()
+
+    def restore(self, generator: Any, state: Any) -> None:
+        with _swap_lock:
+            generator.set_state(state.get_state())
+
+    def digest(self, state: Any) -> int:
+        raw = state.get_state()
+        return digest(ctypes.string_at(raw.data_ptr(), raw.numel()))
+
+    def lend(self, generator: Any, draw: Callable[[], Any]) -> Any:
+        """Draw from the default generator as if it were this one."""
+        real = self.real
+        with _swap_lock:
+            if generator is real:
+                return draw()
+            if self.name != "torch":  # `set_state` would also reset cuDNN's dropout state
+                saved = real.graphsafe_get_state()
+                try:
+                    real.graphsafe_set_state(generator)
+                    return draw()
+                finally:
+                    real.graphsafe_set_state(saved)
+            saved = real.get_state()
+            try:
+                real.set_state(generator.get_state())
+                result = draw()
+                generator.set_state(real.get_state())
+                return result
+            finally:
+                real.set_state(saved)  # a single call, so that a cancellation cannot come between
+
+
+class _Proxy:
+    """Stands in for a default generator, so that `manual_seed` and `fork_rng` follow the cell."""
+
+    def __init__(self, dealer: Dealer, family: TorchFamily) -> None:
+        self._dealer = dealer
+        self._family = family
+        self.device = family.real.device
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._family.real, name):
+            raise AttributeError(name)
+        return forward(self._dealer, self._family, name, _swap_lock)
+
+
+class Torch:
+    def __init__(self, dealer: Dealer, torch: Any, patches: Patches) -> None:
+        """Raises if torch's private interface is not as expected."""
+        self._dealer = dealer
+        self._torch = torch
+        self._key = torch._C._parse_dispatch_key(_KEY)
+        self._keys = torch._C.DispatchKeySet(self._key)
+        self._include = torch._C._dispatch_tls_set_dispatch_key_included
+        self.cpu = TorchFamily(torch, torch.default_generator)
+        self.cuda: list[TorchFamily] = []
+        self._register(patches)
+        patches.when_imported("torch._dynamo", _keep_compiler_out)
+
+    def _register(self, patches: Patches) -> None:
+        torch = self._torch
+        everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        patches.on_undo(everything._destroy)
+        patches.on_undo(aten._destroy)
+        patches.on_undo(lambda: self.opt_in(False))
+        everything.fallback(torch.library.fallthrough_kernel, _KEY)
+        for qualified in torch._C._dispatch_get_all_op_names():
+            name, _, overload = qualified.removeprefix("aten::").partition(".")
+            if not qualified.startswith("aten::"):
+                continue
+            if (
+                torch.Tag.nondeterministic_seeded
+                not in torch._C._get_operation_overload(f"aten::{name}", overload)[2]
+            ):
+                continue
+            # A composite operator draws only through others.
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CompositeImplicitAutograd"):
+                operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+                aten.impl(operator, self._kernel(operator), _KEY)
+
+    def _kernel(self, operator: Any) -> Callable[..., Any]:
+        torch, keys = self._torch, self._keys
+        exclude, plainly = torch._C._ExcludeDispatchKeyGuard, torch._C.DisableTorchFunction
+        parameters = list(enumerate(operator._schema.arguments))
+        switches = [(at, p.name, p.default_value) for at, p in parameters if p.name in _DRAWS_NOTHING]
+        generator_at = next((at for at, p in parameters if p.name == "generator"), len(parameters))
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            with exclude(keys), plainly():
+                family = self._family(args, kwargs)
+                given = args[generator_at] if generator_at < len(args) else kwargs.get("generator")
+                # `random_split` passes the default generator itself.
+                if family is None or (given is not None and given._cdata != family.real._cdata):
+                    return operator(*args, **kwargs)
+                for at, name, default in switches:  # attention without dropout must not take the lock
+                    if (args[at] if at < len(args) else kwargs.get(name, default)) == _DRAWS_NOTHING[name]:
+                        return operator(*args, **kwargs)
+                return family.lend(self._dealer.to_draw(family), lambda: operator(*args, **kwargs))
+
+        return kernel
+
+    def _family(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchFamily | None:
+        device = kwargs.get("device")
+        if device is None:
+            device = next((arg.device for arg in args if isinstance(arg, self._torch.Tensor)), None)
+        if device is None or device.type == "cpu":
+            return self.cpu
+        if device.type == "cuda" and self.cuda:
+            return self.cuda[int(self._torch.cuda.current_device() if device.index is None else device.index)]
+        return None
+
+    def opted_in(self) -> bool:
+        return bool(self._torch._C._dispatch_tls_is_dispatch_key_included(self._key))
+
+    def opt_in(self, wanted: bool = True) -> None:
+        """For this thread."""
+        self._include(self._key, wanted)
+
+    def divert(self, patches: Patches) -> None:
+        patches.set(self._torch.random, "default_generator", _Proxy(self._dealer, self.cpu))
+
+    def divert_cuda(self, patches: Patches) -> list[TorchFamily]:
+        """CUDA's generators exist only once it has started. Return those that are newly diverted."""
+        cuda = self._torch.cuda
+        if not cuda.is_initialized() or isinstance(cuda.default_generators[0], _Proxy):
+            return []
+        self.cuda = self.cuda or [TorchFamily(self._torch, real) for real in cuda.default_generators]
+        patches.set(cuda, "default_generators", tuple(_Proxy(self._dealer, family) for family in self.cuda))
+        return self.cuda
+
+
+def _keep_compiler_out(dynamo: Any) -> None:
+    with contextlib.suppress(AttributeError):
+        dynamo.trace_rules.add(__name__.partition(".")[0])
+
+
+def _reset_locks_in_child() -> None:
+    """A loader worker seeds itself, and would hang on a lock that some other thread held at the fork."""
+    _swap_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for backend in ("cuda", "xpu", "mtia"):
+        module = sys.modules.get(f"torch.{backend}")
+        if hasattr(module, "_initialization_lock"):
+            vars(module)["_initialization_lock"] = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_swap_lock.acquire, after_in_parent=_swap_lock.release, after_in_child=_reset_locks_in_child
+    )
