@@ -34,7 +34,8 @@ class Watch:
             for touch in uses:
                 room = _MOST_OBJECTS - len(self._before)
                 for key, thing in itertools.islice(touch.region.objects.items(), max(0, room)):
-                    if key not in self._before and not any(key in other.region.objects for other in changes):
+                    known = key in self._before or key in touch.region.private
+                    if not known and not any(key in other.region.objects for other in changes):
                         if (fingerprint := _fingerprint(thing)) is not None:
                             self._before[key] = touch.variable, thing, fingerprint
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import gc
 import io
@@ -16,6 +17,8 @@ from gpucells.adapters.kinds import kind_of
 from gpucells.model.objects import Buffer, Kind, Region, Survey
 
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
+LARGE = 1_000  # items; those of a larger collection are judged by their types
+_HUGE = 20_000  # items; a larger collection is scanned only once
 _SAMPLES = 500  # items by which a large collection is recognised again
 _REMEMBERED = 64  # large collections
 _GLOBAL_GENERATORS = (
@@ -109,6 +112,8 @@ class _Walk:
         kind = self._kind(cls)
         if kind in (Kind.INERT, Kind.SETTINGS) or (cls is dict and "__builtins__" in thing):
             return
+        if within is _Within.SEALED and kind is not Kind.BUFFER:
+            found.everything.private.add(id(thing))
         own = self._inspector.is_own(cls)
         if own:
             found.instances.setdefault(cls, []).append(thing)
@@ -139,12 +144,15 @@ class _Walk:
             found.thread_bound = cls.__name__
         elif cls is io.FileIO and isinstance(thing.name, str) and thing.mode != "rb" and not thing.closed:
             found.open_files.append(os.path.realpath(thing.name))
+        if kind is Kind.RECORD or self._inspector.is_own(cls):
+            with contextlib.suppress(AttributeError):
+                found.everything.private.add(id(object.__getattribute__(thing, "__dict__")))
         if cls not in (tuple, frozenset, MethodType):
             _add(thing, found.everything)
             _add(thing, found.containers)
             if within is _Within.STATEFUL or kind is Kind.STATEFUL:
                 _add(thing, found.stateful)
-        if issubclass(cls, list | tuple | dict | set) and len(thing) > WALK_LIMIT:
+        if issubclass(cls, list | tuple | dict | set) and len(thing) > LARGE:
             self._judge_large(thing, within)
         else:
             self._follow(gc.get_referents(thing), within)
@@ -220,6 +228,10 @@ class _Walk:
     def _judge_large(self, collection: Any, within: _Within) -> None:
         """Scanning a million items takes too long to repeat, so a sample stands for them afterwards."""
         items = collection if isinstance(collection, list | tuple) else gc.get_referents(collection)
+        if len(items) <= _HUGE:
+            if (census := self._census(list(items)))[0]:
+                self._judge_by_type(list(items), *census, within)
+            return
         sample = items[:: max(1, len(items) // _SAMPLES)]
         key = (id(collection), len(items), *map(id, sample))
         censuses = self._inspector.censuses

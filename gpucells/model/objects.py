@@ -34,6 +34,7 @@ class Region:
     spans: list[tuple[int, int]] = field(default_factory=list)  # address ranges, sorted
     types: set[type] = field(default_factory=set)
     unwalked: set[type] = field(default_factory=set)  # past the size limit: any object of these types
+    private: set[int] = field(default_factory=set)  # the ids of libraries' caches and of attribute tables
 
     @classmethod
     def of(cls, thing: object) -> Region:

@@ -18,7 +18,7 @@ _WAITS = {
     Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
     Cause.AFTER: "{task}, as --after asks",
     Cause.WAIT: "{task}, in gpucells.wait()",
-    Cause.RANDOM: "{task}, which determines its {subject} random numbers",
+    Cause.RANDOM: "{task}, which determines the random numbers it gets from `{subject}`",
 }
 _OTHER_NAME = "pass `{subject}` to the function as an argument, or give one of the two another name"
 _SPELL_OUT = "give each cell its own file, named by constants or by variables that are already set"

@@ -1,0 +1,72 @@
+"""Every wait names the variable, the line and the task behind it, and what would lift it."""
+
+import pytest
+
+SETUP = """
+import numpy as np, pathlib, torch
+X, log, model, scale = torch.ones(2), [], torch.nn.Linear(2, 1), 1
+def scaled(v): return v * scale
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        ("y = 1", "z = y", ["`y`", "sets"]),
+        ("log.append(1)", "n = len(log)", ["`log`", "changes", "copy"]),
+        ("n = X.sum()", "X.zero_()", ["`X`", "before changing", "copy"]),
+        ("a = model(X)", "b = model(X)", ["`model`", "--readonly model"]),
+        ("a = scaled(1)", "scale = 2; b = scaled(1)", ["`scale`", "argument"]),
+        ("torch.save(X, 'x.pt')", "b = torch.load('x.pt')", ["`x.pt`", "own file"]),
+    ],
+)
+def test_the_status_line_and_gpuwhy_explain_a_wait(kernel, first, second, words):
+    kernel.run(SETUP)
+    kernel.run(f"%%gputask early\ngate()\n{first}")
+    cell = kernel.run(f"%%gputask late\nprint('began')\n{second}")
+    kernel.until(lambda: cell.stdout and "waiting" in cell.text, "the wait")
+    status = cell.text
+
+    kernel.gates.open()
+    kernel.run("%gpuwait")
+
+    for text in (status, kernel.run("%gpuwhy late").stdout):
+        assert [word for word in ("'early'", "line 3", *words) if word not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("value", "hidden"),
+    [
+        ("torch.tensor([-1.0])", "torch.nn.ReLU(inplace=True)(data)"),
+        ("np.ones(3)", "np.negative(np.ones(3), data)"),
+        ("{}", "__import__('collections')._count_elements(data, 'ab')"),
+    ],
+    ids=["tensor", "array", "dict"],
+)
+def test_a_hidden_change_is_reported_with_the_hint_that_fixes_it(kernel, value, hidden):
+    kernel.run(f"{SETUP}\ndata = {value}")
+
+    assert "--writes data" in kernel.run(f"%%gputask --wait\n{hidden};").stderr
+    assert kernel.run(f"%%gputask --wait --writes data\n{hidden};").stderr == ""
+
+
+def test_a_broken_readonly_promise_is_reported(kernel):
+    kernel.run("import torch\nnorm = torch.nn.BatchNorm1d(1)")
+    cell = kernel.run("%%gputask --wait --readonly norm\nnorm(torch.ones(2, 1));")
+    assert "in place of --readonly" in cell.stderr
+
+
+def test_with_no_task_unfinished_a_plain_cell_walks_nothing(kernel):
+    kernel.run(SETUP)
+    kernel.run("%%gputask --wait\nlog.append(1)")
+    kernel.run("""
+        from unittest import mock
+        from gpucells.adapters.survey import LiveInspector
+        spy = mock.patch.object(LiveInspector, "survey", autospec=True, side_effect=LiveInspector.survey)
+        walks = spy.start()
+    """)
+    kernel.run("model(X)")
+    idle = kernel.look("walks.call_count")
+    kernel.run("%%gputask --wait\nmodel(X)")
+
+    assert (idle, kernel.look("(spy.stop(), walks.call_count)[1] > 0")) == (0, True)
