@@ -13,8 +13,8 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpucells.adapters import buffers
-from gpucells.adapters.kinds import kind_of
-from gpucells.model.objects import Buffer, Kind, Region, Survey
+from gpucells.adapters.kinds import kind_of, qualified
+from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
 
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
 LARGE = 1_000  # items; those of a larger collection are judged by their types
@@ -69,13 +69,6 @@ class LiveInspector:
     def survey(self, thing: object) -> Survey:
         with buffers.without_overrides():
             return _Walk(self).run(thing)
-
-
-def unwrapped(thing: object) -> object | None:
-    """What a library's decorator wraps. Its own bookkeeping is of no interest."""
-    if type(thing) is FunctionType or type(thing).__name__ == "_lru_cache_wrapper":
-        return vars(thing).get("__wrapped__")
-    return None
 
 
 class _Walk:
@@ -138,6 +131,7 @@ class _Walk:
 
     def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
         cls, found = type(thing), self._found
+        found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
         if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
             found.global_generator = True
         elif kind is Kind.THREAD_BOUND:
@@ -170,8 +164,13 @@ class _Walk:
                 self._follow([*data, *thing.__bases__], _Within.OPEN)
         elif self._inspector.is_own(thing):
             self._found.functions.append(thing)
-        elif (inner := unwrapped(thing)) is not None:
-            self._follow([inner], _Within.OPEN)
+        elif is_memoised(thing):
+            for region in (self._found.everything, self._found.buffers, self._found.containers):
+                _add(thing, region)  # it stands for the results that it has yet to remember
+            self._found.everything.private.update(map(id, held := gc.get_referents(thing)))
+            self._follow(held, _Within.SEALED)
+        elif cls is FunctionType and "__wrapped__" in vars(thing):  # a decorator's bookkeeping is its own
+            self._follow([thing.__wrapped__], _Within.OPEN)
         elif cls is FunctionType:
             self._follow(list(thing.__closure__ or ()), _Within.SEALED)
         elif cls is BuiltinFunctionType:
@@ -211,7 +210,10 @@ class _Walk:
         for tensor in (*parameters, *statistics):
             self._add_buffer(tensor, [found.modules])
         self._follow(parameters + _values(state.pop("_modules", None)), _Within.OPEN)
-        self._follow(statistics, _Within.STATEFUL if training else _Within.OPEN)
+        is_loss = (
+            any(qualified(base) == "torch._Loss" for base in type(module).__mro__) if statistics else False
+        )
+        self._follow(statistics, _Within.STATEFUL if training and not is_loss else _Within.OPEN)
         # Most of a module is empty tables of hooks.
         self._follow([v for k, v in state.items() if not (k[0] == "_" and _is_empty_table(v))], within)
 

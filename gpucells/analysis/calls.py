@@ -27,6 +27,7 @@ from gpucells.analysis.values import (
     one,
 )
 from gpucells.analysis.world import World
+from gpucells.model.objects import is_memoised
 
 _RECURSION = 2  # enough to see a function's effect on the arguments that it passes itself
 
@@ -89,6 +90,11 @@ class Calls(Libraries):
             return join(self._follow(function, arguments) for function in functions)
         if isinstance(atom, Live) and self.inspector.is_own(atom.thing) and type(atom.thing) is FunctionType:
             return self._guess(atom.thing, atom.variable, arguments)
+        if isinstance(atom, Live) and is_memoised(atom.thing):  # it may return what it returned before
+            self.use(one(atom))
+            return self.call(self.wrap(vars(atom.thing)["__wrapped__"], atom.variable), arguments) | one(
+                Part(atom)
+            )
         if self.classes_of(atom) == one(atom):
             return self._instantiate(atom, arguments)
         if isinstance(atom, Part) and atom.attribute:

@@ -27,7 +27,7 @@ from gpucells.analysis.values import (
 )
 from gpucells.analysis.world import Stores, Unanalysable, World
 from gpucells.model.claims import Claims, Touch
-from gpucells.model.objects import Kind, Region, Survey
+from gpucells.model.objects import Kind, Region, Survey, is_memoised
 
 STEP_LIMIT = 200_000
 _LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
@@ -140,7 +140,7 @@ class Effects(abc.ABC):
         while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
             self.tick()
             if self.inspector.is_own(inner):
-                return one(Live(inner, variable))
+                return one(Live(function if is_memoised(function) else inner, variable))
         if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
             return one(Live(function, variable))
         return one(Library(f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"))
@@ -216,9 +216,10 @@ class Effects(abc.ABC):
         if found.recurrent_dropout:
             self.claims.foreground_on_gpu = rules.RECURRENT_DROPOUT
         self.claims.files_written.update(found.open_files)
+        given = Arguments(spread=one(Part(atom))) if found.has_data_set else Arguments()
         for function in found.functions:
-            if self.first_time("called", Live(function)):
-                self.call(one(Live(function, atom.variable)), Arguments())
+            if self.first_time("called", Live(function), given):
+                self.call(one(Live(function, atom.variable)), given)
         for cls, instances in found.instances.items():
             # Many instances are stood for by the object that holds them all.
             few = frozenset(Live(each, atom.variable) for each in instances) if len(instances) <= 8 else None

@@ -46,7 +46,9 @@ class Libraries(Members):
         first = arguments.get(0, "tensor", "input", "x", "a") or UNKNOWN
         if key in rules.CHANGE_FIRST_ARGUMENT:
             self._change_and_keep(first, join(arguments.positional[1:]), key)
-        elif key.startswith("torch.") and _is_in_place(name) and key not in rules.ONLY_CHANGE_GRADIENTS:
+        elif key in rules.TRAINABLE_ALIASES or (
+            key.startswith("torch.") and _is_in_place(name) and key not in rules.ONLY_CHANGE_GRADIENTS
+        ):
             self.change(first, Aspect.BUFFERS)
         changed = self._apply_keywords(name, first, arguments)
         return changed | self._result_of_function(key, name, first, arguments)

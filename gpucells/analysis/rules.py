@@ -47,6 +47,7 @@ CHANGE_FIRST_ARGUMENT = (
     | _in("cupy", "at copyto fill_diagonal place put put_along_axis putmask shuffle scatter_add")
     | _in("torch", "weight_norm spectral_norm register_parametrization l1_unstructured all_reduce broadcast")
 )
+TRAINABLE_ALIASES = _in("torch", "Parameter")  # an optimizer will change what it was made from
 ONLY_CHANGE_GRADIENTS = _in("torch", "clip_grad_norm_ clip_grad_value_")
 METHODS_CHANGING_FIRST_ARGUMENT = _words("shuffle readinto recv_into")
 IN_PLACE_KEYWORDS = {"inplace": True, "copy": False, "overwrite_input": True, "overwrite_a": True}

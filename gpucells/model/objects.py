@@ -92,6 +92,7 @@ class Survey:
     classes: list[type] = field(default_factory=list)  # the notebook's own
     instances: dict[type, list[object]] = field(default_factory=dict)  # of the notebook's classes
     global_generator: bool = False  # it holds a library's global random generator itself
+    has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
     open_files: list[str] = field(default_factory=list)  # open for writing
     thread_bound: str | None = None  # the type of an object that is tied to its thread
@@ -109,3 +110,8 @@ class Inspector(Protocol):
 
     def global_generator(self, thing: object) -> str | None:
         """The module whose functions draw from this random generator, if there is one."""
+
+
+def is_memoised(thing: object) -> bool:
+    """Whether this is a function under `functools.cache` or `lru_cache`."""
+    return type(thing).__name__ == "_lru_cache_wrapper"

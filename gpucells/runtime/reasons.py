@@ -27,7 +27,7 @@ _HINTS = {
     Cause.SETS: "if only a later part of the cell needs `{subject}`, use it later",
     Cause.GLOBAL: _OTHER_NAME,
     Cause.BOTH_SET: _OTHER_NAME,
-    Cause.CHANGES: "give each cell its own copy of `{subject}`, or use it only in the last statement",
+    Cause.CHANGES: "give each cell its own copy of what changes, or use `{subject}` only at the end",
     Cause.USES: "change a copy of `{subject}` instead",
     Cause.WRITES_FILE: _SPELL_OUT,
     Cause.READS_FILE: _SPELL_OUT,
