@@ -50,6 +50,19 @@ def test_a_hidden_change_is_reported_with_the_hint_that_fixes_it(kernel, value, 
     assert kernel.run(f"%%gputask --wait --writes data\n{hidden};").stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("value", "reading"),
+    [
+        ("pandas.DataFrame({'a': [1, 2]})", "data['a'].sum(), data.describe(), data.loc[0]"),
+        ("Box(); data.items = [1]", "copy.copy(data)"),
+    ],
+    ids=["caches inside pandas", "an attribute table that copying builds"],
+)
+def test_a_librarys_own_bookkeeping_is_not_reported_as_a_change(kernel, value, reading):
+    kernel.run(f"import copy, pandas\nclass Box: pass\ndata = {value}")
+    assert kernel.run(f"%%gputask --wait\n{reading};").stderr == ""
+
+
 def test_a_broken_readonly_promise_is_reported(kernel):
     kernel.run("import torch\nnorm = torch.nn.BatchNorm1d(1)")
     cell = kernel.run("%%gputask --wait --readonly norm\nnorm(torch.ones(2, 1));")
