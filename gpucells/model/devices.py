@@ -1,0 +1,37 @@
+"""GPUs and MIG slices, and how users name them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_PROFILE = re.compile(r"(?:(\d+)c\.)?(\d+)g\.(\d+)gb((?:[+.-][a-z]+)*)")
+_KUBERNETES = "nvidia.com/mig-"
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceInfo:
+    """A GPU or a MIG slice. A figure that the driver will not give is None, never zero."""
+
+    name: str | None
+    uuid: str | None
+    profile: str | None = None  # None for a whole GPU
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    utilization: int | None = None  # percent
+    index: int | None = None  # N in cuda:N, if this process's CUDA sees it
+    parent: str | None = None  # the UUID of a slice's GPU
+    partitioned: bool = False  # a GPU in MIG mode, which runs work only on its slices
+    multiprocessors: int | None = None
+    peers: tuple[str, ...] = ()  # the UUIDs of the GPUs that it can copy to directly
+    unusable: str | None = None  # why no task can run on it
+
+
+def profile_of(text: str) -> str | None:
+    """The MIG profile that this spells, as NVML writes it. None if it is not one."""
+    found = _PROFILE.fullmatch(text.lower().removeprefix(_KUBERNETES))
+    if found is None:
+        return None
+    compute, slices, size, suffix = found.groups()
+    part = f"{compute}c." if compute and compute != slices else ""
+    return f"{part}{slices}g.{size}gb" + re.sub(r"^\.", "+", suffix)
