@@ -35,3 +35,8 @@ def profile_of(text: str) -> str | None:
     compute, slices, size, suffix = found.groups()
     part = f"{compute}c." if compute and compute != slices else ""
     return f"{part}{slices}g.{size}gb" + re.sub(r"^\.", "+", suffix)
+
+
+def profile_in(name: str | None) -> str | None:
+    """The profile that ends a slice's name, as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"."""
+    return profile_of(name.strip().rpartition(" ")[2]) if name else None

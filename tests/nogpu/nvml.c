@@ -97,6 +97,17 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned *out) {
     return OK;
 }
 
+/* As in the runtime, whole GPUs reach each other and MIG has no peers. */
+nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t handle, nvmlDevice_t other, nvmlGpuP2PCapsIndex_t index,
+                                    nvmlGpuP2PStatus_t *out) {
+    DEVICE(d);
+    Device *peer = (Device *)other;
+    REQUIRE(peer && !d->parent && !peer->parent && index < NVML_P2P_CAPS_INDEX_UNKNOWN, INVALID_ARGUMENT);
+    bool linked = !d->mig_enabled && !peer->mig_enabled && index != NVML_P2P_CAPS_INDEX_NVLINK;
+    *out = linked ? NVML_P2P_STATUS_OK : NVML_P2P_STATUS_NOT_SUPPORTED;
+    return OK;
+}
+
 /* Memory, utilization and processes */
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *out) {

@@ -1,0 +1,59 @@
+"""Every GPU and MIG slice: NVML's figures, CUDA's indices, and why a device cannot be used."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import replace
+
+from gpucells.adapters.nvml import Driver, Found, Nvml
+from gpucells.adapters.ordinals import enumerated, merge
+from gpucells.adapters.visibility import permitted
+from gpucells.model.devices import DeviceInfo
+
+_PARTITIONED = "it is in MIG mode, so use its slices"
+
+
+class Inventory:
+    """Safe on any thread. It never raises, imports torch, starts CUDA or creates a context."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._nvml = Nvml()
+        self._cuda: list[DeviceInfo] = []
+        self._setting: str | None = None
+
+    def devices(self) -> tuple[DeviceInfo, ...]:
+        """Each GPU followed by its slices, with fresh figures. Those that only CUDA knows come last."""
+        with self._lock:
+            if not self._cuda:  # once CUDA has started, its devices are fixed and it ignores the variable
+                self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+                self._cuda = enumerated()
+            found, cuda, setting = self._nvml.scan(), self._cuda, self._setting
+        order = permitted(setting, found)
+        devices = merge(found, cuda, order)
+        hidden = _hidden(found, devices, order)
+        why = f"CUDA_VISIBLE_DEVICES='{setting}' does not permit it"
+        return tuple(
+            replace(device, unusable=_PARTITIONED if device.partitioned else why if at in hidden else None)
+            for at, device in enumerate(devices)
+        )
+
+    def driver(self) -> Driver:
+        with self._lock:
+            return self._nvml.driver()
+
+    def close(self) -> None:
+        """Let go of NVML for good. Later calls list only what CUDA knows."""
+        with self._lock:
+            self._nvml.close()
+
+
+def _hidden(found: list[Found], devices: list[DeviceInfo], order: list[int]) -> set[int]:
+    refused = set(range(len(found))) - set(order)
+    seen = {at for at in range(len(found)) if devices[at].index is not None}
+    whole = {at for at, one in enumerate(found) if not one.is_slice}
+    if refused & seen & whole:
+        # CUDA numbers unlike GPUs fastest first and NVML by bus, so the indices meant other GPUs.
+        refused |= whole
+    return refused - seen

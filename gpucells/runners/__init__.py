@@ -1,0 +1,1 @@
+"""Ways to use gpucells outside a front end."""
