@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import TYPE_CHECKING, Any
 
 from gpucells.model.context import current_task
+from gpucells.model.devices import DeviceInfo
 from gpucells.model.errors import BadRequest
 from gpucells.model.snapshots import TaskInfo
 
@@ -29,11 +31,21 @@ def device() -> torch.device:
     """The device of the current task, or else the notebook's. It is the CPU where there is no GPU."""
     import torch
 
-    if (running := current_task()) and running.lane:
-        return torch.device("cuda", running.lane.index)
+    if (running := current_task()) and running.device:
+        return torch.device(running.device)
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def devices() -> tuple[DeviceInfo, ...]:
+    """Every GPU, each followed by its MIG slices. A figure that is unknown is None. It never starts CUDA."""
+    if session := _loaded():
+        return session.runtime.shielded(session.runtime.shared.inventory.devices)
+    from gpucells.adapters.inventory import Inventory
+
+    with contextlib.closing(Inventory()) as inventory:
+        return inventory.devices()
 
 
 def tasks() -> tuple[TaskInfo, ...]:

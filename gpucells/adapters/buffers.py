@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gpucells.model.objects import Buffer, Region
 from gpucells.model.patches import loaded
 
 
@@ -18,6 +19,35 @@ def is_tensor(thing: object) -> bool:
 def is_array(thing: object, library: str) -> bool:
     array = getattr(sys.modules.get(library), "ndarray", None)
     return array is not None and issubclass(type(thing), array)
+
+
+def gpu_of(thing: Any) -> int | None:
+    """The index of the device that holds a buffer. None for the host, and for anything else."""
+    if is_tensor(thing):
+        with without_overrides():
+            return int(thing.get_device()) if thing.is_cuda else None
+    return int(thing.device.id) if is_array(thing, "cupy") else None
+
+
+def version(buffer: Any) -> int | None:
+    """torch's count of changes in place. Other buffers have none."""
+    return int(buffer._version) if is_tensor(buffer) and not buffer.is_inference() else None
+
+
+def in_region(region: Region) -> Iterator[Any]:
+    """Its tensors and CuPy arrays. Of collections too large to walk, those that are items of them."""
+    for thing in list(region.objects.values()):
+        for each in thing if region.unwalked and type(thing) is list else (thing,):
+            if is_tensor(each) or is_array(each, "cupy"):
+                yield each
+
+
+def region_of(buffer: object) -> Region:
+    region = Region.of(buffer)
+    region.types.add(Buffer)
+    if (memory := memory_of(buffer)) and memory[2]:
+        region.spans.append((memory[1], memory[1] + memory[2]))
+    return region
 
 
 def without_overrides() -> contextlib.AbstractContextManager[object]:

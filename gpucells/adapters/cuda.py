@@ -8,16 +8,14 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpucells.adapters.lanes import Lane, Lanes
 from gpucells.model.context import current_task
 from gpucells.model.errors import DeviceLost, describe
 from gpucells.model.patches import Patches, loaded
-
-# torch deals streams from a pool of 32 per device, so a 33rd would be the first again.
-STREAMS_PER_DEVICE = 32
 
 
 def _has_driver() -> bool:
@@ -35,23 +33,13 @@ class Fence:
     events: tuple[Any, ...]
 
 
-@dataclass(eq=False, slots=True)
-class Lane:
-    """A stream that torch and CuPy share."""
-
-    index: int  # of the device
-    stream: Any
-    tenants: int = 0
-    cupy_stream: Any = None
-
-
 class Cuda:
     def __init__(self, patches: Patches) -> None:
         self.lost: str | None = None  # the sticky error, once there has been one
         self._torch: Any = None
         self._checked = False
-        self._lanes: dict[int, list[Lane]] = {}
-        self._lock = threading.Lock()
+        self.lanes = Lanes()
+        self._copy_streams: dict[int, Any] = {}
         self._thread = threading.local()
         patches.when_imported("cupy", lambda _: self.catch_up())
 
@@ -74,6 +62,13 @@ class Cuda:
     def current_index(self) -> int:
         return int(self._torch.cuda.current_device())
 
+    @property
+    def count(self) -> int:
+        return int(self._torch.cuda.device_count()) if self._torch else 0
+
+    def total_memory(self, index: int) -> int:
+        return int(self._torch.cuda.get_device_properties(index).total_memory)
+
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
         """Events and streams fail only after a sticky error, which no later call can clear."""
@@ -91,57 +86,63 @@ class Cuda:
             "CUDA_LAUNCH_BLOCKING=1 before the first use of the GPU."
         ) from None
 
-    def lease(self, index: int) -> Lane:
-        """The first free stream, so that few streams build up a cache. Past the limit, they are shared."""
-        with self._lock, self.checked():
-            lanes = self._lanes.setdefault(index, [])
-            if all(lane.tenants for lane in lanes) and len(lanes) < STREAMS_PER_DEVICE:
-                lanes.append(Lane(index, self._torch.cuda.Stream(index)))
-            lane = min(lanes, key=lambda lane: lane.tenants)
-            lane.tenants += 1
-            return lane
-
-    def release(self, lane: Lane) -> None:
-        with self._lock:
-            lane.tenants -= 1
-
     @contextlib.contextmanager
-    def inside(self, lane: Lane) -> Iterator[None]:
+    def inside(self, lanes: Sequence[Lane], cupy_hook: Callable[[Any], Any] | None) -> Iterator[None]:
+        """Work on these streams, one for each device. The first one's device becomes the current one."""
         torch = self._torch
-        # The device comes first: otherwise a new thread makes a context on device 0.
-        torch.cuda.set_device(lane.index)
-        before = torch.cuda.current_stream()
-        torch.cuda.set_stream(lane.stream)
-        try:
+        with contextlib.ExitStack() as cleanup:
+            for lane in reversed(lanes):
+                # The device comes first: otherwise a new thread makes a context on device 0.
+                torch.cuda.set_device(lane.index)
+                cleanup.callback(torch.cuda.set_stream, torch.cuda.current_stream())
+                torch.cuda.set_stream(lane.stream)
             # On autograd's shared thread, tasks' backward passes would queue behind each other.
-            with torch.autograd.set_multithreading_enabled(False), contextlib.ExitStack() as cleanup:
-                self._thread.cupy_cleanup = cleanup
-                self._enter_cupy(lane, loaded("cupy"))
-                yield
-        finally:
-            self._thread.cupy_cleanup = None
-            torch.cuda.set_stream(before)
+            cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._thread.cupy_pending = lanes, cupy_hook, cleanup
+            cleanup.callback(setattr, self._thread, "cupy_pending", None)
+            self._enter_cupy(loaded("cupy"))
+            yield
+
+    def on_device(self, index: int) -> Any:
+        return self._torch.cuda.device(index)
+
+    def current_stream(self, index: int) -> Any:
+        return self._torch.cuda.current_stream(index)
+
+    def copying_from(self, source: int | None, target: int | None) -> Any:
+        """torch copies on the source's current stream, which must not be the one that plain cells use."""
+        if source is None or target in (None, source):
+            return contextlib.nullcontext()
+        cuda = self._torch.cuda
+        if source not in self._copy_streams:
+            self._copy_streams[source] = cuda.Stream(source, -2)  # from a pool that no lane is from
+        # torch makes it wait for this thread's stream on the target, and that one for it.
+        return cuda.stream(self._copy_streams[source])
 
     def catch_up(self) -> None:
         """Put CuPy on the current task's stream, if it was imported after the task began."""
         task, cupy = current_task(), sys.modules.get("cupy")
-        if task and task.lane and hasattr(cupy, "cuda") and self._enter_cupy(task.lane, cupy):
+        if task and task.lane and hasattr(cupy, "cuda") and self._enter_cupy(cupy):
             with self.checked():  # until now, CuPy worked on the default stream
                 task.lane.stream.wait_stream(self._torch.cuda.default_stream(task.lane.index))
 
-    def _enter_cupy(self, lane: Lane, cupy: Any) -> bool:
-        cleanup = getattr(self._thread, "cupy_cleanup", None)
-        if cupy is None or cleanup is None:
+    def _enter_cupy(self, cupy: Any) -> bool:
+        pending = getattr(self._thread, "cupy_pending", None)
+        if cupy is None or pending is None:
             return False
-        self._thread.cupy_cleanup = None
+        self._thread.cupy_pending = None
+        lanes, hook, cleanup = pending
         try:
-            cupy.cuda.Device(lane.index).use()
-            if lane.cupy_stream is None:
-                lane.cupy_stream = _wrap_for_cupy(cupy, lane)
-            lane.cupy_stream.use()
+            for lane in reversed(lanes):
+                cupy.cuda.Device(lane.index).use()
+                if lane.cupy_stream is None:
+                    lane.cupy_stream = _wrap_for_cupy(cupy, lane)
+                lane.cupy_stream.use()
+                cleanup.callback(_leave_cupy, cupy, lane.index)
         except cupy.cuda.runtime.CUDARuntimeError:
             return False  # a CuPy that cannot reach the GPU says so itself, to the tasks that use it
-        cleanup.callback(_leave_cupy, cupy)
+        if hook:
+            cleanup.enter_context(hook(cupy))
         return True
 
     def _devices_in_use(self) -> list[int]:
@@ -166,10 +167,13 @@ class Cuda:
                 for event in fence.events:
                     stream.wait_event(event)
 
-    def wait_for(self, fence: Fence) -> None:
+    def wait_for(self, fence: Fence) -> bool:
+        """Return whether the device still had work to do."""
         with self.checked():
-            for event in fence.events:
+            pending = [event for event in fence.events if not event.query()]
+            for event in pending:
                 event.synchronize()
+            return bool(pending)
 
 
 def _wrap_for_cupy(cupy: Any, lane: Lane) -> Any:
@@ -178,6 +182,7 @@ def _wrap_for_cupy(cupy: Any, lane: Lane) -> Any:
     return cupy.cuda.ExternalStream(lane.stream.cuda_stream, lane.index)
 
 
-def _leave_cupy(cupy: Any) -> None:
+def _leave_cupy(cupy: Any, index: int) -> None:
     with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # after a sticky error
+        cupy.cuda.Device(index).use()
         cupy.cuda.Stream.null.use()

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpucells.adapters import buffers
 from gpucells.model.claims import Touch
-from gpucells.model.objects import Buffer, Region
+from gpucells.model.objects import Region
 
 _MOST_OBJECTS = 256  # for each task
 _SAMPLES = 1024  # elements of an array or a collection
@@ -17,7 +17,7 @@ _SAMPLES = 1024  # elements of an array or a collection
 
 def _fingerprint(thing: Any) -> Hashable:
     if buffers.is_tensor(thing):
-        return None if thing.is_inference() else int(thing._version)
+        return buffers.version(thing)
     if type(thing) in (list, dict, set):
         return len(thing), len(thing) <= _SAMPLES and tuple(map(id, gc.get_referents(thing)))
     if buffers.is_array(thing, "numpy") and type(thing).__name__ == "ndarray" and thing.dtype.kind != "O":
@@ -46,9 +46,8 @@ class Watch:
                 (name, thing) for name, thing, old in self._before.values() if _fingerprint(thing) != old
             ]
             for name, thing in moved:
-                region = Region.of(thing)
-                if not isinstance(thing, list | dict | set) and (memory := buffers.memory_of(thing)):
-                    region.spans.append((memory[1], memory[1] + memory[2]))
-                    region.types.add(Buffer)
+                region = (
+                    Region.of(thing) if isinstance(thing, list | dict | set) else buffers.region_of(thing)
+                )
                 if not any(region.overlaps(touch.region) for touch in expected):
                     yield name

@@ -211,6 +211,7 @@ class Expressions(Variables):
                 receiver, arguments = self.evaluate(owner), self._arguments(node)
                 if name in ("query", "eval") and isinstance(text := constant(arguments.all()), str):
                     self.use(join(map(self.load_global, _QUERY_VARIABLE.findall(text))))
+                self.claims.backward |= name == "backward"
                 self.scoped = scoped
                 result = self.call_method(receiver, name, arguments)
             case _:

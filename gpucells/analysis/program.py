@@ -17,6 +17,7 @@ class Program:
     timed: bool
     awaits: bool  # at its top level
     names: frozenset[str]  # every variable that it mentions
+    bound: frozenset[str]  # those that its top level sets
     real_globals: frozenset[str]  # those that cannot be private
 
 
@@ -41,6 +42,7 @@ def program(
         any(map(_awaits, scopes.in_scope(body))),
         frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
         | scopes.bound_names(body),
+        frozenset(scopes.bound_names(body)),
         frozenset(scopes.real_globals(body)),
     )
 

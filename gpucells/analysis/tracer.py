@@ -80,6 +80,7 @@ class _Tracer(Expressions):
         self._repeating = False
 
     def apply(self, hints: Hints) -> None:
+        self.use(join(map(self.load, hints.copied)))
         for written, names in ((False, hints.reads), (True, hints.writes)):
             for name in names:
                 if name.startswith(FILE_PREFIX):

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 
 from gpucells.model.context import on_behalf_of
 
-_MOST_IDLE = 32
+_MOST_IDLE = 128
 _Inbox = SimpleQueue[Callable[[], object] | None]
 
 

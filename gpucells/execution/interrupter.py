@@ -50,6 +50,11 @@ class Interrupter:
         finally:
             self._expose()
 
+    def withdraw(self) -> None:
+        """Drop a request that has not landed."""
+        with self._lock:
+            self._owed = False
+
     def is_exposed_here(self) -> bool:
         return self._thread == threading.get_ident()
 

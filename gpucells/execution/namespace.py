@@ -42,6 +42,10 @@ class Namespace(dict[str, Any]):
             self[name] = self._fetched[name] = value
         return value
 
+    def substitute(self, name: str, value: Any) -> None:
+        """Let the task see this in place of an input, without having bound the name."""
+        self[name] = self._fetched[name] = value
+
     def __delitem__(self, name: str) -> None:
         self[name]  # an input must be there to be deleted
         super().__delitem__(name)

@@ -18,6 +18,8 @@ def complete_magics(shell: Any, runtime: Runtime, patches: Patches) -> None:
     def candidates(magic: str, before: list[str], word: str) -> list[str]:
         if word.startswith("-"):
             return options.BY_MAGIC[magic].flags
+        if before[-1:] == ["--priority"]:
+            return list(options.PRIORITIES)
         if magic != "gputask" or before[-1:] == ["--after"]:
             return [name for name in runtime.names() if not name.startswith("[")]
         return []

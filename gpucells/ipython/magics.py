@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -11,19 +12,20 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.utils.text import DollarFormatter
-from traitlets import Bool, Enum
+from traitlets import Bool, Enum, Int, observe
 
 from gpucells.analysis.magics import expansions
-from gpucells.ipython import options, source
+from gpucells.ipython import options, source, specs
 from gpucells.ipython.client import Request
 from gpucells.ipython.interrupts import stop_cancels
 from gpucells.ipython.output import TaskOutput
 from gpucells.ipython.session import Session
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
-from gpucells.model.spec import Hints, TaskSpec
 from gpucells.runtime.task import Task
 from gpucells.views import text
+
+_MAP_OPTION = re.compile(r"""((?<!\S)--map[=\s]\s*(?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 
 
 @contextlib.contextmanager
@@ -50,10 +52,25 @@ class GPUCells(Magics):
         "'exact' from its final state, as top to bottom, which waits for it to end.",
     ).tag(config=True)
 
+    max_parallel = Int(
+        None,
+        allow_none=True,
+        min=1,
+        help="How many tasks may run at once. By default only their shares limit that.",
+    ).tag(config=True)
+
+    require_gpu = Bool(
+        False, help="Whether a task is an error where there is no GPU, instead of using the CPU."
+    ).tag(config=True)
+
     def __init__(self, session: Session) -> None:
-        super().__init__(session.shell)
         self._session = session
         self._runtime = session.runtime
+        super().__init__(session.shell)
+
+    @observe("max_parallel")
+    def _on_max_parallel(self, change: Any) -> None:
+        self._runtime.limit(change.new)
 
     @no_var_expand
     @cell_magic
@@ -70,15 +87,10 @@ class GPUCells(Magics):
             given = options.TASK.parse(self._expand(line))
             count = session.shell.displayhook.prompt_count
             program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
-            spec = TaskSpec(
-                name=given.name or f"[{count}]",
-                identity=given.name or f"#{request.cell_id or hashlib.sha256(cell.encode()).hexdigest()}",
-                count=count,
-                after=tuple(given.after),
-                hints=Hints(tuple(given.reads), tuple(given.writes), tuple(given.readonly)),
-                replace=given.replace,
-                exact_random=self.rng == "exact",
-            )
+            known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
+            spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
+            if spec.fans_out:
+                session.hold_terminal_output()
             blocking = given.wait or not session.routes_output
             blocking |= not request.keeps_late_output if self.blocking is None else self.blocking
             output = TaskOutput(session.shell, request, count, program.filename)
@@ -103,13 +115,18 @@ class GPUCells(Magics):
 
     def _expand(self, line: str) -> str:
         """As other magics do, but a name that is missing is an error and not left as it is."""
-        if "$" not in line and "{" not in line:
-            return line
-        self._session.gate.wait_for(expansions(line))
+        parts = _MAP_OPTION.split(line)
+        parts[::2] = map(self._expand_part, parts[::2])  # braces in the EXPR of --map are Python's
+        return "".join(parts)
+
+    def _expand_part(self, part: str) -> str:
+        if "$" not in part and "{" not in part:
+            return part
+        self._session.gate.wait_for(expansions(part))
         try:
-            return str(DollarFormatter().vformat(line, [], dict(self._session.shell.user_ns)))
+            return str(DollarFormatter().vformat(part, [], dict(self._session.shell.user_ns)))
         except Exception as error:
-            raise BadRequest(f"%%gputask: cannot expand '{line}': {describe(error)}") from None
+            raise BadRequest(f"%%gputask: cannot expand '{part.strip()}': {describe(error)}") from None
 
     def _block(self, task: Task, output: TaskOutput) -> BaseException | None:
         try:

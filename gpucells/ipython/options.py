@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import keyword
 import re
 import shlex
-from typing import NoReturn
+from collections.abc import Callable
+from fractions import Fraction
+from typing import NoReturn, TypeVar
 
+from gpucells.model.devices import profile_of
 from gpucells.model.errors import BadRequest
-from gpucells.model.spec import FILE_PREFIX
+from gpucells.model.spec import FILE_PREFIX, Mapping
+from gpucells.model.units import parse_seconds, parse_size
 
+T = TypeVar("T")
+PRIORITIES = {"high": 1, "normal": 0, "low": -1}
+_BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NAME = re.compile(r"[^\W\d][\w.=+-]*|\d[\w.=+-]*[^\d][\w.=+-]*")
 _LONGEST_NAME = 100
 
@@ -89,6 +97,67 @@ def _variables_or_files(text: str) -> list[str]:
     return _words(text)
 
 
+def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    def check(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return check
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} to {most}.")
+        return int(text)
+
+    return parse
+
+
+def _gpus(text: str) -> Fraction:
+    if re.fullmatch(r"\d{1,3}/[1-9]\d{0,5}|\d{1,3}(\.\d{0,20})?|\.\d{1,20}", text):
+        # `{1/3}` expands to a float, three of which must still fit.
+        amount = Fraction(text).limit_denominator(1_000_000)
+        if amount <= 1 or amount.denominator == 1:
+            return amount
+    raise argparse.ArgumentTypeError(
+        f"'{text}' is neither a share from 0 to 1, as 0.25 or 1/3, nor a number of GPUs."
+    )
+
+
+def _device(text: str) -> str:
+    if re.fullmatch(r"any|cpu|cuda(:[0-9]{1,3})?|(GPU|MIG)-[\w/-]+", text):
+        return text
+    if _BARE_UUID.fullmatch(text):  # as torch prints it
+        return f"GPU-{text}"
+    nearest = f"cuda:{found[0]}" if (found := re.search(r"\d+$", text)) else "cuda:0"
+    raise argparse.ArgumentTypeError(f"'{text}' is not a device. Write {nearest}, a UUID, cpu or any.")
+
+
+def _mig(text: str) -> str:
+    if profile := profile_of(text):
+        return profile
+    if re.fullmatch(r"any|MIG-[\w/-]+", text):
+        return text
+    raise argparse.ArgumentTypeError(
+        f"'{text}' is not a MIG slice. Write a profile such as 1g.5gb, a UUID, or any."
+    )
+
+
+def _mapping(text: str) -> Mapping:
+    variable, _, expression = (part.strip() for part in text.partition("="))
+    form = 'Write v=EXPR as one word, in quotes if it has spaces or quotes: --map "lr=[0.1, 0.01]".'
+    if not variable.isidentifier() or keyword.iskeyword(variable):
+        raise argparse.ArgumentTypeError(f"'{text}' does not start with a variable. {form}")
+    try:
+        compile(expression, "--map", "eval", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        raise argparse.ArgumentTypeError(f"'{expression}' is not a Python expression. {form}") from None
+    return Mapping(variable, expression)
+
+
 def _task_parser() -> Parser:
     parser = Parser("%%%%gputask")
     add = parser.add_argument
@@ -104,8 +173,42 @@ def _task_parser() -> Parser:
         ("--reads", _variables_or_files, "x,y", "variables, or file:PATH, that it reads unseen"),
         ("--writes", _variables_or_files, "x,y", "variables, or file:PATH, that it changes unseen"),
         ("--readonly", _variables, "m,n", "variables that it does not change, though it would be assumed to"),
+        ("--copy", _variables, "x,y", "inside this task, these inputs are copies on its device"),
+        ("--scatter", _variables, "x,y", "run the body once per GPU, on a share of the rows of these"),
+        ("--collect", _variables, "a,b", "the names that survive: lists after --map, joined after --scatter"),
     ):
         add(flag, type=kind, action="extend", default=[], metavar=metavar, help=explanation)
+    for flag, parse, metavar, explanation in (
+        (
+            "--gpus",
+            _gpus,
+            "F",
+            "how much GPU to reserve. Default 1/8; 1 runs alone; 2 takes two; 0 needs none",
+        ),
+        ("--mem", _checked(parse_size), "SIZE", "extra device memory to reserve: 512MiB, 2GB, 3Gi, 25%%"),
+        ("--mem-limit", _checked(parse_size), "SIZE", "stop this task when it is found above SIZE"),
+        ("--sms", _whole(1, 9999), "N", "confine its kernels to N multiprocessors of their own"),
+        ("--device", _device, "D", "cuda:1, a UUID, cpu, or any to let the scheduler choose"),
+        ("--mig", _mig, "P", "a MIG slice: a profile such as 1g.5gb, a UUID, or any"),
+        (
+            "--concurrency",
+            _whole(1, 512),
+            "N",
+            "run at most N items of --map at once, each with a share of 1/N",
+        ),
+        ("--timeout", _checked(parse_seconds), "90s", "fail after this much running time"),
+        ("--retries", _whole(0, 1000), "N", "try again after a failure, up to N times"),
+    ):
+        add(flag, type=parse, metavar=metavar, help=explanation)
+    add(
+        "--map",
+        type=_mapping,
+        action="append",
+        default=[],
+        metavar="v=EXPR",
+        help="run the body once per item, concurrently",
+    )
+    add("--priority", choices=list(PRIORITIES), default="normal", help="queue order and stream priority")
     add("--wait", action="store_true", help="block until the task ends")
     add("--replace", action="store_true", help="first cancel this task's earlier run, if it is unfinished")
     return parser

@@ -8,9 +8,11 @@ import threading
 from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
+from IPython.display import display
 
 from gpucells.ipython import tracebacks
 from gpucells.ipython.client import Request, send
+from gpucells.model.context import Surroundings, on_behalf_of
 from gpucells.model.errors import describe
 
 
@@ -25,10 +27,20 @@ class TaskOutput:
         self._shell = shell
         self._count = count
         self._filename = filename
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._blocking = False
         self._error: BaseException | None = None
         self._clear_pending = False
+
+    @property
+    def holding(self) -> bool:
+        return self.held is not None
+
+    def part(self) -> ItemOutput:
+        return ItemOutput(self)
+
+    def release(self) -> None:
+        pass
 
     def show_result(self, value: object) -> None:
         shell = self._shell
@@ -86,9 +98,18 @@ class TaskOutput:
         return error
 
     def publish(self, kind: str, content: dict[str, Any]) -> None:
-        if not self.hold(kind, content):
-            self.flush()
-            send(self._shell, self.request, kind, content)
+        if self.hold(kind, content):
+            return
+        if kind == "stream":  # through the stream, which gathers small writes into few messages
+            self.printed = True
+            with on_behalf_of(Surroundings(0, self, foreground=False, ended=True)):
+                getattr(sys, content["name"]).write(content["text"])
+            return
+        self.flush()
+        send(self._shell, self.request, kind, content)
+        if kind == "clear_output":
+            self.cleared = not content["wait"]
+        else:
             self.note_output()
 
     def hold(self, kind: str, content: dict[str, Any]) -> bool:
@@ -119,3 +140,36 @@ class TaskOutput:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):  # closed at shutdown
                     stream.flush()
+
+
+class ItemOutput(TaskOutput):
+    """One item's share of a map's cell. It is kept back until the items before it have ended."""
+
+    def __init__(self, whole: TaskOutput) -> None:
+        super().__init__(whole._shell, whole.request, whole._count, whole._filename)
+        self.held = []
+        self._whole = whole
+
+    @property
+    def holding(self) -> bool:
+        return True
+
+    def hold(self, kind: str, content: dict[str, Any]) -> bool:
+        with self._lock:
+            if self.held is None:
+                self._whole.publish(kind, content)
+            else:
+                self.held.append((kind, content))
+        return True
+
+    def release(self) -> None:
+        with self._lock:
+            held, self.held = self.held or [], None
+            for kind, content in held:
+                self._whole.publish(kind, content)
+
+    def show_result(self, value: object) -> None:
+        display(value)
+
+    def show_error(self, error: BaseException) -> None:
+        """The map shows the error that ends it."""

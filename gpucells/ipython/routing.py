@@ -6,7 +6,9 @@ attribute answers with the current task's request. It is only semi-public, so it
 
 from __future__ import annotations
 
+import builtins
 import functools
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +49,23 @@ def route_output(shell: Any, patches: Patches) -> bool:
     return True
 
 
+def route_prints(patches: Patches) -> None:
+    """A terminal swaps its streams around every prompt, so there it is `print` that keeps output back."""
+    original = builtins.print
+
+    @functools.wraps(original)
+    def print_for_task(*values: object, file: Any = None, **options: Any) -> None:
+        output = _output()
+        if output and output.holding and file in (None, sys.stdout, sys.stderr):
+            original(*values, file=(text := io.StringIO()), **options)
+            name = "stderr" if file is sys.stderr else "stdout"
+            if output.hold("stream", {"name": name, "text": text.getvalue()}):
+                return
+        original(*values, file=file, **options)
+
+    patches.set(builtins, "print", print_for_task)
+
+
 def _header(output: TaskOutput) -> dict[str, Any]:
     return output.header
 
@@ -76,7 +95,7 @@ def _writing(stream: Any) -> dict[str, object]:
     original = type(stream).write
 
     def write_for_task(output: TaskOutput, text: str) -> Any:
-        if output.held is not None and isinstance(text, str):
+        if output.holding and isinstance(text, str):
             if output.hold("stream", {"name": stream.name, "text": text}):
                 return len(text)
         output.printed = True
@@ -101,7 +120,7 @@ def _publishing(publisher: Any) -> dict[str, object]:
     def publish(self: Any, data: Any, metadata: Any = None, *args: Any, **options: Any) -> Any:
         if output := _output():
             kind = "update_display_data" if options.get("update") else "display_data"
-            if output.held is not None:
+            if output.holding:
                 content = {"data": encode_images(data), "metadata": metadata or {}}
                 if output.hold(kind, json_clean(content | {"transient": options.get("transient") or {}})):
                     return None

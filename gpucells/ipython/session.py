@@ -33,6 +33,7 @@ class Session:
         self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
+        self._holds_prints = False
         prompts.refuse_prompts(shell, patches)
         cancel_on_second_stop(shell, self.runtime, self.board, patches)
         complete_magics(shell, self.runtime, patches)
@@ -45,6 +46,11 @@ class Session:
             self.runtime.shielded(lambda: self.runtime.wait(names, timeout))
         finally:
             self.board.clear_finished()
+
+    def hold_terminal_output(self) -> None:
+        if not hasattr(self.shell, "kernel") and not self._holds_prints:
+            self._holds_prints = True
+            routing.route_prints(self.patches)
 
     def _forget_failures_on_reset(self) -> None:
         reset = self.shell.reset

@@ -31,6 +31,7 @@ class Claims:
     files_written: set[str] = field(default_factory=set)
     seeds: set[str] = field(default_factory=set)  # families of random generators
     pyplot: bool = False
+    backward: bool = False  # it computes gradients
     any_name: bool = False  # looks names up in a way that cannot be followed
     alone: str | None = None  # why nothing may run beside it
     foreground: str | None = None  # why it must run on the notebook's own thread
@@ -50,6 +51,7 @@ class Claims:
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.pyplot |= other.pyplot
+        self.backward |= other.backward
         self.any_name |= other.any_name
         self.alone = self.alone or other.alone
         self.foreground = self.foreground or other.foreground

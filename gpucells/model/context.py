@@ -20,6 +20,11 @@ class CellOutput(Protocol):
 
     def flush(self) -> None: ...
 
+    def part(self) -> CellOutput:
+        """The output of one item of a map, which is kept back until it is released."""
+
+    def release(self) -> None: ...
+
 
 @dataclass(eq=False, slots=True)
 class Surroundings:
@@ -31,6 +36,7 @@ class Surroundings:
     # Prepare any thread to work for the task: its stream, for one.
     thread_setups: list[Callable[[], contextlib.AbstractContextManager[object]]] = field(default_factory=list)
     figures: OrderedDict[int, Any] = field(default_factory=OrderedDict)
+    device: str | None = None  # once it has been placed
     lane: Any = None
     generators: Any = None
     ended: bool = False

@@ -40,3 +40,12 @@ def profile_of(text: str) -> str | None:
 def profile_in(name: str | None) -> str | None:
     """The profile that ends a slice's name, as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb"."""
     return profile_of(name.strip().rpartition(" ")[2]) if name else None
+
+
+def gpu_label(index: int | None) -> str:
+    return "cpu" if index is None else f"cuda:{index}"
+
+
+def gpu_index(label: str) -> int | None:
+    """None for the CPU, and for a device that this process's CUDA does not see."""
+    return int(label.removeprefix("cuda:")) if label.startswith("cuda:") else None

@@ -26,6 +26,18 @@ class TaskCancelled(GPUCellsError):
     """This task was cancelled."""
 
 
+class CannotPlace(GPUCellsError):
+    """The task's inputs rule out the device that it asks for, or the device cannot give what it needs."""
+
+
+class TaskTimeout(GPUCellsError, TimeoutError):
+    """This task ran for longer than `--timeout`."""
+
+
+class MemoryLimitExceeded(GPUCellsError, MemoryError):
+    """This task was found above `--mem-limit`."""
+
+
 class DeviceLost(GPUCellsError):
     """CUDA reported an error from which the process cannot recover."""
 

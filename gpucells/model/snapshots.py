@@ -24,6 +24,28 @@ class State(enum.StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Transfer:
+    """The bytes of one variable that were copied from one place to another."""
+
+    name: str
+    nbytes: int
+    route: str  # peer, host, network, or device for a copy within one GPU
+    source: str
+    target: str
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """The GPU memory behind one variable. Storage that variables share counts for the first."""
+
+    name: str
+    device: str
+    nbytes: int
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class TaskInfo:
     """One run of a task. Times are seconds since the epoch, and None until they have come."""
 
@@ -38,3 +60,6 @@ class TaskInfo:
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    peak_bytes: int | None  # None where it cannot be measured, as on the CPU
+    transfers: tuple[Transfer, ...]
+    progress: tuple[int, int | None] | None  # of a map or scatter: items done, and of how many

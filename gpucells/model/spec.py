@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from fractions import Fraction
 
+from gpucells.model.units import Size
+
+ANY = "any"
+CPU = "cpu"
 DEFAULT_SHARE = Fraction(1, 8)
 FILE_PREFIX = "file:"
 
@@ -16,6 +20,26 @@ class Hints:
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
     readonly: tuple[str, ...] = ()
+    copied: tuple[str, ...] = ()  # read whole, before the first statement
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    gpus: Fraction = DEFAULT_SHARE  # at most 1, or a whole number
+    memory: Size | None = None
+    memory_limit: Size | None = None
+    sms: int | None = None
+    priority: int = 0  # higher goes first
+    device: str | None = None
+    mig: str | None = None
+    required: bool = False  # the CPU may not stand in
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    variable: str
+    expression: str
+    concurrency: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,4 +51,33 @@ class TaskSpec:
     hints: Hints = Hints()
     replace: bool = False
     exact_random: bool = False
-    share: Fraction = DEFAULT_SHARE
+    resources: Resources = Resources()
+    copy: tuple[str, ...] = ()
+    map: Mapping | None = None
+    scatter: tuple[str, ...] = ()
+    collect: tuple[str, ...] = ()
+    timeout: float | None = None
+    retries: int = 0
+    item_name: str = ""  # in an item of a map, the variable that holds it
+
+    @property
+    def fans_out(self) -> bool:
+        """Whether the body runs once for each item or GPU."""
+        return bool(self.map or self.scatter)
+
+    @property
+    def needs_background(self) -> str | None:
+        """An option that takes private names or a stream, which a task in the foreground does not have."""
+        options = {
+            "--map": self.map,
+            "--scatter": self.scatter,
+            "--copy": self.copy,
+            "--collect": self.collect,
+            "--sms": self.resources.sms,
+        }
+        return next((option for option, given in options.items() if given), None)
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its inputs follow it to its device."""
+        return bool(self.resources.device or self.resources.mig or self.scatter)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Container, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,7 +27,10 @@ class Cell:
     hints: Hints = field(default_factory=Hints)
     real_globals: frozenset[str] = frozenset()
     extra_binds: frozenset[str] = frozenset()
-    inputs: dict[str, Version] = field(default_factory=dict)  # as this cell must see them
+    survivors: frozenset[str] | None = None  # the only private names that other cells get
+    parent: Cell | None = None  # the map that it is an item of
+    items: dict[int, Cell] = field(default_factory=dict)  # unfinished, and able to conflict with each other
+    inputs: MutableMapping[str, Version] = field(default_factory=dict)  # as this cell must see them
     missed: set[str] = field(default_factory=set)  # doubtful names that it did read from outside
     claims: Claims = field(default_factory=Claims)  # all that it may touch; also holds those objects
     footprint: Trace | None = None  # what later cells must expect of it
@@ -43,6 +46,11 @@ class Cell:
     def shared(self) -> set[str]:
         """The names that it binds in the real namespace, as it goes."""
         return self.claims.binds & self.claims.globals
+
+    @property
+    def order(self) -> int:
+        """Its place among the notebook's cells."""
+        return self.parent.number if self.parent else self.number
 
     def let_go(self) -> None:
         self.statements, self.inputs, self.bases = (), {}, {}

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
+from gpucells.analysis import outlines
 from gpucells.analysis.program import Program
 from gpucells.analysis.world import Notebook
 from gpucells.execution.compiler import Compiler
@@ -19,15 +20,17 @@ from gpucells.model.context import CellOutput, Surroundings, current_task
 from gpucells.model.errors import BadRequest, TaskFailed
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
-from gpucells.model.spec import TaskSpec
+from gpucells.model.spec import CPU, Resources, TaskSpec
 from gpucells.runtime import explain, reasons
 from gpucells.runtime.cells import Cell, Obstacle
+from gpucells.runtime.endings import cancellation
 from gpucells.runtime.failures import Failure
-from gpucells.runtime.life import Life, cancellation
+from gpucells.runtime.life import Life
+from gpucells.runtime.monitor import Monitor
 from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Task
-from gpucells.scheduler.messages import Submitted
+from gpucells.scheduler.messages import Limited, Submitted
 
 T = TypeVar("T")
 HISTORY = 10_000  # finished runs that are remembered
@@ -43,12 +46,16 @@ class Runtime:
         self._by_identity: dict[str, Task] = {}
         self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
         follow_tasks_into_threads(patches, self.randomness.diversion)
-        patches.on_undo(self.shared.pool.close)
+        self.shared.monitor = Monitor(self.shared).start
 
     @property
     def busy(self) -> bool:
         """Whether a plain cell has anything to look out for."""
-        return bool(self.shared.unfinished or self.shared.ledger.wrecks)
+        return bool(self.shared.unfinished or self.shared.ledger.wrecks or self.shared.budget.replicas)
+
+    def limit(self, most_parallel: int | None) -> None:
+        with self.shared.lock:
+            self.shared.tell(Limited(most_parallel))
 
     # Submitting
 
@@ -57,23 +64,19 @@ class Runtime:
     ) -> Task:
         """`announce` is called before the task can print. A foreground task then needs `run_here`."""
         shared, ledger = self.shared, self.shared.ledger
+        item_program = outlines.item(program, spec) if spec.fans_out else None
+        program = outlines.whole(program, spec) if spec.fans_out else program
         compiler = Compiler(program)
         with shared.lock:
             after = tuple(map(self.find, spec.after))
             cell = self._new_cell(spec, program)
-            why_foreground = cell.claims.alone or cell.claims.foreground
-            compiler.warm_up(cell.shared)
-        # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
-        on_gpu = shared.cuda.started if why_foreground else shared.cuda.start()
-        if not why_foreground:
-            self.randomness.diversion.begin()
-            on_this_device = cell.claims.foreground_on_gpu if on_gpu else None
-            why_foreground = self.randomness.diversion.unsupported or on_this_device
+            if not spec.fans_out:
+                compiler.warm_up(cell.shared)
+        home, why_foreground = self._find_home(spec, cell)
+        demand = shared.placement.demand(spec, home)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
-        body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence())
-        task = Task(
-            spec, cell, body, shared.cuda.current_index() if on_gpu else None, surroundings.foreground
-        )
+        body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
+        task = Task(spec, cell, body, demand, home, surroundings.foreground)
         if why_foreground:
             task.notes.append(f"It ran in the foreground, after all earlier tasks, because {why_foreground}.")
         announce(task)
@@ -81,26 +84,57 @@ class Runtime:
             self._supersede(spec, cell.number)
             self._catch_up(cell, program)
             ledger.open[cell.number] = cell
-            shared.unfinished[cell.number] = task
+            shared.unfinished[cell.number] = shared.live[cell.number] = task
             self._remember(task)
             if not task.foreground:
                 self.randomness.deal(task, spec.exact_random)
             shared.tell(self._admission(task, why_foreground))
         return task
 
+    def _find_home(self, spec: TaskSpec, cell: Cell) -> tuple[int | None, str | None]:
+        """The notebook's GPU, and why the task must run in the foreground."""
+        cuda, wanted = self.shared.cuda, spec.resources
+        why_foreground = cell.claims.alone or cell.claims.foreground
+        # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
+        may_start = not why_foreground or wanted != Resources(required=wanted.required)
+        on_gpu = cuda.start() if may_start else cuda.started
+        if may_start and not on_gpu and wanted.required and wanted.gpus and wanted.device != CPU:
+            raise BadRequest(
+                "GPUCells.require_gpu is set, and torch sees no GPU. Run `gpucells doctor` to learn why."
+            )
+        if not why_foreground:
+            self.randomness.diversion.begin()
+            on_this_device = cell.claims.foreground_on_gpu if on_gpu else None
+            why_foreground = self.randomness.diversion.unsupported or on_this_device
+        if why_foreground and (option := spec.needs_background):
+            raise BadRequest(
+                f"{option} cannot be used on this cell, which must run in the foreground because "
+                f"{why_foreground}. Move that part to a plain cell."
+            )
+        return cuda.current_index() if on_gpu else None, why_foreground
+
     def _new_cell(self, spec: TaskSpec, program: Program) -> Cell:
         ledger = self.shared.ledger
         cell = Cell(ledger.next_number(), spec.name, program.statements, program.displayed, spec.hints)
         cell.real_globals = program.real_globals
-        if program.displayed:
+        if spec.collect or spec.fans_out:
+            cell.survivors = frozenset(spec.collect)
+        if program.displayed and not spec.fans_out:
             cell.extra_binds = frozenset({f"_{spec.count}"})
         ledger.refresh(cell)
+        for name in spec.collect:
+            if name not in program.bound and name not in cell.claims.globals and name not in spec.scatter:
+                close = difflib.get_close_matches(name, program.bound, 1)
+                raise BadRequest(
+                    f"--collect names `{name}`, which this cell never sets."
+                    + (f" Did you mean `{close[0]}`?" if close else "")
+                )
         return cell
 
     def _catch_up(self, cell: Cell, program: Program) -> None:
         """Fix the values that the task will see, whatever later cells do to the names."""
         ledger = self.shared.ledger
-        cell.inputs = {name: ledger.version(cell, name) for name in program.names}
+        cell.inputs = {name: ledger.version(cell, name) for name in program.names | {*cell.hints.copied}}
         ledger.refresh(cell)
 
     def _supersede(self, spec: TaskSpec, number: int) -> None:
@@ -128,6 +162,8 @@ class Runtime:
                 for table, key in ((self._by_name, old.spec.name), (self._by_identity, old.spec.identity)):
                     if table.get(key) is old:
                         del table[key]
+                if old.spec.identity not in self._by_identity:
+                    self.shared.placement.forget(old.spec.identity)
 
     def _admission(self, task: Task, why_foreground: str | None) -> Submitted:
         """A task that would only block at its first statement is not given a thread until then."""
@@ -146,7 +182,11 @@ class Runtime:
             other = max(causes, key=lambda each: each.number)
             line = cell.statements[0].lineno if causes[other].cause is Cause.SETS else None
             task.begin_wait(reasons.waiting_for(causes[other], other.name), reasons.hint(causes[other]), line)
-        return Submitted(cell.number, task.spec.share, frozenset(o.number for o in causes), after_device)
+        keeps_room = any(seat.memory or seat.sms for seat in task.demand.seats)
+        in_the_way = ledger.obstacles(cell, cell.claims, cell.shared, private=True) if keeps_room else ()
+        may_block = any(not other.exited and other not in causes for other, _ in in_the_way)
+        demand = None if task.chooses_later else task.demand
+        return Submitted(cell.number, demand, frozenset(o.number for o in causes), after_device, may_block)
 
     def run_here(self, task: Task) -> None:
         """Run a foreground task on this thread, once it may start."""
@@ -185,7 +225,7 @@ class Runtime:
         shared = self.shared
         with shared.lock:
             tasks = [self.find(name)] if name is not None else reversed(shared.unfinished.values())
-            for task in tasks:
+            for task in (each for whole in tasks for each in _with_items(whole)):
                 if task.body and task.body.namespace is not None:
                     if name is None and shared.ledger.is_superseded(task.cell, variable):
                         continue
@@ -216,18 +256,21 @@ class Runtime:
         caller, body = current_task(), self.shared.callers_body()
         with self.shared.lock:
             tasks = [self.find(name) for name in names]
-            if caller and any(task.number >= caller.number for task in tasks):
+            order = self.shared.live[caller.number].cell.order if caller else None
+            if order and any(task.number >= order for task in tasks):
                 raise BadRequest("A task can wait only for tasks that were submitted before it.")
-            tasks = tasks or [t for t in self._unreported.values() if not caller or t.number < caller.number]
+            tasks = tasks or [t for t in self._unreported.values() if not order or t.number < order]
         deadline = None if timeout is None else time.monotonic() + timeout
         for task in reversed(tasks):
             label = reasons.label(task.spec.name)
             if deadline is not None:
                 if not task.finished.wait(max(0, deadline - time.monotonic())):
                     raise TimeoutError(f"T{label[1:]} is still {task.state} after {timeout:g} s. It goes on.")
-            elif body and body.life:
+            elif body and body.turns:
                 with self.shared.lock:
-                    while not body.ending and body.life.block_on([Obstacle(task.cell, Conflict(Cause.WAIT))]):
+                    while not body.ending and body.turns.block_on(
+                        [Obstacle(task.cell, Conflict(Cause.WAIT))]
+                    ):
                         pass
                 if body.ending:
                     return
@@ -266,3 +309,7 @@ class Runtime:
             # Newest first, or ending one would start another that is about to be cancelled.
             for task in sorted(tasks, key=lambda task: -task.number):
                 self.shared.stop(task, cancellation(task, self.shared.ledger.newest))
+
+
+def _with_items(task: Task) -> list[Task]:
+    return [*reversed(task.body.items.values()), task] if task.body else [task]

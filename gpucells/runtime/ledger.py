@@ -35,10 +35,14 @@ class Ledger:
 
     def earlier(self, cell: Cell) -> list[Cell]:
         found = []
-        for other in self.open.values():
-            if other.number >= cell.number:
-                break
-            found.append(other)
+        for cells, limit in (
+            (self.open, cell.order),
+            (cell.parent.items if cell.parent else {}, cell.number),
+        ):
+            for other in cells.values():
+                if other.number >= limit:
+                    break
+                found.append(other)
         return found
 
     # Variables
@@ -91,6 +95,8 @@ class Ledger:
         if needs.doubtful - cell.missed:
             footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
         claims = footprint.total
+        if cell.survivors is not None:
+            claims.binds &= cell.survivors | claims.globals | cell.real_globals
         claims.binds |= cell.extra_binds
         claims.globals |= (cell.real_globals & claims.binds) | cell.extra_binds
         if claims.pyplot and self._figures.need_main_thread():
@@ -137,7 +143,7 @@ class Ledger:
         return found
 
     def wreck_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[Wreck, Conflict] | None:
-        for wreck, claims in self.wrecks.affecting(cell.number):
+        for wreck, claims in self.wrecks.affecting(cell.order):
             for conflict in self._needed(cell, wanted, wreck.number, claims):
                 if conflict.needs_result:
                     return wreck, conflict

@@ -31,6 +31,7 @@ class PlainCell:
             cell, ledger = self._cell, self._ledger
             assert cell.needs is not None
             cell.started = True
+            self._shared.budget.replicas.drop_changed(cell.claims)
             running = [other.claims for other in ledger.open.values() if not other.exited]
             doubtful = cell.needs.doubtful - cell.needs.total.reads
             # Whether the cell binds a name shows in nothing but its being there afterwards.

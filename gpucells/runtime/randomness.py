@@ -16,7 +16,7 @@ from gpucells.model.patches import Patches, loaded
 from gpucells.runtime import reasons
 from gpucells.runtime.cells import Obstacle
 from gpucells.runtime.state import Shared
-from gpucells.runtime.streams import UNSEEDED, Origin, Stream, resolve
+from gpucells.runtime.streams import UNSEEDED, Fork, Origin, Source, Stream, resolve
 from gpucells.runtime.task import Task
 
 _LIBRARIES = ("random", "numpy", "cupy", "torch")
@@ -37,15 +37,27 @@ class Randomness:
 
     def deal(self, task: Task, exact: bool) -> None:
         """Expects the lock to be held, and the diversion to have begun."""
-        assert task.body is not None
         streams: dict[str, Stream] = {}
         for name in {*_LIBRARIES, *self.diversion.families}:
-            will_seed = name.partition(":")[0] in task.cell.claims.seeds
+            will_seed = name.partition(":")[0] in task.cell.claims.seeds and not task.spec.fans_out
             before = self._tails.get(name) or self._present(name)
             streams[name] = self._tails[name] = Stream(task.number, before, exact, will_seed)
+        self._give(task, streams)
+
+    def deal_item(self, item: Task, whole: dict[str, Stream], index: int) -> None:
+        forks = {name: Fork(stream, index) for name, stream in list(whole.items())}
+        self._give(item, {name: Stream(item.number, fork, False, False) for name, fork in forks.items()})
+
+    def _give(self, task: Task, streams: dict[str, Stream]) -> None:
+        assert task.body is not None
         task.body.surroundings.generators = streams
         task.body.surroundings.thread_setups.append(self.diversion.on_this_thread)
         task.body.on_exit.append(lambda: self._close(streams))
+
+    def rewind(self, streams: dict[str, Stream] | None) -> None:
+        """For another attempt."""
+        for stream in (streams or {}).values():
+            stream.generator, stream.drew = None, False
 
     def _present(self, name: str) -> Origin:
         family = self.diversion.families.get(name)
@@ -63,6 +75,8 @@ class Randomness:
                 state = family.state(stream.generator)
                 stream.handed_on = UNSEEDED if state is None else Origin(family.digest(state), state)
             stream.ended, stream.generator = True, None
+            if stream.handed_on:
+                stream.before = UNSEEDED  # or the chain of streams would never be freed
 
     def prepare(self, libraries: set[str]) -> None:
         """A thread can opt in to torch's diversion only once torch is there, so import it a little early."""
@@ -131,7 +145,7 @@ class Randomness:
     def _hand_on(self, family: Family, stream: Stream) -> None:
         origin = Origin(family.digest(family.state(stream.generator))).next()
         with self._shared.lock:
-            stream.handed_on, stream.before = origin, UNSEEDED
+            stream.handed_on = origin
             self._shared.nudge(stream.task)
 
     def _start(self, family: Family, stream: Stream) -> Any:
@@ -152,7 +166,7 @@ class Randomness:
             self._settled[family.name] = family.digest(family.state(family.real)), origin.key
         return family.real
 
-    def _await(self, family: Family, source: Callable[[], Stream | Origin]) -> Origin | None:
+    def _await(self, family: Family, source: Callable[[], Source]) -> Origin | None:
         """None if it would have to wait, and may not."""
         shared = self._shared
         if os.getpid() != self._pid:  # a forked child has no other threads, and must not touch the lock
@@ -167,8 +181,8 @@ class Randomness:
                 if _holds_a_lock() or (body and body.ending):
                     return None
                 decider = shared.unfinished[found.task].cell
-                if body and body.life:
-                    body.life.block_on([Obstacle(decider, conflict)])
+                if body and body.turns:
+                    body.turns.block_on([Obstacle(decider, conflict)])
                     continue
                 woken = shared.watch([decider])
             shared.notice(woken, reasons.waiting_for(conflict, decider.name), reasons.hint(conflict))

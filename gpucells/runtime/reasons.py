@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 from gpucells.model.claims import Cause, Conflict
+from gpucells.model.spec import CPU, TaskSpec
+from gpucells.model.units import size_text
 from gpucells.runtime.failures import Failure
+from gpucells.scheduler.messages import Demand
+from gpucells.scheduler.room import Resource, Shortage
 
 _WAITS = {
     Cause.SETS: "`{subject}`, which {task} sets",
@@ -85,3 +89,32 @@ def hidden_change(names: list[str], readonly: tuple[str, ...]) -> str:
         f"{listed} changed while this task ran, by code that could not be seen, so other cells were not kept "
         f"in order. If this task did it, add `--writes {','.join(names)}`{instead}."
     )
+
+
+def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str, str]:
+    """What a task that needs nothing but room waits for, and what would lift the wait."""
+    device = "the CPU" if shortage.device == CPU else shortage.device
+    seat = next((seat for seat in demand.seats if shortage.device in seat.devices), demand.seats[0])
+    count = shortage.at_once
+    fit = "only 1 such task fits at once" if count == 1 else f"{count} such tasks fit at once"
+    match shortage.resource:
+        case Resource.SHARE:
+            return (
+                f"a share of {device}: it reserves {float(demand.share):.3g}, so {fit}",
+                "lower --gpus here or on the running tasks",
+            )
+        case Resource.MEMORY:
+            source = "" if spec.resources.memory else ", its peak when it last ran,"
+            sizes = f"it reserves {size_text(seat.memory)}{source} and {size_text(shortage.free)} was free"
+            return f"memory on {device}: {sizes}; {fit}", "give a smaller --mem, or delete variables"
+        case Resource.SMS:
+            return f"multiprocessors on {device}: {fit}", "lower --sms here or on the running tasks"
+        case Resource.PARALLEL:
+            return f"a place under max_parallel: {fit}", "raise GPUCells.max_parallel"
+        case Resource.EARLIER:
+            kind = "memory" if seat.memory else "multiprocessors"
+            return f"{kind} on {device}, which an earlier task that it may have to wait for needs first", ""
+        case Resource.TURN:
+            return f"its turn on {device}, after a task that has queued for long", ""
+        case Resource.THREAD:
+            return "a thread: too many earlier tasks are waiting part-way", ""

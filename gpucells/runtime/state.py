@@ -9,16 +9,21 @@ from typing import Any
 
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.figures import Figures
+from gpucells.adapters.inventory import Inventory
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
 from gpucells.model.context import current_task
 from gpucells.model.errors import describe
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
+from gpucells.runtime import reasons
+from gpucells.runtime.budget import Budget
 from gpucells.runtime.cells import Cell
 from gpucells.runtime.ledger import Ledger
+from gpucells.runtime.placement import Placement
 from gpucells.runtime.task import Body, Ending, Task
-from gpucells.scheduler.machine import Phase, Scheduler
+from gpucells.scheduler.entries import Phase
+from gpucells.scheduler.machine import Scheduler
 from gpucells.scheduler.messages import (
     AskToStop,
     BodyExited,
@@ -28,7 +33,9 @@ from gpucells.scheduler.messages import (
     Event,
     Launch,
     Nudged,
+    Requested,
     Resume,
+    Submitted,
 )
 
 # Sleeps in the foreground until the event is set, meanwhile saying what for and what would lift the wait.
@@ -46,51 +53,75 @@ class Shared:
         self.figures = Figures(patches)
         self.ledger = Ledger(notebook, self.figures)
         self.scheduler = Scheduler()
+        self.inventory = Inventory()
+        self.placement = Placement(self.cuda, self.inventory)
+        self.budget = Budget(self.cuda, self.inventory, patches)
         self.pool = ThreadPool()
         self.unfinished: dict[int, Task] = {}
+        self.live: dict[int, Task] = {}  # the unfinished tasks and their items
+        self.seated: dict[int, Task] = {}  # those of them that have been given room
         self.plain_cells: list[int] = []  # the numbers of those that are running
         self.on_change: Callable[[], object] = lambda: None
+        self.monitor: Callable[[], object] = lambda: None
         self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
+        patches.on_undo(self.pool.close)
+        patches.on_undo(self.inventory.close)
 
     def callers_body(self) -> Body | None:
         """Of the task that this thread works for. It needs no lock."""
         caller = current_task()
-        task = self.unfinished.get(caller.number) if caller else None
+        task = self.live.get(caller.number) if caller else None
         return task.body if task else None
 
     def tell(self, event: Event) -> None:
+        demand = event.demand if isinstance(event, Submitted | Requested) else None
+        asked = [device for seat in demand.seats if seat.memory for device in seat.devices] if demand else []
+        if asked or (self.scheduler.wants_memory and not isinstance(event, CancelRequested)):
+            self.budget.devices.update(asked)
+            self.remeasure()  # first, because what a task leaves behind is not free when it ends
+            self.monitor()
+        self._carry_out(event)
+
+    def remeasure(self) -> None:
+        self._carry_out(self.budget.measure(self.seated.values()))
+
+    def _carry_out(self, event: Event) -> None:
         for instruction in self.scheduler.handle(event):
-            task = self.unfinished[instruction.task]
+            task = self.live[instruction.task]
             body = task.body
             assert body is not None
             match instruction:
-                case Launch() if not task.foreground:
-                    task.end_wait()
-                    self.pool.run(lambda task=task: self._live(task))  # type: ignore[misc]
                 case Launch() | Resume():
                     task.end_wait()
-                    body.go.release()
+                    if instruction.seat:
+                        task.seat = instruction.seat
+                        self.seated[task.number] = task
+                    if isinstance(instruction, Launch) and not task.foreground:
+                        self.pool.run(lambda task=task: self._live(task))  # type: ignore[misc]
+                    else:
+                        body.go.release()
                 case AskToStop():
                     body.interrupter.request()
                 case Discard():
                     self._discard(task)
-        self._note_queueing()
+        for number, shortage in self.scheduler.newly_queued():
+            task = self.live[number]
+            line = task.waits[-1].line if task.waits and task.cell.started else None
+            task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line)
         self.on_change()
 
-    def _note_queueing(self) -> None:
-        for number in self.scheduler.newly_queued():
-            task = self.unfinished[number]
-            line = task.waits[-1].line if task.waits else None
-            task.begin_wait(f"room: {1 // task.spec.share} tasks with its share run at once", line=line)
-
-    def stop(self, task: Task, ending: Ending) -> None:
-        if task.body is None or task.body.concluded:
+    def stop(self, task: Task, ending: Ending, final: bool = True) -> None:
+        body = task.body
+        if body is None or body.concluded:
             return
-        task.body.ending = task.body.ending or ending
-        task.cell.stopping = True
+        body.final |= final
+        body.ending = body.ending or ending
+        task.cell.stopping = body.final or task.attempts > task.spec.retries
         task.state = State.STOPPING
         self.tell(CancelRequested(task.number))
+        for item in reversed(list(body.items.values())):
+            self.stop(item, ending)
 
     def _discard(self, task: Task) -> None:
         body = task.body
@@ -104,7 +135,8 @@ class Shared:
         """The task's Python has ended."""
         cell, body = task.cell, task.body
         assert body is not None
-        self.ledger.commit(cell, variables)
+        if cell.parent is None:
+            self.ledger.commit(cell, variables)
         cell.exited = True
         cell.revision += 1
         if body.ending:
@@ -121,9 +153,9 @@ class Shared:
         ending = task.body.ending
         task.failure, task.error = ending.failure, describe(ending.error)
         ending.failure.superseded |= ending.state is State.FAILED and task.rerun_at is not None
-        self.ledger.wrecks.add(
-            task.cell, task.spec.identity, ending.failure, self.ledger.newest, task.rerun_at
-        )
+        if task.cell.parent is None:
+            identity, newest = task.spec.identity, self.ledger.newest
+            self.ledger.wrecks.add(task.cell, identity, ending.failure, newest, task.rerun_at)
 
     def finish(self, task: Task) -> None:
         """The task has left the device, so its inputs can go."""
@@ -132,11 +164,19 @@ class Shared:
         task.end_wait()
         task.state = body.ending.state if body.ending else State.DONE
         task.ended_at = time.time()
-        del self.unfinished[task.number]
-        self.ledger.open.pop(task.number)
-        self.sweep()
+        del self.live[task.number]
+        self.seated.pop(task.number, None)
+        if task.cell.parent is None:
+            del self.unfinished[task.number], self.ledger.open[task.number]
+            if task.usage.peak is not None and (task.usage.needed or not body.ending):
+                self.placement.remember(task.spec.identity, max(task.usage.peak, task.usage.needed))
+            self.sweep()
+        for action in body.on_finish:
+            action()
         body.surroundings.end()
-        body.ending = body.life = task.body = None
+        for emptied in (body.held, body.on_exit, body.on_finish):
+            emptied.clear()
+        body.ending = body.turns = task.body = None
         task.cell.let_go()
         self.tell(Drained(task.number))
         task.finished.set()
@@ -145,14 +185,14 @@ class Shared:
         """An event that is set when the body of one of these tasks has ended."""
         woken = threading.Event()
         for cell in cells:
-            body = self.unfinished[cell.number].body
+            body = self.live[cell.number].body
             assert body is not None
             body.watchers.append(woken)
         return woken
 
     def nudge(self, number: int) -> None:
         """Have the cells that wait for this task look again."""
-        if (task := self.unfinished.get(number)) and task.body:
+        if (task := self.live.get(number)) and task.body:
             watchers, task.body.watchers = task.body.watchers, []
             for watcher in watchers:
                 watcher.set()

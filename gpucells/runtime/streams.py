@@ -31,12 +31,20 @@ class Origin:
 UNSEEDED = Origin()
 
 
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """Where one item of a map starts: from a seed hashed from the map's start and the item's index."""
+
+    whole: Stream
+    index: int
+
+
 @dataclass(eq=False, slots=True)
 class Stream:
     """One task's use of one library's generator."""
 
     task: int
-    before: Stream | Origin
+    before: Source
     exact: bool
     will_seed: bool
     generator: Any = None  # once it has drawn or seeded
@@ -49,8 +57,16 @@ class Stream:
         return self.handed_on is None and not self.ended and (self.exact or self.will_seed)
 
 
-def resolve(source: Stream | Origin) -> Stream | Origin:
+Source = Stream | Fork | Origin
+
+
+def resolve(source: Source) -> Stream | Origin:
     """What follows `source`, or the stream of the task that has yet to decide it."""
+    if isinstance(source, Fork):
+        start = resolve(source.whole.before)
+        if isinstance(start, Stream) or start.key is None:
+            return start
+        return Origin(digest(start.key.to_bytes(8) + source.index.to_bytes(8)))
     passed: list[Stream] = []
     while isinstance(source, Stream):
         if source.undecided:
@@ -58,6 +74,7 @@ def resolve(source: Stream | Origin) -> Stream | Origin:
         if source.handed_on is None:
             passed.append(source)
         source = source.handed_on or source.before
+    assert isinstance(source, Origin)  # no cell follows on from an item
     for stream in reversed(passed):
         stream.before = source
         source = stream.handed_on = source if stream.exact else source.next()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -10,15 +11,21 @@ from typing import Protocol
 
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.cuda import Fence
+from gpucells.adapters.lanes import Lane
+from gpucells.adapters.meters import Meter
 from gpucells.analysis.program import Program
 from gpucells.execution.compiler import Compiler
 from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import Namespace
 from gpucells.model.context import Surroundings
-from gpucells.model.snapshots import State
-from gpucells.model.spec import TaskSpec
+from gpucells.model.snapshots import State, Transfer
+from gpucells.model.spec import ANY, TaskSpec
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.failures import Failure
+from gpucells.runtime.usage import Stopwatch, Usage
+from gpucells.scheduler.messages import Demand, Seat
+
+MOST_TRANSFERS = 1_000  # for each task; later ones are added to a like one
 
 
 @dataclass(slots=True)
@@ -39,7 +46,7 @@ class Ending:
     failure: Failure
 
 
-class Life(Protocol):
+class Waiting(Protocol):
     def block_on(self, obstacles: list[Obstacle]) -> bool: ...
 
 
@@ -53,17 +60,27 @@ class Body:
     ambient: Ambient
     after: tuple[Task, ...]
     submit_fence: Fence | None
-    life: Life | None = None
+    item_program: Program | None = None  # of a map or scatter
+    items: dict[int, Task] = field(default_factory=dict)  # those that are unfinished
+    from_host: frozenset[str] = frozenset()  # inputs that follow it to its GPU even from the host
+    turns: Waiting | None = None
     namespace: Namespace | None = None
+    lanes: list[Lane] = field(default_factory=list)
+    meter: Meter | None = None
+    held: list[object] = field(default_factory=list)  # until it has left the device
+    clock: Stopwatch = field(default_factory=Stopwatch)  # of the present attempt
     interrupter: Interrupter = field(default_factory=Interrupter)
     go: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
-    step: int = 0  # the statement that it is at
+    step: int = -1  # the statement that it is at
     revision: int = 0  # of the trace that its earlier statements waited by
     published: set[str] = field(default_factory=set)  # names that it may have bound in the real namespace
+    overwritten: dict[str, object] = field(default_factory=dict)  # their earlier values, for a retry
     concluded: bool = False  # too late to stop it
     fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
     ending: Ending | None = None
+    final: bool = False  # no retry may follow
     on_exit: list[Callable[[], None]] = field(default_factory=list)
+    on_finish: list[Callable[[], None]] = field(default_factory=list)
     watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
 
 
@@ -72,13 +89,20 @@ class Task:
     spec: TaskSpec
     cell: Cell
     body: Body | None
-    device_index: int | None  # None on the CPU
+    demand: Demand  # of a map or scatter: that of each item
+    home: int | None  # the notebook's GPU at submit, if there is one
     foreground: bool  # it runs on the notebook's own thread
+    seat: Seat | None = None
+    attempts: int = 0
+    usage: Usage = field(default_factory=Usage)
+    transfers: list[Transfer] = field(default_factory=list)
+    progress: tuple[int, int | None] | None = None
     state: State = State.QUEUED
     failure: Failure | None = None
     error: str | None = None
     rerun_at: int | None = None
     waits: list[Wait] = field(default_factory=list)
+    item_waits: list[tuple[str, Wait]] = field(default_factory=list)  # the first few
     notes: list[str] = field(default_factory=list)
     submitted_at: float = field(default_factory=time.time)
     started_at: float | None = None
@@ -88,6 +112,36 @@ class Task:
     @property
     def number(self) -> int:
         return self.cell.number
+
+    @property
+    def device(self) -> str:
+        """Where it runs, or will. With several GPUs, the first."""
+        if self.seat is None and len(self.demand.seats) > 1:
+            return ANY
+        return (self.seat or self.demand.seats[0]).devices[0]
+
+    @property
+    def chooses_later(self) -> bool:
+        """Whether it asks for room only once it has seen its inputs, or leaves that to its items."""
+        return self.spec.fans_out or len(self.demand.seats) > 1
+
+    def begin(self) -> None:
+        """An attempt has cleared the way for its first statement."""
+        self.cell.started, self.state = True, State.RUNNING
+        self.started_at = self.started_at or time.time()
+        self.attempts += 1
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def add_transfer(self, new: Transfer) -> None:
+        kind = new.name, new.source, new.target
+        for at in range(len(self.transfers) - 1, MOST_TRANSFERS - 1, -1):
+            if ((old := self.transfers[at]).name, old.source, old.target) == kind:
+                self.transfers[at] = dataclasses.replace(old, nbytes=old.nbytes + new.nbytes)
+                return
+        self.transfers.append(new)
 
     @property
     def current_wait(self) -> Wait | None:

@@ -2,16 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
 
 @dataclass(frozen=True, slots=True)
+class Seat:
+    """One place where a task could run, and what it would keep there from its start to its end."""
+
+    devices: tuple[str, ...]
+    memory: int = 0  # bytes, on each
+    sms: Fraction = Fraction(0)  # the part of the device's multiprocessors
+    cost: int = 0  # of the seats that fit, the cheapest is taken, and then the least busy
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    share: Fraction  # of each device of the seat, held only while the task runs
+    seats: tuple[Seat, ...]
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Submitted:
     task: int
-    share: Fraction
+    demand: Demand | None  # None for a task that asks later, or only looks after its items
     after_body: frozenset[int] = frozenset()  # start once the Python of all these has ended
     after_device: frozenset[int] = frozenset()  # and all these have left the device
+    may_block: bool = False  # a later statement needs an earlier task
+    parent: int | None = None  # an item of a map takes that task's place in the order
+
+
+@dataclass(frozen=True, slots=True)
+class Requested:
+    """A running task gives up what it holds, and queues for this instead."""
+
+    task: int
+    demand: Demand
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    available: Mapping[str, int]  # by device: bytes that are free or can be given back
+    spent: Mapping[int, int]  # by task
+
+
+@dataclass(frozen=True, slots=True)
+class Limited:
+    most_parallel: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,17 +85,19 @@ class Drained:
     task: int
 
 
-Event = Submitted | Blocked | Nudged | CancelRequested | BodyExited | Drained
+Event = Submitted | Requested | Measured | Limited | Blocked | Nudged | CancelRequested | BodyExited | Drained
 
 
 @dataclass(frozen=True, slots=True)
 class Launch:
     task: int
+    seat: Seat | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
     task: int
+    seat: Seat | None = None
 
 
 @dataclass(frozen=True, slots=True)

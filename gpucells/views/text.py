@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 
 from gpucells.model.snapshots import State, TaskInfo
+from gpucells.model.units import size_text
 
 MOST_ROWS = 200
+_BAR = 20
 
 
 def duration(seconds: float) -> str:
@@ -26,11 +28,22 @@ def status_line(task: TaskInfo) -> str:
     line = f"{task.name}: {task.state} on {place}"
     if (seconds := elapsed(task)) and seconds >= 1:
         line += f", {duration(seconds // 1).replace('.0', '')}"
+    if task.progress:
+        line += f"; {progress_bar(*task.progress)}"
+    if task.attempts > 1:
+        line += f"; attempt {task.attempts}"
     if task.waiting_for:
         line += f"; {waiting_line(task.waiting_for, task.hint)}"
     elif task.state is State.STOPPING:
         line += "; it stops at its next Python instruction"
     return line
+
+
+def progress_bar(done: int, total: int | None) -> str:
+    if not total:
+        return f"{done:,} done"
+    filled = min(_BAR, _BAR * done // total)
+    return f"{'█' * filled}{'░' * (_BAR - filled)} {done:,} of {total:,}"
 
 
 def waiting_line(what: str, hint: str | None) -> str:
@@ -47,11 +60,12 @@ def task_table(tasks: Sequence[TaskInfo]) -> str:
         return "No tasks yet. Put %%gputask on the first line of a cell."
     shown = tasks[-MOST_ROWS:]
     origin = shown[0].submitted_at
-    rows = [("task", "state", "device", "started", "ran", "note")]
+    rows = [("task", "state", "device", "started", "ran", "peak", "note")]
     for task in shown:
         started = "" if task.started_at is None else f"+{duration(task.started_at - origin)}"
         ran = "" if (seconds := elapsed(task)) is None else duration(seconds)
         note = f"waiting for {task.waiting_for}" if task.waiting_for else task.error or ""
-        rows.append((task.name, task.state, task.device, started, ran, note))
+        peak = "" if task.peak_bytes is None else size_text(task.peak_bytes)
+        rows.append((task.name, task.state, task.device, started, ran, peak, note))
     hidden = len(tasks) - len(shown)
     return table(rows) + (f"\n({hidden} earlier runs are in gpucells.tasks())" if hidden else "")

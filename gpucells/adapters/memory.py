@@ -1,0 +1,82 @@
+"""Free memory, caches that can be given back, and the variables that hold the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from gpucells.adapters import buffers
+from gpucells.model.objects import Inspector, Kind
+from gpucells.model.patches import loaded
+from gpucells.model.snapshots import Holding
+
+_ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (bytes|KiB|MiB|GiB)")
+_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+def free_bytes(index: int) -> int | None:
+    """None if the driver will not say, or if asking would make a context on that device."""
+    torch = loaded("torch")
+    with contextlib.suppress(RuntimeError):
+        if getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)(index):
+            return int(torch.cuda.mem_get_info(index)[0])
+    return None
+
+
+def cupy_cache(index: int, release: bool = False) -> int:
+    cupy = loaded("cupy")
+    if cupy is None:
+        return 0
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(index):
+        pool = cupy.get_default_memory_pool()
+        if release:
+            pool.free_all_blocks()
+        return int(pool.free_bytes())
+    return 0
+
+
+def give_back_caches(index: int) -> None:
+    """Freeing waits for the whole device, so this is only for when room is short."""
+    cupy_cache(index, release=True)
+    with contextlib.suppress(RuntimeError):
+        loaded("torch").cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if type(error).__name__ == "OutOfMemoryError":
+        return True
+    # On a MIG slice, torch can fail while it words the error.
+    signs = ("CUDA out of memory", "CUDA error: out of memory", "_ALLOC_FAILED", "NVML_SUCCESS == r")
+    text = " ".join(part for part in error.args if isinstance(part, str))
+    return isinstance(error, RuntimeError) and any(sign in text for sign in signs)
+
+
+def asked_for(message: str) -> int:
+    """The size of the allocation that failed, or 0 if the message does not give it."""
+    found = _ASKED.search(message)
+    return int(float(found[1].replace(",", "")) * _UNITS[found[2]]) if found else 0
+
+
+def holdings(variables: Iterable[tuple[str, Any]], inspector: Inspector) -> list[Holding]:
+    """Largest first."""
+    owners: dict[int, str] = {}  # by address
+    sizes: Counter[tuple[str, int]] = Counter()
+    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    for name, value in variables:
+        if inspector.kind(value) is Kind.INERT:
+            continue
+        for buffer in buffers.in_region(inspector.survey(value).everything):
+            index = buffers.gpu_of(buffer)
+            if index is not None and (memory := buffers.memory_of(buffer)) and memory[2]:
+                if memory[1] not in owners:
+                    owners[memory[1]] = name
+                    sizes[name, index] += memory[2]
+                elif owners[memory[1]] != name:
+                    aliases[owners[memory[1]], index][name] = None
+    return [
+        Holding(name, f"cuda:{index}", size, tuple(aliases[name, index]))
+        for (name, index), size in sizes.most_common()
+    ]

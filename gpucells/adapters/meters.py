@@ -1,0 +1,199 @@
+"""Device memory by task.
+
+torch's is told by stream, from snapshots of its allocator. Between two snapshots, the peak comes from
+the allocator's own log of its latest allocations. CuPy's is counted as it is allocated.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpucells.model.patches import Patches, loaded
+from gpucells.model.units import MIB
+
+LOG_LENGTH = 512  # entries for each device; reading more would cost a busy task too much
+_OWN_SEGMENT = 20 * MIB  # a larger segment was made for a single allocation
+
+StreamKey = tuple[int, int]  # a device, and the stream's handle
+
+
+@dataclass(slots=True)
+class _Reading:
+    """What a snapshot says about one stream."""
+
+    blocks: dict[int, int] = field(default_factory=dict)  # sizes by address
+    segments: dict[int, int] = field(default_factory=dict)
+    log: list[dict[str, Any]] = field(default_factory=list)
+
+
+class _Account:
+    """One task's use of one stream."""
+
+    def __init__(self, before: _Reading) -> None:
+        self.current = 0
+        self._foreign = set(before.blocks)  # left there by earlier tasks
+        self._segments = set(before.segments)
+
+    def update(self, now: _Reading) -> int:
+        """Return the most that it has held since the last reading."""
+        changes = []
+        for event in now.log:
+            if event["addr"] not in self._foreign or event["action"] == "alloc":
+                changes.append(event["size"] if event["action"] == "alloc" else -event["size"])
+            self._foreign.discard(event["addr"])
+        self._foreign &= now.blocks.keys()
+        self.current = sum(size for address, size in now.blocks.items() if address not in self._foreign)
+        held = peak = self.current
+        for change in reversed(changes):  # backwards, because the start of the log may be lost
+            held -= change
+            peak = max(peak, held)
+        grown = [size for address, size in now.segments.items() if address not in self._segments]
+        self._segments = set(now.segments)
+        if grown and not peak:  # the log has lost all of its allocations
+            peak = max(grown) if max(grown) > _OWN_SEGMENT else 1
+        return peak
+
+
+class Meter:
+    """One task's memory. With several GPUs, the figures are those of the fullest."""
+
+    def __init__(self, accounts: dict[StreamKey, _Account]) -> None:
+        self.accounts = accounts
+        self.peak = 0
+        self.complete = True  # no allocation can have gone unseen
+        self.shared = False  # another task has used one of its streams meanwhile
+        self._cupy: dict[int, int] = {}
+        self._cupy_current = self._cupy_peak = 0
+
+    @property
+    def current(self) -> int:
+        return max(account.current for account in self.accounts.values()) + self._cupy_current
+
+    def note_cupy(self, address: int, size: int) -> None:
+        """A size of zero is a free."""
+        self._cupy_current += size - self._cupy.pop(address, 0)
+        if size:
+            self._cupy[address] = size
+            self._cupy_peak = max(self._cupy_peak, self._cupy_current)
+
+    def update(self, readings: dict[StreamKey, _Reading]) -> None:
+        cupy_peak, self._cupy_peak = self._cupy_peak, self._cupy_current
+        torch_peak = max(account.update(readings[key]) for key, account in self.accounts.items())
+        self.peak = max(self.peak, torch_peak + cupy_peak)
+
+
+class Meters:
+    def __init__(self, patches: Patches) -> None:
+        self.idle_cache: Counter[int] = Counter()  # by device: bytes that torch could give back
+        self._patches = patches
+        self._lock = threading.Lock()
+        self._open: set[Meter] = set()
+        self._readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
+        self._record: Callable[..., None] | None = None  # set while the allocator's log is ours
+        self._prepared = False
+
+    def open(self, streams: Iterable[StreamKey], unwatched: bool = False) -> Meter:
+        """`unwatched` streams may have been used since the last sample."""
+        with self._lock:
+            if not self._prepared:
+                self._prepared = unwatched = True
+                self._take_the_log()
+            if unwatched:
+                self._sample()
+            meter = Meter({key: _Account(self._readings[key]) for key in streams})
+            for other in self._open:
+                if not other.accounts.keys().isdisjoint(meter.accounts):
+                    other.shared = meter.shared = True
+            self._open.add(meter)
+            return meter
+
+    def close(self, meter: Meter) -> None:
+        with self._lock:
+            self._sample()
+            self._open.discard(meter)
+
+    def sample(self) -> None:
+        with self._lock:
+            self._sample()
+
+    def _sample(self) -> None:
+        readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
+        idle: Counter[int] = Counter()
+        segments, logs = self._snapshot()
+        for segment in segments:
+            reading = readings[segment["device"], segment["stream"]]
+            reading.segments[segment["address"]] = segment["total_size"]
+            if not segment["active_size"]:
+                idle[segment["device"]] += segment["total_size"]
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    reading.blocks[block["address"]] = block["requested_size"]
+        for device, log in enumerate(logs or ()):
+            for event in log:
+                if event["action"] in ("alloc", "free_requested"):
+                    readings[device, event["stream"]].log.append(event)
+        complete = logs is not None and all(len(log) < LOG_LENGTH for log in logs)
+        for meter in self._open:
+            meter.complete &= complete
+            meter.update(readings)
+        self._readings, self.idle_cache = readings, idle
+
+    def _snapshot(self) -> tuple[list[Any], list[Any] | None]:
+        cuda = loaded("torch").cuda
+        with contextlib.suppress(RuntimeError):  # as under the cudaMallocAsync allocator
+            if (record := self._record) is None:
+                return cuda.memory_snapshot(include_traces=False), None
+            snapshot = cuda.memory._snapshot()
+            record(clear_history=True)
+            return snapshot["segments"], snapshot["device_traces"]
+        return [], None
+
+    def _take_the_log(self) -> None:
+        """It has one switch for the whole process, so a user who wants it gets it, before or later."""
+        torch = loaded("torch")
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+            if torch._C._cuda_isHistoryEnabled() or not hasattr(torch.cuda.memory, "_snapshot"):
+                return
+            switch = torch.cuda.memory._record_memory_history
+            record = functools.partial(switch, enabled="all", context=None, max_entries=LOG_LENGTH)
+            record(clear_history=True)
+            self._record = record
+
+            def give_up() -> None:
+                with self._lock:
+                    if self._record is not None:
+                        self._record = None
+                        switch(enabled=None)
+
+            @functools.wraps(switch)
+            def hand_over(*args: Any, **kwargs: Any) -> Any:
+                give_up()
+                return switch(*args, **kwargs)
+
+            self._patches.set(torch.cuda.memory, "_record_memory_history", hand_over)
+            self._patches.on_undo(give_up)
+
+
+def cupy_hook(cupy: Any, meter: Meter, before_growing: Callable[[int, int], None]) -> Any:
+    """A context manager that counts this thread's CuPy allocations."""
+
+    class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
+        name = "gpucells"
+
+        def alloc_preprocess(self, device_id: int, mem_size: int) -> None:
+            before_growing(device_id, mem_size)
+
+        def malloc_postprocess(self, mem_ptr: int, mem_size: int, **_: object) -> None:
+            if mem_ptr:
+                meter.note_cupy(mem_ptr, mem_size)
+
+        def free_postprocess(self, mem_ptr: int, **_: object) -> None:
+            meter.note_cupy(mem_ptr, 0)
+
+    return Hook()

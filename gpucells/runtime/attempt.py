@@ -1,0 +1,91 @@
+"""One attempt at a task's body, in the kernel: wait and run, statement by statement."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from gpucells.adapters import buffers
+from gpucells.execution.runner import Runner
+from gpucells.model.errors import CannotPlace, Interruption
+from gpucells.runtime import berth
+from gpucells.runtime.inputs import Inputs
+from gpucells.runtime.randomness import Randomness
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Task
+from gpucells.runtime.turns import Turns
+
+
+@contextlib.contextmanager
+def timed(shared: Shared, wanted: bool) -> Iterator[None]:
+    """What `%%time` prints."""
+    wall, processor = time.perf_counter(), time.thread_time()
+    yield
+    if wanted:
+        if fence := shared.cuda.fence():
+            shared.cuda.wait_for(fence)
+        processor, wall = time.thread_time() - processor, time.perf_counter() - wall
+        print(f"CPU times: total: {processor:.3g} s\nWall time: {wall:.3g} s")
+
+
+class Attempt:
+    def __init__(self, shared: Shared, randomness: Randomness, task: Task, turns: Turns) -> None:
+        assert task.body is not None
+        self._shared = shared
+        self._randomness = randomness
+        self._task = task
+        self._body = task.body
+        self._turns = turns
+
+    def run(self, inputs: Inputs | None) -> None:
+        body, program = self._body, self._body.program
+        runner = Runner(program, body.compiler, self._shared.ledger.namespace, body.namespace)
+        try:
+            replicas = (
+                [(name, copy, buffers.version(copy)) for name, copy in inputs.bring()] if inputs else []
+            )
+            self._clear_way(0)
+            body.clock.start()
+            with timed(self._shared, program.timed):
+                value = self._run_statements(runner)
+            self._show(value)
+        finally:
+            runner.close()
+            with contextlib.suppress(Interruption):
+                body.interrupter.exposed(self._shared.figures.show)
+            body.clock.stop()
+        for name, copy, version in replicas:
+            if buffers.version(copy) != version:
+                raise CannotPlace(
+                    f"This task changed `{name}` in a way that could not be seen, and had only a copy of "
+                    "it on "
+                    f"{self._task.device}. Add `--writes {name}`, or `--copy {name}` if the change is not "
+                    "to last. "
+                    "For a model with batch norm, call `.eval()` first."
+                )
+
+    def _run_statements(self, runner: Runner) -> object:
+        value = None
+        for index in range(len(self._body.program.statements)):
+            if index:
+                self._show(value)
+                self._clear_way(index)
+            value = runner.run(index, self._body.interrupter)
+            self._check_limit()
+        return value
+
+    def _clear_way(self, index: int) -> None:
+        self._turns.clear_way(index)
+        if (needs := self._task.cell.needs) and not self._task.foreground:
+            self._randomness.prepare(needs.steps[index].libraries)
+
+    def _check_limit(self) -> None:
+        if self._task.spec.resources.memory_limit and self._body.meter:
+            self._shared.budget.meters.sample()
+            if error := berth.over_limit(self._shared, self._task):
+                raise error
+
+    def _show(self, value: object) -> None:
+        if value is not None:
+            self._body.interrupter.exposed(lambda: self._body.surroundings.output.show_result(value))

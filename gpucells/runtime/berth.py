@@ -1,0 +1,110 @@
+"""A task's stay on its GPUs: its streams, and the meter on its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+from gpucells.adapters.meters import cupy_hook
+from gpucells.model.devices import gpu_index
+from gpucells.model.errors import MemoryLimitExceeded
+from gpucells.model.spec import CPU
+from gpucells.model.units import size_text
+from gpucells.runtime import reasons
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Task
+
+
+def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
+    """From here until `entered` closes, this thread works on the task's streams."""
+    body, seat, cuda = task.body, task.seat, shared.cuda
+    assert body is not None
+    if seat:
+        if task.spec.is_placed or not task.foreground:
+            body.surroundings.device = task.device
+        task.usage.devices |= dict.fromkeys(seat.devices)
+    if task.home is None:
+        return
+    # A task on the CPU may still touch a GPU, and so needs a stream too.
+    indices = [index for index in map(gpu_index, seat.devices if seat else ()) if index is not None]
+    on_gpu, indices = bool(indices), indices or [task.home]
+    for index in indices if seat and on_gpu else ():
+        if seat and shared.budget.make_room(index, seat.memory):
+            task.note("Room was short, so idle caches were given back before it started.")
+    if task.foreground:
+        if task.spec.is_placed:
+            entered.enter_context(cuda.on_device(indices[0]))
+        streams = [(index, cuda.current_stream(index).cuda_stream) for index in indices]
+        body.meter = shared.budget.meters.open(streams, unwatched=True)
+    else:
+        _take_lanes(shared, task, indices, on_gpu, entered)
+    shared.monitor()
+    if body.submit_fence:
+        cuda.queue_behind(body.submit_fence)
+
+
+def _take_lanes(
+    shared: Shared, task: Task, indices: list[int], on_gpu: bool, entered: contextlib.ExitStack
+) -> None:
+    body, wanted, cuda = task.body, task.spec.resources, shared.cuda
+    assert body is not None
+    sms, exclusive = (wanted.sms, bool(wanted.memory_limit)) if on_gpu else (None, False)
+    with cuda.checked():
+        for index in indices:
+            body.lanes.append(cuda.lanes.lease(index, _tenant(task), wanted.priority > 0, sms, exclusive))
+    lanes = list(body.lanes)
+    if sms:
+        size = len(lanes[0].groups) * cuda.lanes.split(indices[0]).group_size
+        task.note(f"Its kernels were confined to {size} multiprocessors.")
+    body.meter = meter = shared.budget.meters.open((lane.index, lane.stream.cuda_stream) for lane in lanes)
+    hook = functools.partial(cupy_hook, meter=meter, before_growing=shared.budget.before_cupy_grows)
+    body.surroundings.lane = lanes[0]
+    body.surroundings.thread_setups.append(lambda: cuda.inside(lanes, hook))
+    entered.enter_context(cuda.inside(lanes, hook))
+
+
+def over_limit(shared: Shared, task: Task) -> MemoryLimitExceeded | None:
+    """By the latest sample."""
+    limit, meter = task.spec.resources.memory_limit, task.body and task.body.meter
+    if not (limit and meter and task.seat) or task.device == CPU:
+        return None
+    nbytes = limit.of(shared.placement.total(task.device))
+    if meter.peak <= nbytes:
+        return None
+    return MemoryLimitExceeded(
+        f"This task went over its --mem-limit of {size_text(nbytes)}, and was stopped. Raise the limit, or "
+        "use less."
+    )
+
+
+def read_meter(shared: Shared, task: Task) -> None:
+    """The last reading, while what the task allocated is still its own."""
+    body, usage = task.body, task.usage
+    if body is None or (meter := body.meter) is None:
+        return
+    shared.budget.meters.close(meter)
+    body.meter = None
+    if task.seat and task.device != CPU:
+        usage.peak = max(usage.peak or 0, meter.peak)
+        usage.shared_stream |= meter.shared
+        usage.touched_gpu = (
+            usage.touched_gpu or bool(usage.peak or usage.busy_polls) or (False if meter.complete else None)
+        )
+
+
+def restart_meter(shared: Shared, task: Task) -> None:
+    """So that another attempt is not stopped for the peak of the last."""
+    if task.body and (meter := task.body.meter):
+        shared.budget.meters.sample()
+        task.usage.peak = max(task.usage.peak or 0, meter.peak)
+        meter.peak = 0
+
+
+def leave(shared: Shared, task: Task) -> None:
+    assert task.body is not None
+    for lane in task.body.lanes:
+        shared.cuda.lanes.release(lane, _tenant(task))
+
+
+def _tenant(task: Task) -> str:
+    return reasons.label(task.cell.name)

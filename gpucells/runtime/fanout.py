@@ -1,0 +1,261 @@
+"""`--map` and `--scatter`: the task runs its body as items, each an ordinary task in the scheduler."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import reprlib
+from collections import ChainMap, deque
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from gpucells.analysis.outlines import ITEM, ITEMS, PRELUDE
+from gpucells.analysis.world import Trace
+from gpucells.execution.compiler import Compiler
+from gpucells.execution.namespace import ABSENT, store
+from gpucells.execution.runner import Runner
+from gpucells.model.claims import Claims
+from gpucells.model.context import CellOutput, Surroundings
+from gpucells.model.errors import Interruption
+from gpucells.model.snapshots import State
+from gpucells.runtime import endings
+from gpucells.runtime.attempt import timed
+from gpucells.runtime.cells import Cell, Version
+from gpucells.runtime.inputs import to_be_copied
+from gpucells.runtime.randomness import Randomness
+from gpucells.runtime.scatter import Scatter
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Body, Ending, Task
+from gpucells.runtime.turns import Turns
+from gpucells.scheduler.messages import Demand, Submitted
+
+MOST_AT_ONCE = 512  # each has a thread
+MOST_AHEAD = 4096  # items that have ended, and keep their output until the earlier ones have
+_WAITS_KEPT = 3
+
+
+@dataclass(eq=False, slots=True)
+class _Item:
+    index: int
+    task: Task
+    output: CellOutput
+    label: str
+    results: dict[str, Any] = field(default_factory=dict)
+    ended: bool = False
+
+
+class Fanout:
+    def __init__(self, shared: Shared, randomness: Randomness, task: Task, turns: Turns) -> None:
+        assert task.body is not None and task.body.item_program is not None
+        self._shared = shared
+        self._randomness = randomness
+        self._task = task
+        self._body = task.body
+        self._turns = turns
+        self._program = task.body.item_program
+        self._compiler = Compiler(self._program)
+        self._spec = task.spec
+        self._from_host: frozenset[str] = frozenset()
+        self._unclaimed: Trace | None = None  # stands for each item's trace if they cannot conflict
+        self._unreleased: deque[_Item] = deque()
+        self._ended: SimpleQueue[_Item] = SimpleQueue()
+        self._running = 0
+        self._failed: _Item | None = None
+        self._collected: dict[str, list[Any]] = {name: [] for name in task.spec.collect}
+
+    def run(self) -> None:
+        task, body = self._task, self._body
+        self._turns.await_claims(to_be_copied)
+        scatter = Scatter(self._shared, task) if task.spec.scatter else None
+        self._prepare_items(scatter)
+        self._turns.clear_way(PRELUDE - 1, first=0)
+        with timed(self._shared, body.program.timed):
+            try:
+                self._submit_all(scatter.shares() if scatter else self._mapped())
+            finally:
+                while self._running:
+                    self._absorb(self._ended.get())
+            self._turns.clear_way(len(body.program.statements) - 1, first=0)
+            for name, values in self._collected.items():
+                self._bind(name, scatter.join(name, values) if scatter else values)
+
+    def _prepare_items(self, scatter: Scatter | None) -> None:
+        task, cell = self._task, self._task.cell
+        name = task.spec.map.variable if task.spec.map else ""
+        self._spec = dataclasses.replace(task.spec, map=None, scatter=(), hints=cell.hints, item_name=name)
+        if scatter:
+            self._from_host = scatter.from_host
+            self._spec = dataclasses.replace(self._spec, resources=scatter.resources)
+        with self._shared.lock:
+            self._shared.ledger.refresh(cell)
+            claims = cell.claims
+            conflicting = claims.changes or claims.files_written or claims.pyplot or cell.shared
+        if not conflicting and not task.spec.copy and (task.home is None or not task.spec.is_placed):
+            self._turns.await_claims(lambda everything: everything)
+            assert cell.needs is not None
+            total = Claims(libraries=claims.libraries)
+            steps = [total] * len(self._program.statements)
+            self._unclaimed = Trace(steps, total, {}, {}, cell.needs.doubtful - {name}, set())
+
+    def _mapped(self) -> Iterator[tuple[dict[str, Any], Demand]]:
+        body, namespace = self._body, self._body.namespace
+        assert namespace is not None and self._task.cell.needs is not None
+        self._randomness.prepare(self._task.cell.needs.steps[0].libraries)
+        runner = Runner(body.program, body.compiler, self._shared.ledger.namespace, namespace)
+        try:
+            runner.run(0, body.interrupter)
+        finally:
+            runner.close()
+        source = namespace.pop(ITEMS)
+        self._task.progress = 0, body.interrupter.exposed(lambda: _length(source))
+        items = body.interrupter.exposed(lambda: iter(source))
+        while (item := body.interrupter.exposed(lambda: next(items, ABSENT))) is not ABSENT:
+            yield {ITEM: item}, self._task.demand
+
+    def _width(self) -> int:
+        """No more than fit, so that other cells get their turn between items."""
+        demand, mapping = self._task.demand, self._task.spec.map
+        fitting = len(demand.seats) * (1 // demand.share) if demand.share else max(8, os.cpu_count() or 1)
+        return min((mapping and mapping.concurrency) or fitting, MOST_AT_ONCE)
+
+    def _submit_all(self, items: Iterator[tuple[dict[str, Any], Demand]]) -> None:
+        width = self._width()
+        for index, (values, demand) in enumerate(items):
+            self._submit(index, values, demand)
+            while self._running >= width or len(self._unreleased) >= MOST_AHEAD or not self._ended.empty():
+                self._absorb(self._ended.get())
+
+    def _submit(self, index: int, values: dict[str, Any], demand: Demand) -> None:
+        shared, whole, program = self._shared, self._task, self._program
+        fence = shared.cuda.fence()
+        with shared.lock:
+            if self._body.ending:
+                raise Interruption
+            number = shared.ledger.next_number()
+            cell = Cell(
+                number, f"{whole.cell.name}[{index}]", program.statements, program.displayed, self._spec.hints
+            )
+            cell.parent, cell.survivors, cell.real_globals = whole.cell, frozenset(), program.real_globals
+            own = {name: Version(whole.number, value) for name, value in values.items()}
+            cell.inputs = ChainMap(own, whole.cell.inputs)
+            if self._unclaimed:
+                cell.needs = cell.footprint = self._unclaimed
+            else:
+                shared.ledger.refresh(cell)
+                whole.cell.items[number] = cell
+            output = self._body.surroundings.output.part()
+            surroundings = Surroundings(number, output, foreground=False)
+            body = Body(
+                program,
+                self._compiler,
+                surroundings,
+                self._body.ambient,
+                (),
+                fence,
+                from_host=self._from_host,
+            )
+            task = Task(self._spec, cell, body, demand, whole.home, foreground=False)
+            self._randomness.deal_item(task, self._body.surroundings.generators, index)
+            item = _Item(
+                index, task, output, f"item {index}" if whole.spec.map else f"the share on {task.device}"
+            )
+            body.on_exit.append(lambda: self._take_results(item))
+            body.on_finish.append(lambda: self._on_finish(item))
+            shared.live[number] = self._body.items[number] = task
+            self._running += 1
+            self._unreleased.append(item)
+            if len(self._unreleased) == 1:
+                output.release()
+            first = None if task.chooses_later else demand
+            shared.tell(Submitted(number, first, may_block=not self._unclaimed, parent=whole.number))
+
+    def _take_results(self, item: _Item) -> None:
+        """Under the lock, before any later item can go on."""
+        body, real = item.task.body, self._shared.ledger.namespace
+        assert body is not None
+        self._body.published |= body.published
+        if body.ending is None and body.namespace is not None:
+            bound = body.namespace.written() | {name: real.get(name, ABSENT) for name in body.published}
+            for name in self._collected:
+                unchanged = body.namespace.get(name, ABSENT) if name in self._task.spec.scatter else ABSENT
+                item.results[name] = bound.get(name, unchanged)
+                if item.results[name] is ABSENT:
+                    error = NameError(f"--collect names `{name}`, which {item.label} did not set", name=name)
+                    endings.note_error(self._shared, item.task, error)
+        self._pass_on_failure(item)
+
+    def _pass_on_failure(self, item: _Item) -> None:
+        ending = item.task.body and item.task.body.ending
+        if not ending or self._body.ending:
+            return
+        self._failed = item
+        if ending.state is State.FAILED:
+            label = item.label
+            if self._spec.item_name:
+                label += f" ({self._spec.item_name}={_brief(item.task.cell.inputs[ITEM].value)})"
+            vars(ending.error).setdefault("__notes__", []).append(f"In {label}.")
+            ending.failure.what += f" in {label}"
+        self._body.ending = ending
+        self._task.cell.stopping, self._task.state = True, State.STOPPING
+        rest = Ending(State.CANCELLED, Interruption(), ending.failure)
+        for other in reversed(list(self._body.items.values())):
+            if other is not item.task:
+                self._shared.stop(other, rest)
+
+    def _on_finish(self, item: _Item) -> None:
+        self._pass_on_failure(item)  # a device error shows only now
+        del self._body.items[item.task.number]
+        self._task.cell.items.pop(item.task.number, None)
+        self._ended.put(item)
+
+    def _absorb(self, item: _Item) -> None:
+        whole, task = self._task, item.task
+        self._running -= 1
+        item.ended = True
+        with self._shared.lock:
+            done, total = whole.progress or (0, None)
+            whole.progress = done + (task.state is State.DONE), total
+            whole.attempts = max(whole.attempts, task.attempts)
+            whole.usage.absorb(task.usage)
+            for transfer in task.transfers:
+                whole.add_transfer(transfer)
+            for note in task.notes[: max(0, 10 - len(whole.notes))]:
+                whole.note(note)
+            whole.usage.item_waits += bool(task.waits)
+            if task.waits and whole.usage.item_waits <= _WAITS_KEPT:
+                whole.item_waits += [(item.label, wait) for wait in task.waits[:_WAITS_KEPT]]
+        self._release()
+
+    def _release(self) -> None:
+        """In item order, and as far as the failed one."""
+        waiting = self._unreleased
+        while waiting:
+            if self._failed is None or waiting[0].index <= self._failed.index:
+                waiting[0].output.release()
+            if not waiting[0].ended:
+                return
+            for name, value in waiting.popleft().results.items():
+                self._collected[name].append(value)
+
+    def _bind(self, name: str, value: Any) -> None:
+        assert self._body.namespace is not None
+        shared = name in self._body.namespace.shared
+        store(self._shared.ledger.namespace if shared else self._body.namespace, name, value)
+
+
+def _length(source: object) -> int | None:
+    try:
+        return len(source) if isinstance(source, Sized) else None
+    except (TypeError, OverflowError):  # a loader over a stream, or an endless range
+        return None
+
+
+def _brief(value: object) -> str:
+    """Only of plain values: showing a tensor would wait for its GPU."""
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]
+    )
+    is_plain = all(isinstance(part, int | float | str | None) for part in parts)
+    return reprlib.repr(value) if is_plain else f"a {type(value).__name__}"

@@ -1,0 +1,83 @@
+"""The thread that samples memory and enforces `--timeout` and `--mem-limit`, while there is need."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+
+from gpucells.model.context import on_behalf_of
+from gpucells.model.errors import GPUCellsError, TaskTimeout, describe
+from gpucells.model.snapshots import State
+from gpucells.runtime import berth
+from gpucells.runtime.failures import Failure
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Ending, Task
+
+_INTERVAL, _WITH_A_LIMIT = 0.1, 0.025  # seconds
+_REST = 50  # times as long as a round took
+
+
+class Monitor:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._running = False
+
+    def start(self) -> None:
+        with self._shared.lock:
+            if not self._running:
+                self._running = True
+                with on_behalf_of(None):
+                    threading.Thread(target=self._run, name="gpucells monitor", daemon=True).start()
+
+    def _run(self) -> None:
+        shared, pause = self._shared, _WITH_A_LIMIT
+        while True:
+            time.sleep(pause)
+            with shared.lock:
+                if not shared.live:
+                    self._running = False
+                    return
+                tasks = list(shared.seated.values())
+            began = time.thread_time()
+            self._look(tasks)
+            limited = any(task.spec.resources.memory_limit for task in tasks)
+            pause = max(_WITH_A_LIMIT if limited else _INTERVAL, min(1, (time.thread_time() - began) * _REST))
+            if any(task.spec.timeout for task in tasks):
+                pause = min(pause, _INTERVAL)
+            del tasks
+
+    def _look(self, tasks: list[Task]) -> None:
+        shared = self._shared
+        # A foreground task may be capturing a CUDA graph, which calls from other threads would break.
+        may_call_cuda = shared.cuda.started and not any(task.foreground for task in tasks)
+        if shared.cuda.started:
+            shared.budget.meters.sample()
+        if may_call_cuda:
+            with contextlib.suppress(RuntimeError):  # a sticky error, which the tasks report
+                self._poll_streams(tasks)
+        with shared.lock:
+            for task in tasks:
+                if task.body and task.body.clock.running and not task.body.ending:
+                    if error := _timed_out(task) or berth.over_limit(shared, task):
+                        failure = Failure(task.spec.name, f"failed ({describe(error)})")
+                        shared.stop(task, Ending(State.FAILED, error, failure), final=False)
+            if may_call_cuda and shared.scheduler.wants_memory:  # a plain cell may have freed some
+                shared.remeasure()
+
+    def _poll_streams(self, tasks: list[Task]) -> None:
+        in_use: set[int] = set()
+        for task in tasks:
+            if (body := task.body) and body.lanes and body.clock.running:
+                in_use.update(lane.index for lane in body.lanes)
+                task.usage.polls += 1
+                task.usage.busy_polls += not all(lane.stream.query() for lane in body.lanes)
+        for index in in_use:
+            self._shared.budget.make_room(index)
+
+
+def _timed_out(task: Task) -> GPUCellsError | None:
+    limit = task.spec.timeout
+    if limit and task.body and task.body.clock.seconds > limit:
+        return TaskTimeout(f"This task ran for longer than its --timeout of {limit:g} s, and was stopped.")
+    return None

@@ -1,0 +1,129 @@
+"""From a task's options to the places where it could run. What can never be met is refused."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+
+from gpucells.adapters.cuda import Cuda
+from gpucells.adapters.inventory import Inventory
+from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
+from gpucells.model.errors import BadRequest
+from gpucells.model.spec import ANY, CPU, Resources, TaskSpec
+from gpucells.model.units import MIB, size_text
+from gpucells.scheduler.messages import Demand, Seat
+
+_WORTH_RESERVING = 16 * MIB  # a smaller peak is not worth a measurement at every admission
+
+
+class Placement:
+    def __init__(self, cuda: Cuda, inventory: Inventory) -> None:
+        self._cuda = cuda
+        self._inventory = inventory
+        self._peaks: dict[str, int] = {}  # by the task's identity
+
+    def remember(self, identity: str, peak: int) -> None:
+        self._peaks[identity] = peak if peak >= _WORTH_RESERVING else 0
+
+    def forget(self, identity: str) -> None:
+        self._peaks.pop(identity, None)
+
+    def demand(self, spec: TaskSpec, home: int | None) -> Demand:
+        wanted = spec.resources
+        share = min(wanted.gpus, Fraction(1))
+        if home is None or wanted.device == CPU:
+            return Demand(share, (Seat((CPU,)),), wanted.priority)
+        groups = self._groups(spec, home)
+        seats = [self._seat(spec, group) for group in groups]
+        fitting = tuple(
+            seat for seat in seats if seat.memory <= min(map(self.total, seat.devices)) and seat.sms <= 1
+        )
+        if not fitting or (spec.scatter and len(fitting) < len(seats)):
+            seat = next(seat for seat in seats if seat not in fitting)
+            raise self._refusal(self._too_much(wanted, seat))
+        return Demand(share, fitting, wanted.priority)
+
+    def total(self, device: str) -> int:
+        if (index := gpu_index(device)) is not None:
+            return self._cuda.total_memory(index)
+        return next((each.total_bytes or 0 for each in self._inventory.devices() if each.uuid == device), 0)
+
+    def _groups(self, spec: TaskSpec, home: int) -> list[tuple[str, ...]]:
+        wanted, count = spec.resources, self._cuda.count
+        if wanted.mig:
+            return [(_label(each),) for each in self._slices(wanted.mig)]
+        if wanted.device == ANY or spec.scatter:
+            firsts = [gpu_label(index) for index in sorted(range(count), key=lambda index: index != home)]
+        else:
+            firsts = [self._named(wanted.device) if wanted.device else gpu_label(home)]
+        if wanted.gpus <= 1:
+            return [(first,) for first in firsts]
+        size = int(wanted.gpus)
+        starts = [index for index in map(gpu_index, firsts) if index is not None and index + size <= count]
+        if not starts:
+            raise self._refusal(f"--gpus {size} needs {size} GPUs in a row, starting at {firsts[0]}.")
+        return [tuple(map(gpu_label, range(start, start + size))) for start in starts]
+
+    def _named(self, name: str) -> str:
+        if name == "cuda":
+            return gpu_label(self._cuda.current_index())
+        if (index := gpu_index(name)) is not None:
+            if index >= self._cuda.count:
+                raise self._refusal(f"There is no {name}. `--device any` suits every machine.")
+            return gpu_label(index)
+        return _label(self._by_uuid(name))
+
+    def _by_uuid(self, prefix: str) -> DeviceInfo:
+        found = [each for each in self._inventory.devices() if (each.uuid or "").startswith(prefix)]
+        if len(found) != 1:
+            raise self._refusal(f"{'Several devices have' if found else 'No device has'} the UUID {prefix}.")
+        if found[0].unusable:
+            raise self._refusal(f"{prefix} cannot be used: {found[0].unusable}")
+        return found[0]
+
+    def _slices(self, name: str) -> list[DeviceInfo]:
+        if name.startswith("MIG-"):
+            return [self._by_uuid(name)]
+        usable = [each for each in self._inventory.devices() if each.profile and not each.unusable]
+        found = [each for each in usable if name in (ANY, each.profile)]
+        if not found:
+            raise self._refusal(
+                f"There is no MIG slice{'' if name == ANY else f' of profile {name}'} to use."
+            )
+        return found
+
+    def _seat(self, spec: TaskSpec, group: tuple[str, ...]) -> Seat:
+        wanted, total = spec.resources, min(map(self.total, group))
+        if wanted.memory:
+            memory = wanted.memory.of(total)
+        else:
+            memory = min(self._peaks.get(spec.identity, 0), total)
+            if wanted.memory_limit:
+                memory = min(memory, wanted.memory_limit.of(total))
+        sms = Fraction(0)
+        if wanted.sms and (index := gpu_index(group[0])) is not None:
+            split = self._cuda.lanes.split(index)
+            sms = Fraction(split.groups_for(wanted.sms), split.count)
+        return Seat(group, memory, sms, cost=total if wanted.mig == ANY else 0)
+
+    def _too_much(self, wanted: Resources, seat: Seat) -> str:
+        if seat.sms > 1:
+            split = self._cuda.lanes.split(gpu_index(seat.devices[0]) or 0)
+            most = split.count * split.group_size
+            return (
+                f"--sms {wanted.sms} is more than the {most} multiprocessors that {seat.devices[0]} can give."
+            )
+        return f"--mem asks for {size_text(seat.memory)}, which is more than {seat.devices[0]} has."
+
+    def _refusal(self, problem: str) -> BadRequest:
+        devices = [each for each in self._inventory.devices() if not each.partitioned]
+        return BadRequest("\n".join([f"{problem} This machine has:", *map(_described, devices)]))
+
+
+def _label(device: DeviceInfo) -> str:
+    return device.uuid or "" if device.index is None else gpu_label(device.index)
+
+
+def _described(device: DeviceInfo) -> str:
+    kind = f"MIG {device.profile}" if device.profile else device.name or "a GPU"
+    unusable = f" ({device.unusable})" if device.unusable else ""
+    return f"  {_label(device)}: {kind}, {size_text(device.total_bytes)}{unusable}"

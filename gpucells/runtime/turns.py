@@ -1,0 +1,194 @@
+"""A task's waits: for earlier tasks, statement by statement, and for room."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from gpucells.adapters.fingerprints import Watch
+from gpucells.analysis.rewrite import TEMPORARY
+from gpucells.execution.namespace import ABSENT
+from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.errors import Interruption, TaskSkipped
+from gpucells.model.snapshots import State
+from gpucells.runtime import reasons
+from gpucells.runtime.cells import Obstacle
+from gpucells.runtime.failures import Failure
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Ending, Task
+from gpucells.scheduler.messages import Blocked, Demand, Requested
+
+
+class Turns:
+    def __init__(self, shared: Shared, task: Task) -> None:
+        """Made on the task's own thread."""
+        assert task.body is not None
+        self.watch = Watch()
+        self._shared = shared
+        self._ledger = shared.ledger
+        self._task = task
+        self._cell = task.cell
+        self._body = task.body
+        self._thread = threading.get_ident()
+
+    def check_after(self) -> None:
+        for earlier in self._body.after:
+            if earlier.failure is not None:
+                with self._shared.lock:
+                    self._skip(Conflict(Cause.AFTER), earlier.spec.name, earlier.failure)
+
+    def request(self, demand: Demand) -> None:
+        """Give up what the task holds, and return once it has this instead."""
+        with self._shared.lock:
+            if not self._body.ending:
+                self._shared.tell(Requested(self._task.number, demand))
+                self._sleep(self._body.go.acquire)
+            if self._body.ending:
+                raise Interruption
+
+    def await_claims(self, select: Callable[[Claims], Claims]) -> None:
+        """Wait now for some of what the whole body claims."""
+        cell = self._cell
+        with self._shared.lock:
+            while True:
+                self._refresh()
+                assert cell.needs is not None
+                obstacles = self._obstacles(select(cell.needs.total), set())
+                if not self.block_on(obstacles):
+                    break
+        if self._body.lanes or self._task.foreground:
+            self._queue_behind(obstacles)
+
+    def clear_way(self, index: int, first: int | None = None) -> None:
+        """Return once no earlier task is in the way of this statement, or those from `first` up to it."""
+        task = self._task
+        self._shared.cuda.catch_up()
+        with self._shared.lock:
+            self._body.step = index
+            behind = self._await_turn(index if first is None else first)
+            if task.state is State.QUEUED:
+                task.begin()
+                self._shared.on_change()
+        self._queue_behind(behind)
+
+    def _refresh(self) -> None:
+        if self._body.ending:
+            raise Interruption
+        self._ledger.refresh(self._cell)
+
+    def _obstacles(self, wanted: Claims, publishing: set[str]) -> list[Obstacle]:
+        if found := self._ledger.wreck_in_the_way(self._cell, wanted):
+            self._skip(found[1], found[0].name, found[0].failure)
+        return self._ledger.obstacles(self._cell, wanted, publishing, private=True)
+
+    def _await_turn(self, first: int) -> list[Obstacle]:
+        """Wait for the claims of the statements from `first` up to the current one."""
+        cell, body = self._cell, self._body
+        while True:
+            self._refresh()
+            assert cell.needs is not None
+            # A claim is listed only at the first statement to need it, and a new trace may move it.
+            first = first if cell.revision == body.revision else 0
+            wanted = Claims()
+            for step in cell.needs.steps[first : body.step + 1]:
+                wanted.absorb(step)
+            wanted.pyplot &= cell.claims.pyplot
+            shared = cell.shared
+            newly_shared = shared - body.namespace.shared if body.namespace is not None else set()
+            publishing = shared & wanted.binds
+            if newly_shared and body.namespace is not None:
+                publishing |= newly_shared & body.namespace.written().keys()
+            obstacles = self._obstacles(wanted, publishing)
+            if not self.block_on(obstacles):
+                break
+        if body.namespace is None:
+            publishing = wanted.binds
+        elif newly_shared:
+            body.namespace.share(newly_shared)
+        if not self._task.foreground:
+            self.watch.add(wanted.uses, cell.claims.changes)
+        self._shared.budget.replicas.drop_changed(wanted)
+        for name in publishing - body.published if self._task.spec.retries else ():
+            body.overwritten[name] = self._ledger.namespace.get(name, ABSENT)
+        body.published |= publishing
+        body.revision = cell.revision
+        return obstacles
+
+    def block_on(self, obstacles: list[Obstacle]) -> bool:
+        """Sleep until something may have changed. Return False if nothing was in the way."""
+        obstacle = next((each for each in obstacles if not each.cell.exited), None)
+        if obstacle is None:
+            return False
+        statements, step = self._body.program.statements, self._body.step
+        conflict = obstacle.conflict
+        line = statements[step].lineno if 0 <= step < len(statements) else None
+        self._task.begin_wait(reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict), line)
+        watched = obstacle.worth_watching()
+        if threading.get_ident() == self._thread:
+            self._shared.tell(Blocked(self._task.number, frozenset(cell.number for cell in watched)))
+            self._sleep(self._body.go.acquire)
+        else:  # a thread that the task started: the task itself runs on, and keeps its share
+            self._sleep(self._shared.watch(watched).wait)
+        return True
+
+    def _sleep(self, until_woken: Callable[[], object]) -> None:
+        clock = self._body.clock
+        pausing = clock.running and threading.get_ident() == self._thread
+        if pausing:
+            clock.stop()
+        self._shared.lock.release()
+        try:
+            until_woken()
+        finally:
+            self._shared.lock.acquire()
+        if pausing:
+            clock.start()
+        self._task.end_wait()
+
+    def _queue_behind(self, obstacles: list[Obstacle]) -> None:
+        for other, conflict in obstacles:
+            fence = other.fence
+            if fence and other.number not in self._body.fenced:
+                self._body.fenced.add(other.number)
+                self._shared.cuda.queue_behind(fence)
+                self._task.note(f"On the GPU it queued for {reasons.waiting_for(conflict, other.name)}.")
+
+    def fetch(self, name: str) -> Any:
+        cell = self._cell
+        if cell.needs and name in cell.needs.doubtful and name not in cell.missed:
+            self._body.interrupter.shielded(lambda: self._wait_for_doubtful(name))
+        return cell.inputs[name].value
+
+    def _wait_for_doubtful(self, name: str) -> None:
+        with self._shared.lock:
+            self._cell.missed.add(name)
+            self._cell.needs = None
+            behind = self._await_turn(0)
+        for other, _ in behind:  # the statement may be on a stream of its own by now, so the host waits
+            if fence := other.fence:
+                self._shared.cuda.wait_for(fence)
+
+    def _skip(self, conflict: Conflict, task: str, failure: Failure) -> NoReturn:
+        statements, step = self._body.program.statements, self._body.step
+        what = f"stopped at line {statements[step].lineno}" if self._cell.started else "did not run"
+        error = TaskSkipped(f"This task {what}: {reasons.needs_failed(conflict, task, failure)}.")
+        self._body.ending = self._body.ending or Ending(State.SKIPPED, error, failure)
+        raise Interruption
+
+    def variables(self) -> dict[str, Any]:
+        """What the task bound, once no earlier task's function needs the old values. Expects the lock."""
+        cell, body, real = self._cell, self._body, self._ledger.namespace
+        private = body.namespace.written() if body.namespace is not None else {}
+        private.pop(TEMPORARY, None)
+        if cell.survivors is not None:
+            private = {name: value for name, value in private.items() if name in cell.survivors}
+        private = {k: v for k, v in private.items() if k in cell.claims.binds or real.get(k, ABSENT) is not v}
+        body.step = len(body.program.statements)
+        while private:
+            self._ledger.refresh(cell)
+            names = {name for name in private if not self._ledger.is_superseded(cell, name)}
+            obstacles = self._ledger.obstacles(cell, Claims(), names, private=False)
+            if not self.block_on([o for o in obstacles if o.conflict.cause is not Cause.ALONE]):
+                break
+        return private | {name: real.get(name, ABSENT) for name in body.published | cell.extra_binds}

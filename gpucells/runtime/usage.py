@@ -1,0 +1,57 @@
+"""What a task used: time and memory."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._state: tuple[float, float | None] = 0.0, None  # one value, so that any thread can read it
+
+    @property
+    def seconds(self) -> float:
+        total, since = self._state
+        return total if since is None else total + time.monotonic() - since
+
+    @property
+    def running(self) -> bool:
+        return self._state[1] is not None
+
+    def start(self) -> None:
+        self._state = self.seconds, time.monotonic()
+
+    def stop(self) -> None:
+        self._state = self.seconds, None
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of a map or scatter: times are summed over the items, and the peak is the largest item's."""
+
+    peak: int | None = None
+    needed: int = 0  # the peak, and the allocation that then failed
+    touched_gpu: bool | None = False  # None if that cannot be told
+    shared_stream: bool = False
+    python: float = 0.0  # seconds, less waits
+    processor: float = 0.0  # of its own thread
+    drain: float = 0.0  # from the end of its Python to that of its GPU work
+    polls: int = 0
+    busy_polls: int = 0  # at which its stream had work
+    item_waits: int = 0  # how many items waited
+    devices: dict[str, None] = field(default_factory=dict)
+
+    def absorb(self, item: Usage) -> None:
+        if item.peak is not None:
+            self.peak = max(self.peak or 0, item.peak)
+        self.needed = max(self.needed, item.needed)
+        if item.touched_gpu is not False:
+            self.touched_gpu = self.touched_gpu or item.touched_gpu
+        self.shared_stream |= item.shared_stream
+        self.python += item.python
+        self.processor += item.processor
+        self.drain += item.drain
+        self.polls += item.polls
+        self.busy_polls += item.busy_polls
+        self.devices |= item.devices

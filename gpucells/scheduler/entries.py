@@ -1,0 +1,60 @@
+"""The scheduler's record of one task, and the moves that it may make.
+
+WAITING -> READY <-> RUNNING -> DRAINING -> forgotten
+             ^          |
+             +----- BLOCKED
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from gpucells.scheduler.messages import Demand, Seat
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    BLOCKED = enum.auto()
+    DRAINING = enum.auto()
+
+
+_MOVES = {
+    Phase.WAITING: {Phase.READY},
+    Phase.READY: {Phase.RUNNING},
+    Phase.RUNNING: {Phase.READY, Phase.BLOCKED, Phase.DRAINING},
+    Phase.BLOCKED: {Phase.READY, Phase.RUNNING},
+    Phase.DRAINING: set(),
+}
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    number: int
+    rank: tuple[int, int]  # its place in the order of cells
+    demand: Demand | None
+    may_block: bool
+    phase: Phase = Phase.WAITING
+    seat: Seat | None = None
+    started: bool = False
+    holds_share: bool = False
+    passed: int = 0
+    awaited: set[int] = field(default_factory=set)
+    awaiting_body: list[Entry] = field(default_factory=list)
+    awaiting_device: list[Entry] = field(default_factory=list)
+
+    @property
+    def seats(self) -> tuple[Seat, ...]:
+        """Where it may run."""
+        return (self.seat,) if self.seat else self.demand.seats if self.demand else ()
+
+    @property
+    def is_item(self) -> bool:
+        return self.rank[0] != self.number
+
+    def move(self, phase: Phase) -> None:
+        if phase not in _MOVES[self.phase]:
+            raise RuntimeError(f"task {self.number} cannot go from {self.phase.name} to {phase.name}")
+        self.phase = phase

@@ -1,0 +1,128 @@
+"""The books of who holds what on each device."""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+
+from gpucells.scheduler.entries import Entry
+from gpucells.scheduler.messages import Measured, Seat
+
+
+class Resource(enum.Enum):
+    SHARE = enum.auto()
+    MEMORY = enum.auto()
+    SMS = enum.auto()
+    PARALLEL = enum.auto()  # the `max_parallel` setting
+    EARLIER = enum.auto()  # memory or multiprocessors that an earlier task still needs
+    TURN = enum.auto()  # it fits, but a task that has been passed often enough goes first
+    THREAD = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    resource: Resource
+    device: str = ""
+    free: int = 0  # bytes
+    at_once: int = 1  # how many such tasks fit together
+
+
+class Room:
+    def __init__(self) -> None:
+        self.most_parallel: int | None = None
+        self.wanting: dict[int, Entry] = {}  # will need memory or multiprocessors, and have none yet
+        self._parallel = 0
+        self._free: defaultdict[str, Fraction] = defaultdict(lambda: Fraction(1))
+        self._working: Counter[str] = Counter()  # tasks whose end would make room
+        self._keeping: defaultdict[str, dict[int, Seat]] = defaultdict(dict)
+        self.measured = Measured({}, {})
+
+    def expect(self, entry: Entry) -> None:
+        if any(seat.memory or seat.sms for seat in entry.seats):
+            self.wanting[entry.number] = entry
+
+    def take(self, entry: Entry, seat: Seat) -> None:
+        self.wanting.pop(entry.number, None)
+        entry.seat = seat
+        if seat.memory or seat.sms:
+            for device in seat.devices:
+                self._keeping[device][entry.number] = seat
+        self._hold_share(entry, 1)
+
+    def yield_share(self, entry: Entry) -> None:
+        if entry.holds_share:
+            self._hold_share(entry, -1)
+
+    def leave(self, entry: Entry) -> None:
+        self.yield_share(entry)
+        self.wanting.pop(entry.number, None)
+        for device in entry.seat.devices if entry.seat else ():
+            self._keeping[device].pop(entry.number, None)
+        entry.seat = None
+
+    def _hold_share(self, entry: Entry, sign: int) -> None:
+        assert entry.demand is not None and entry.seat is not None
+        share, seat = entry.demand.share, entry.seat
+        entry.holds_share = sign > 0
+        self._parallel += sign
+        for device in seat.devices:
+            self._free[device] += -share if sign > 0 else share
+            self._working[device] += sign * bool(share or seat.memory or seat.sms)
+
+    def preference(self, seat: Seat) -> tuple[int, Fraction]:
+        return seat.cost, -min(self._free[device] for device in seat.devices)
+
+    def lacks(self, entry: Entry, seat: Seat) -> tuple[Resource, str] | None:
+        """What keeps a task from this seat, and on which of its devices."""
+        assert entry.demand is not None
+        is_new = entry.seat is None and bool(seat.memory or seat.sms)
+        for device in seat.devices if is_new and entry.may_block else ():
+            if self._would_deprive_earlier(entry, seat, device):
+                return Resource.EARLIER, device
+        for device in seat.devices:
+            if entry.demand.share > self._free[device]:
+                return Resource.SHARE, device
+            # With nothing running there, waiting would bring no more room.
+            if is_new and self._working[device]:
+                if seat.memory and seat.memory > self._free_memory(device):
+                    return Resource.MEMORY, device
+                if seat.sms > self._free_sms(device):
+                    return Resource.SMS, device
+        if self.most_parallel is not None and self._parallel >= self.most_parallel:
+            return Resource.PARALLEL, ""
+        return None
+
+    def _would_deprive_earlier(self, entry: Entry, seat: Seat, device: str) -> bool:
+        memory, sms = self._free_memory(device) - seat.memory, self._free_sms(device) - seat.sms
+        return any(
+            (seat.memory and theirs.memory > max(0, memory))
+            or (seat.sms and theirs.sms > max(sms, Fraction(0)))
+            for other in self.wanting.values()
+            if other.rank < entry.rank
+            for theirs in other.seats
+            if device in theirs.devices
+        )
+
+    def _free_memory(self, device: str) -> int:
+        spent = self.measured.spent
+        unspent = (max(0, seat.memory - spent.get(task, 0)) for task, seat in self._keeping[device].items())
+        return self.measured.available.get(device, 0) - sum(unspent)
+
+    def _free_sms(self, device: str) -> Fraction:
+        return 1 - sum((seat.sms for seat in self._keeping[device].values()), Fraction(0))
+
+    def describe(self, entry: Entry, resource: Resource, device: str) -> Shortage:
+        assert entry.demand is not None
+        share, spent = entry.demand.share, self.measured.spent
+        fitting = 0
+        for seat in entry.seats:
+            first = seat.devices[0]
+            counts = [1 // part for part in (share, seat.sms) if part]
+            if seat.memory:
+                in_use = sum(spent.get(task, 0) for task in self._keeping[first])
+                counts.append((self.measured.available.get(first, 0) + in_use) // seat.memory)
+            fitting += min(counts, default=self.most_parallel or 1)
+        at_once = max(1, min(fitting, self.most_parallel or fitting))
+        return Shortage(resource, device, max(0, self._free_memory(device)), at_once)
