@@ -44,6 +44,7 @@ class Entry:
     awaited: set[int] = field(default_factory=set)
     awaiting_body: list[Entry] = field(default_factory=list)
     awaiting_device: list[Entry] = field(default_factory=list)
+    blocking: list[Entry] = field(default_factory=list)  # those that wait for it part-way
 
     @property
     def seats(self) -> tuple[Seat, ...]:

@@ -6,6 +6,8 @@ run once the running ones have ended, and there is no deadlock.
 
 from __future__ import annotations
 
+from collections import OrderedDict
+
 from gpucells.scheduler.entries import Entry, Phase
 from gpucells.scheduler.messages import (
     AskToStop,
@@ -33,7 +35,7 @@ MOST_THREADS = 512  # a blocked task keeps its thread
 
 class Scheduler:
     def __init__(self) -> None:
-        self._entries: dict[int, Entry] = {}
+        self._entries: OrderedDict[int, Entry] = OrderedDict()  # a dict is slow to find its first key
         self._room = Room()
         self._queue = Queue(self._room, self._has_thread)
         self._threads = 0
@@ -57,7 +59,7 @@ class Scheduler:
     @property
     def wants_memory(self) -> bool:
         """Whether some task is yet to be admitted against a measurement."""
-        return bool(self._room.wanting)
+        return self._room.is_wanted
 
     def newly_queued(self) -> list[tuple[int, Shortage]]:
         """Tasks that have come to wait for room, or for another kind of it, since this was last asked."""
@@ -73,13 +75,13 @@ class Scheduler:
             case Requested():
                 self._on_requested(entry, event.demand)
             case Nudged():
-                blocked = [each for each in entry.awaiting_body if each.phase is Phase.BLOCKED]
-                entry.awaiting_body = [each for each in entry.awaiting_body if each.phase is Phase.WAITING]
-                self._release(entry, blocked)
+                self._release(entry, entry.blocking)
             case CancelRequested():
                 return self._on_cancel(entry)
             case BodyExited():
                 entry.move(Phase.DRAINING)
+                self._room.expect_no_more(entry)
+                self._release(entry, entry.blocking)
                 self._release(entry, entry.awaiting_body)
             case Drained():
                 self._forget(entry)
@@ -88,7 +90,7 @@ class Scheduler:
     def _on_submitted(self, event: Submitted) -> None:
         rank = (event.task, 0) if event.parent is None else (event.parent, event.task)
         entry = Entry(event.task, rank, event.demand, event.may_block)
-        self._room.expect(entry)
+        self._expect(entry)
         for earlier in filter(None, map(self._entries.get, event.after_body | event.after_device)):
             if earlier.number in event.after_device:
                 earlier.awaiting_device.append(entry)
@@ -104,8 +106,13 @@ class Scheduler:
     def _on_requested(self, entry: Entry, demand: Demand) -> None:
         self._room.leave(entry)
         entry.demand = demand
-        self._room.expect(entry)
+        self._expect(entry)
         self._make_ready(entry)
+
+    def _expect(self, entry: Entry) -> None:
+        self._room.expect(entry)
+        if entry.is_item and (whole := self._entries.get(entry.rank[0])):
+            self._room.expect_more_items(whole, entry)
 
     def _on_blocked(self, entry: Entry, on: frozenset[int]) -> None:
         blockers = [self._entries.get(number) for number in on]
@@ -117,7 +124,7 @@ class Scheduler:
             return self._make_ready(entry)
         entry.awaited = set(on)
         for blocker in filter(None, blockers):
-            blocker.awaiting_body.append(entry)
+            blocker.blocking.append(entry)
         return None
 
     def _on_cancel(self, entry: Entry) -> list[Instruction]:
@@ -133,7 +140,7 @@ class Scheduler:
         # It only has to unwind, which must not wait for room.
         entry.move(Phase.RUNNING)
         entry.awaited.clear()
-        self._room.wanting.pop(entry.number, None)
+        self._room.expect_no_more(entry)
         return [AskToStop(entry.number), Resume(entry.number, entry.seat)]
 
     def _forget(self, entry: Entry) -> None:
@@ -141,6 +148,7 @@ class Scheduler:
         entry.awaited.clear()
         self._threads -= entry.started
         self._room.leave(entry)
+        self._release(entry, entry.blocking)
         self._release(entry, entry.awaiting_body)
         self._release(entry, entry.awaiting_device)
 

@@ -2,7 +2,8 @@
 
 Tasks that ask for the same thing form a line, in the order of cells, and only the heads of lines
 compete: by priority, then by order. One that fits may pass one that does not, but a head that has been
-passed `PATIENCE` times goes before all others on its devices.
+passed `PATIENCE` times goes before all others on its devices. Of the lines of one kind, which differ only
+in how much they ask for, the first `LOOKAHEAD` compete, so a long queue costs no more than a short one.
 """
 
 from __future__ import annotations
@@ -16,16 +17,21 @@ from gpucells.scheduler.messages import Seat
 from gpucells.scheduler.room import Resource, Room, Shortage
 
 PATIENCE = 16
+LOOKAHEAD = 32
 _NOT_COMPETING = (Resource.EARLIER, Resource.THREAD)  # others going first is what these wait for
 
 
 @dataclass(eq=False, slots=True)
 class _Line:
     key: Hashable
+    kind: Hashable
     priority: int
     devices: frozenset[str]
     entries: list[Entry] = field(default_factory=list)
     lacks: tuple[Resource, str] | None = None
+
+    def rank(self) -> tuple[int, int]:
+        return self.entries[0].rank
 
     def urgency(self) -> tuple[int, int, tuple[int, int]]:
         head = self.entries[0]
@@ -38,6 +44,7 @@ class Queue:
         self._room = room
         self._has_thread = has_thread
         self._lines: dict[Hashable, _Line] = {}
+        self._kinds: dict[Hashable, list[_Line]] = {}  # in the order of their heads
         self._line_of: dict[int, _Line] = {}
 
     def __bool__(self) -> bool:
@@ -47,27 +54,50 @@ class Queue:
         key = entry.demand, entry.seat, entry.started, entry.may_block, entry.is_item
         if (line := self._lines.get(key)) is None:
             devices = frozenset(device for seat in entry.seats for device in seat.devices)
-            line = self._lines[key] = _Line(key, entry.demand.priority if entry.demand else 0, devices)
+            priority = entry.demand.priority if entry.demand else 0
+            keeps_room = any(seat.memory or seat.sms for seat in entry.seats)
+            kind = devices, priority, keeps_room, entry.started, entry.may_block, entry.is_item
+            line = self._lines[key] = _Line(key, kind, priority, devices)
+        else:
+            self._unlist(line)
         entry.passed = 0
         bisect.insort(line.entries, entry, key=lambda each: each.rank)
+        self._list(line)
         self._line_of[entry.number] = line
         self.news.append(entry)
 
     def remove(self, entry: Entry) -> None:
         line = self._line_of.pop(entry.number)
+        self._unlist(line)
         del line.entries[bisect.bisect_left(line.entries, entry.rank, key=lambda each: each.rank)]
-        if not line.entries:
+        if line.entries:
+            self._list(line)
+        else:
             del self._lines[line.key]
 
+    def _list(self, line: _Line) -> None:
+        bisect.insort(self._kinds.setdefault(line.kind, []), line, key=_Line.rank)
+
+    def _unlist(self, line: _Line) -> None:
+        lines = self._kinds[line.kind]
+        del lines[bisect.bisect_left(lines, line.rank(), key=_Line.rank)]
+        if not lines:
+            del self._kinds[line.kind]
+
     def shortage(self, entry: Entry) -> Shortage | None:
-        line = self._line_of.get(entry.number)
-        if line is None or line.lacks is None:
+        if (line := self._line_of.get(entry.number)) is None:
             return None
-        return self._room.describe(entry, *line.lacks) if entry.demand else Shortage(line.lacks[0])
+        # A line beyond the lookahead has not been tried. If it fits, it lacks only its turn.
+        lacks = line.lacks or self._choose(entry, set(line.devices))[1]
+        if lacks is None:
+            return None
+        return self._room.describe(entry, *lacks) if entry.demand else Shortage(lacks[0])
 
     def pop(self) -> tuple[Entry, Seat | None] | None:
         """The next task that may run, and where."""
-        lines = sorted(self._lines.values(), key=_Line.urgency)
+        lines = sorted(
+            (line for kind in self._kinds.values() for line in kind[:LOOKAHEAD]), key=_Line.urgency
+        )
         closed: set[str] = set()
         for line in lines:
             head = line.entries[0]
@@ -79,9 +109,14 @@ class Queue:
             if line.lacks is None or line.lacks[0] is not lacks[0]:
                 self.news.append(head)
             line.lacks = lacks
-            if head.passed >= PATIENCE and lacks[0] not in _NOT_COMPETING:
+            if head.passed >= PATIENCE and self._gains_by_closing(*lacks):
                 closed |= line.devices
         return None
+
+    def _gains_by_closing(self, resource: Resource, device: str) -> bool:
+        if resource in (Resource.MEMORY, Resource.SMS):
+            return self._room.is_busy(device)  # if not, those that hold it must be let back in to finish
+        return resource not in _NOT_COMPETING
 
     def _choose(self, entry: Entry, closed: set[str]) -> tuple[Seat | None, tuple[Resource, str] | None]:
         if not self._has_thread(entry):
@@ -97,8 +132,10 @@ class Queue:
     def _count_passes(self, chosen: _Line, seat: Seat | None, lines: list[_Line]) -> None:
         if seat is None:
             return
-        rank, everywhere = chosen.entries[0].rank, self._room.most_parallel is not None
+        passer, everywhere = chosen.entries[0], self._room.most_parallel is not None
         for line in lines:
             head = line.entries[0]
-            if line is not chosen and (head.rank < rank or line.priority > chosen.priority):
+            # An item ranks with its map, which must not keep out later cells for all of its length.
+            was_first = head.rank < passer.rank or head.number < passer.number
+            if line is not chosen and (was_first or line.priority > chosen.priority):
                 head.passed += everywhere or not line.devices.isdisjoint(seat.devices)

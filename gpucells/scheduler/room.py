@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 
-from gpucells.scheduler.entries import Entry
+from gpucells.scheduler.entries import Entry, Phase
 from gpucells.scheduler.messages import Measured, Seat
+from gpucells.scheduler.needs import LAST, Needs
 
 
 class Resource(enum.Enum):
@@ -32,23 +33,49 @@ class Shortage:
 class Room:
     def __init__(self) -> None:
         self.most_parallel: int | None = None
-        self.wanting: dict[int, Entry] = {}  # will need memory or multiprocessors, and have none yet
+        # By rank, the devices on which tasks will need memory or multiprocessors, and have none yet.
+        self._wanting: dict[tuple[int, int], set[str]] = {}
+        self._memory_needs: defaultdict[str, Needs] = defaultdict(Needs)
+        self._sms_needs: defaultdict[str, Needs] = defaultdict(Needs)
         self._parallel = 0
         self._free: defaultdict[str, Fraction] = defaultdict(lambda: Fraction(1))
         self._working: Counter[str] = Counter()  # tasks whose end would make room
-        self._keeping: defaultdict[str, dict[int, Seat]] = defaultdict(dict)
+        self._keeping: defaultdict[str, dict[Entry, Seat]] = defaultdict(dict)
         self.measured = Measured({}, {})
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._wanting)
+
+    def is_busy(self, device: str) -> bool:
+        return bool(self._working[device])
+
     def expect(self, entry: Entry) -> None:
-        if any(seat.memory or seat.sms for seat in entry.seats):
-            self.wanting[entry.number] = entry
+        self._want(entry.rank, entry.seats)
+
+    def expect_more_items(self, whole: Entry, item: Entry) -> None:
+        """Later cells must leave room for the next item too, although it has not been submitted."""
+        self._want((whole.number, LAST), item.seats)
+
+    def expect_no_more(self, entry: Entry) -> None:
+        for rank in (entry.rank, (entry.number, LAST)):
+            for device in self._wanting.pop(rank, ()):
+                self._memory_needs[device].set(rank, 0)
+                self._sms_needs[device].set(rank, 0)
+
+    def _want(self, rank: tuple[int, int], seats: tuple[Seat, ...]) -> None:
+        for seat in seats:
+            for device in seat.devices if seat.memory or seat.sms else ():
+                self._wanting.setdefault(rank, set()).add(device)
+                self._memory_needs[device].raise_to(rank, seat.memory)
+                self._sms_needs[device].raise_to(rank, seat.sms)
 
     def take(self, entry: Entry, seat: Seat) -> None:
-        self.wanting.pop(entry.number, None)
+        self.expect_no_more(entry)
         entry.seat = seat
         if seat.memory or seat.sms:
             for device in seat.devices:
-                self._keeping[device][entry.number] = seat
+                self._keeping[device][entry] = seat
         self._hold_share(entry, 1)
 
     def yield_share(self, entry: Entry) -> None:
@@ -57,9 +84,9 @@ class Room:
 
     def leave(self, entry: Entry) -> None:
         self.yield_share(entry)
-        self.wanting.pop(entry.number, None)
+        self.expect_no_more(entry)
         for device in entry.seat.devices if entry.seat else ():
-            self._keeping[device].pop(entry.number, None)
+            self._keeping[device].pop(entry, None)
         entry.seat = None
 
     def _hold_share(self, entry: Entry, sign: int) -> None:
@@ -84,30 +111,31 @@ class Room:
         for device in seat.devices:
             if entry.demand.share > self._free[device]:
                 return Resource.SHARE, device
-            # With nothing running there, waiting would bring no more room.
-            if is_new and self._working[device]:
+            if is_new and self._may_gain_room(entry, device):
                 if seat.memory and seat.memory > self._free_memory(device):
                     return Resource.MEMORY, device
-                if seat.sms > self._free_sms(device):
+                if seat.sms and seat.sms > self._free_sms(device):
                     return Resource.SMS, device
         if self.most_parallel is not None and self._parallel >= self.most_parallel:
             return Resource.PARALLEL, ""
         return None
 
-    def _would_deprive_earlier(self, entry: Entry, seat: Seat, device: str) -> bool:
-        memory, sms = self._free_memory(device) - seat.memory, self._free_sms(device) - seat.sms
-        return any(
-            (seat.memory and theirs.memory > max(0, memory))
-            or (seat.sms and theirs.sms > max(sms, Fraction(0)))
-            for other in self.wanting.values()
-            if other.rank < entry.rank
-            for theirs in other.seats
-            if device in theirs.devices
+    def _may_gain_room(self, entry: Entry, device: str) -> bool:
+        """Whether a task there will end without this one. A later one that is blocked may not."""
+        return self.is_busy(device) or any(
+            other.rank < entry.rank or other.phase is not Phase.BLOCKED for other in self._keeping[device]
         )
 
+    def _would_deprive_earlier(self, entry: Entry, seat: Seat, device: str) -> bool:
+        memory = self._memory_needs[device].largest_before(entry.rank) if seat.memory else 0
+        if memory and memory + seat.memory > self._free_memory(device):
+            return True
+        sms = self._sms_needs[device].largest_before(entry.rank) if seat.sms else 0
+        return bool(sms) and sms + seat.sms > self._free_sms(device)
+
     def _free_memory(self, device: str) -> int:
-        spent = self.measured.spent
-        unspent = (max(0, seat.memory - spent.get(task, 0)) for task, seat in self._keeping[device].items())
+        spent, keeping = self.measured.spent, self._keeping[device]
+        unspent = (max(0, seat.memory - spent.get(entry.number, 0)) for entry, seat in keeping.items())
         return self.measured.available.get(device, 0) - sum(unspent)
 
     def _free_sms(self, device: str) -> Fraction:
@@ -121,7 +149,7 @@ class Room:
             first = seat.devices[0]
             counts = [1 // part for part in (share, seat.sms) if part]
             if seat.memory:
-                in_use = sum(spent.get(task, 0) for task in self._keeping[first])
+                in_use = sum(spent.get(other.number, 0) for other in self._keeping[first])
                 counts.append((self.measured.available.get(first, 0) + in_use) // seat.memory)
             fitting += min(counts, default=self.most_parallel or 1)
         at_once = max(1, min(fitting, self.most_parallel or fitting))
