@@ -364,6 +364,38 @@ def test_tasks_beyond_the_lookahead_say_why_they_wait_and_get_their_turn(gpus):
     assert gpus.end(0) + gpus.end(1) == [1, 2, small]
 
 
+def test_the_holder_of_memory_is_never_left_beyond_the_lookahead(gpus):
+    holder = LOOKAHEAD + 1
+    gpus.submit(0, on=(SECOND,))
+    for task in range(1, holder):
+        gpus.tell(Submitted(task, None))
+    gpus.submit(holder, gib=6)
+    gpus.submit(holder + 1)
+    gpus.block(holder, on=0)
+    for task in range(1, holder):
+        gpus.tell(Requested(task, demand(gib=6 + task / 100)))
+
+    assert gpus.end(0) == [holder]
+
+
+def test_a_task_that_is_shut_out_of_an_idle_gpu_gets_its_turn(gpus):
+    gpus.tell(Submitted(0, None))
+    gpus.submit(1, gib=6, on=(SECOND,))
+    gpus.block(1, on=0)
+    gpus.submit(2, WHOLE, gib=6, on=(FIRST, SECOND))
+    for task in range(3, 3 + PATIENCE):
+        gpus.submit(task)
+        gpus.end(task)
+    order = gpus.submit(100, WHOLE, priority=HIGH)
+    assert gpus.end(0) == []
+
+    for task in range(101, 102 + PATIENCE):
+        gpus.submit(task, WHOLE, priority=HIGH)
+        order += gpus.end(task - 1)
+
+    assert 1 in order
+
+
 # Maps
 
 

@@ -29,6 +29,7 @@ class _Line:
     devices: frozenset[str]
     entries: list[Entry] = field(default_factory=list)
     lacks: tuple[Resource, str] | None = None
+    shut_out: bool = False  # when it was last tried, one of its devices was kept for another
 
     def rank(self) -> tuple[int, int]:
         return self.entries[0].rank
@@ -56,7 +57,16 @@ class Queue:
             devices = frozenset(device for seat in entry.seats for device in seat.devices)
             priority = entry.demand.priority if entry.demand else 0
             keeps_room = any(seat.memory or seat.sms for seat in entry.seats)
-            kind = devices, priority, keeps_room, entry.started, entry.may_block, entry.is_item
+            # One that has its seat must not be out of sight behind those that wait for its memory.
+            kind = (
+                devices,
+                priority,
+                keeps_room,
+                entry.seat is None,
+                entry.started,
+                entry.may_block,
+                entry.is_item,
+            )
             line = self._lines[key] = _Line(key, kind, priority, devices)
         else:
             self._unlist(line)
@@ -108,7 +118,7 @@ class Queue:
                 return head, seat
             if line.lacks is None or line.lacks[0] is not lacks[0]:
                 self.news.append(head)
-            line.lacks = lacks
+            line.lacks, line.shut_out = lacks, not closed.isdisjoint(line.devices)
             if head.passed >= PATIENCE and self._gains_by_closing(*lacks):
                 closed |= line.devices
         return None
@@ -138,4 +148,4 @@ class Queue:
             # An item ranks with its map, which must not keep out later cells for all of its length.
             was_first = head.rank < passer.rank or head.number < passer.number
             if line is not chosen and (was_first or line.priority > chosen.priority):
-                head.passed += everywhere or not line.devices.isdisjoint(seat.devices)
+                head.passed += everywhere or line.shut_out or not line.devices.isdisjoint(seat.devices)
