@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.adapters import buffers
@@ -33,15 +33,19 @@ def copy_to(cuda: Cuda, buffer: Any, target: int | None, held: list[Any]) -> Any
     """Queue a copy on this thread's stream. What goes into `held` must be kept until that has run."""
     if not buffers.is_tensor(buffer):
         with loaded("cupy").cuda.Device(target):
-            return buffer.copy()
+            return buffer.copy(order="A")
     torch, source = loaded("torch"), buffers.gpu_of(buffer)
     # A copy that is made under inference mode could not be used outside it.
     with torch.inference_mode(False), torch.no_grad(), cuda.copying_from(source, target):
         data = buffer.detach()
+        # Host memory that is not ours could be changed by a later cell before a queued copy has read it.
+        may_queue = source is not None and target is not None
         if source is None and target is not None and data.layout is torch.strided and not data.is_pinned():
-            data = torch.empty_like(data, device="cpu", pin_memory=True).copy_(data)
-            held.append(data)
-        made = data.to("cpu" if target is None else target, copy=True, non_blocking=target is not None)
+            with contextlib.suppress(RuntimeError):  # pinned memory is scarcer than the rest
+                data = torch.empty_like(data, device="cpu", pin_memory=True).copy_(data)
+                held.append(data)
+                may_queue = True
+        made = data.to("cpu" if target is None else target, copy=True, non_blocking=may_queue)
         if isinstance(buffer, torch.nn.Parameter):
             made = torch.nn.Parameter(made, buffer.requires_grad)
         vars(made).update(vars(buffer))
@@ -53,6 +57,10 @@ def _state(buffer: Any) -> tuple[object, ...]:
     return buffers.version(buffer), memory and memory[1:], buffer.shape, getattr(buffer, "requires_grad", 0)
 
 
+class _Use:
+    """Exists for as long as one task holds a replica."""
+
+
 @dataclass(slots=True)
 class _Replica:
     source: weakref.ref[Any]
@@ -60,6 +68,12 @@ class _Replica:
     states: tuple[object, object]
     regions: tuple[Region, Region]  # of the source, hollow, and of the copy
     ready: Any  # the fence after which the copy can be read
+    uses: weakref.WeakSet[_Use] = field(default_factory=weakref.WeakSet)
+
+    def lend(self, held: list[Any]) -> Any:
+        held.append(use := _Use())
+        self.uses.add(use)
+        return self.copy
 
 
 class Replicas:
@@ -85,17 +99,19 @@ class Replicas:
             ):
                 if replica.ready:
                     self._cuda.queue_behind(replica.ready)
-                return replica.copy, False
+                return replica.lend(held), False
             table.pop(key, None)
             del replica  # its memory may be needed for the new one
             made = copy_to(self._cuda, buffer, target, held)
-            table[key] = _Replica(
+            replica = _Replica(
                 weakref.ref(buffer, lambda _: table.pop(key, None)),
                 made,
                 (_state(buffer), _state(made)),
                 (buffers.region_of(buffer).hollow(), buffers.region_of(made)),
                 self._cuda.fence(),
             )
+            replica.lend(held)
+            table[key] = replica
             return made, True
 
     def drop_changed(self, claims: Claims) -> None:
@@ -107,11 +123,19 @@ class Replicas:
                 if any(map(region.overlaps, replica.regions)):
                     self._all.pop(key, None)
 
-    def bytes_on(self, index: int) -> int:
-        return sum(nbytes(each.copy) for (_, target), each in self._all.copy().items() if target == index)
+    def _idle_on(self, index: int) -> dict[tuple[int, int | None], int]:
+        found = self._all.copy().items()
+        return {key: nbytes(each.copy) for key, each in found if key[1] == index and not each.uses}
 
-    def clear(self, index: int | None = None) -> None:
-        for key in self._all.copy():
-            if index is None or key[1] == index:
-                with contextlib.suppress(KeyError):
-                    del self._all[key]
+    def idle_bytes(self, index: int) -> int:
+        """Of those that no task is using."""
+        return sum(self._idle_on(index).values())
+
+    def drop_idle(self, index: int) -> int:
+        idle = self._idle_on(index)
+        for key in idle:
+            self._all.pop(key, None)
+        return sum(idle.values())
+
+    def clear(self) -> None:
+        self._all.clear()

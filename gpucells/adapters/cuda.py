@@ -59,6 +59,12 @@ class Cuda:
     def started(self) -> bool:
         return self._torch is not None
 
+    @property
+    def in_use(self) -> bool:
+        """Whether anyone has started CUDA, after which starting it changes nothing."""
+        torch = loaded("torch")
+        return bool(torch and torch.cuda.is_initialized())
+
     def current_index(self) -> int:
         return int(self._torch.cuda.current_device())
 

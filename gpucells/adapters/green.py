@@ -36,6 +36,8 @@ class Split:
             raise BadRequest("--sms needs the package cuda-bindings. Install it, or remove --sms.") from None
         except (AttributeError, RuntimeError) as error:
             raise BadRequest(_unsupported(error)) from None
+        if not count:
+            raise BadRequest(_unsupported("its multiprocessors cannot be split"))
         self._groups = groups[:count]
         self._contexts: list[Any] = []  # never destroyed: torch's allocator remembers their streams
         self.count = int(count)
@@ -58,7 +60,7 @@ class Split:
             raise BadRequest(_unsupported(error)) from None
 
 
-def _unsupported(error: Exception) -> str:
+def _unsupported(error: Exception | str) -> str:
     return (
         f"--sms needs green contexts, which this driver or GPU does not give ({error}). "
         "Update the driver to CUDA 12.8 or newer, or remove --sms."

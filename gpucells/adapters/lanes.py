@@ -66,7 +66,7 @@ class Lanes:
             return self._add(index, cuda.Stream(index, priority), priority)
         sharable = [lane for lane in alike if not lane.exclusive]
         if exclusive or not sharable:  # memory is told by stream, and a limit must not hit another task
-            with contextlib.suppress(ImportError), cuda.device(index):
+            with contextlib.suppress(ImportError, AttributeError, RuntimeError), cuda.device(index):
                 flags = int(green.driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
                 handle = int(green.call("cuStreamCreate", flags)[0])
                 return self._add(index, cuda.ExternalStream(handle, index), priority)
@@ -81,8 +81,7 @@ class Lanes:
             raise CannotPlace(
                 f"--sms {sms} cannot be met: the multiprocessors are held by "
                 f"{', '.join(lane.tenants[0] for lane in holders)}, which cannot go on before this task "
-                "ends. "
-                "Add --after to that task, or ask for fewer."
+                "ends. Add --after to that task, or ask for fewer."
             )
         for lane in lanes:
             if len(lane.groups) == count and lane.groups <= free and lane.priority == priority:

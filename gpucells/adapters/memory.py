@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import re
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpucells.adapters import buffers
@@ -14,6 +15,7 @@ from gpucells.model.patches import loaded
 from gpucells.model.snapshots import Holding
 
 _ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (bytes|KiB|MiB|GiB)")
+_WHERE = re.compile(r"\bGPU (\d+) has a total capacity")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 
@@ -38,6 +40,29 @@ def cupy_cache(index: int, release: bool = False) -> int:
     return 0
 
 
+def outside_the_pools(index: int) -> int:
+    """What is in use, but not by this process's torch or CuPy."""
+    cuda, cupy = loaded("torch").cuda, loaded("cupy")
+    free, total = cuda.mem_get_info(index)
+    pooled = cuda.memory_reserved(index)
+    if cupy is not None:
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(index):
+            pooled += cupy.get_default_memory_pool().total_bytes()
+    return max(0, int(total - free - pooled))
+
+
+def when_torch_runs_out(method: Callable[[int], object]) -> None:
+    """Call a method with the device's index, too late for that allocation. torch never lets go of it."""
+    reference = weakref.WeakMethod(method)
+
+    def observer(index: int, *_: object) -> None:
+        if listener := reference():
+            listener(index)
+
+    with contextlib.suppress(AttributeError, RuntimeError):
+        loaded("torch")._C._cuda_attach_out_of_memory_observer(observer)
+
+
 def give_back_caches(index: int) -> None:
     """Freeing waits for the whole device, so this is only for when room is short."""
     cupy_cache(index, release=True)
@@ -60,22 +85,32 @@ def asked_for(message: str) -> int:
     return int(float(found[1].replace(",", "")) * _UNITS[found[2]]) if found else 0
 
 
+def failed_on(message: str) -> int | None:
+    """The index of the device that ran out, if the message gives it."""
+    found = _WHERE.search(message)
+    return int(found[1]) if found else None
+
+
 def holdings(variables: Iterable[tuple[str, Any]], inspector: Inspector) -> list[Holding]:
-    """Largest first."""
-    owners: dict[int, str] = {}  # by address
-    sizes: Counter[tuple[str, int]] = Counter()
-    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    """Largest first. Memory that several variables share goes to the first that holds all of it."""
+    blocks: list[tuple[int, int, int, str]] = []
     for name, value in variables:
         if inspector.kind(value) is Kind.INERT:
             continue
         for buffer in buffers.in_region(inspector.survey(value).everything):
             index = buffers.gpu_of(buffer)
             if index is not None and (memory := buffers.memory_of(buffer)) and memory[2]:
-                if memory[1] not in owners:
-                    owners[memory[1]] = name
-                    sizes[name, index] += memory[2]
-                elif owners[memory[1]] != name:
-                    aliases[owners[memory[1]], index][name] = None
+                blocks.append((index, memory[1], memory[1] + memory[2], name))
+    sizes: Counter[tuple[str, int]] = Counter()
+    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    owner, counted_to = "", (-1, 0)
+    # A view that another library made has an address of its own, inside its owner's block.
+    for index, start, end, name in sorted(blocks, key=lambda block: (block[0], block[1], -block[2])):
+        if (index, end) > counted_to:
+            sizes[name, index] += end - max((index, start), counted_to)[1]
+            owner, counted_to = name, (index, end)
+        elif name != owner:
+            aliases[owner, index][name] = None
     return [
         Holding(name, f"cuda:{index}", size, tuple(aliases[name, index]))
         for (name, index), size in sizes.most_common()

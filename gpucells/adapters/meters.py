@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import operator
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -19,6 +21,7 @@ from gpucells.model.units import MIB
 
 LOG_LENGTH = 512  # entries for each device; reading more would cost a busy task too much
 _OWN_SEGMENT = 20 * MIB  # a larger segment was made for a single allocation
+_ROUNDING = 2 * MIB  # of such a segment
 
 StreamKey = tuple[int, int]  # a device, and the stream's handle
 
@@ -37,27 +40,25 @@ class _Account:
 
     def __init__(self, before: _Reading) -> None:
         self.current = 0
-        self._foreign = set(before.blocks)  # left there by earlier tasks
+        self._foreign = dict(before.blocks)  # left there by earlier tasks
         self._segments = set(before.segments)
 
-    def update(self, now: _Reading) -> int:
-        """Return the most that it has held since the last reading."""
+    def update(self, now: _Reading, whole_log: bool) -> tuple[int, int]:
+        """Return the least and the most that it has held since the last reading."""
         changes = []
         for event in now.log:
             if event["addr"] not in self._foreign or event["action"] == "alloc":
                 changes.append(event["size"] if event["action"] == "alloc" else -event["size"])
-            self._foreign.discard(event["addr"])
-        self._foreign &= now.blocks.keys()
+            self._foreign.pop(event["addr"], None)
+        self._foreign = dict(self._foreign.items() & now.blocks.items())
         self.current = sum(size for address, size in now.blocks.items() if address not in self._foreign)
-        held = peak = self.current
-        for change in reversed(changes):  # backwards, because the start of the log may be lost
-            held -= change
-            peak = max(peak, held)
+        # Backwards, because the start of the log may be lost.
+        held = list(itertools.accumulate(reversed(changes), operator.sub, initial=self.current))
         grown = [size for address, size in now.segments.items() if address not in self._segments]
         self._segments = set(now.segments)
-        if grown and not peak:  # the log has lost all of its allocations
-            peak = max(grown) if max(grown) > _OWN_SEGMENT else 1
-        return peak
+        if whole_log:
+            return min(held), max(held)
+        return 0, max([*held, *(size - _ROUNDING for size in grown if size > _OWN_SEGMENT)])
 
 
 class Meter:
@@ -65,27 +66,38 @@ class Meter:
 
     def __init__(self, accounts: dict[StreamKey, _Account]) -> None:
         self.accounts = accounts
-        self.peak = 0
+        self.peak = 0  # supposing that torch and CuPy, between two samples, peaked together
+        self.certain_peak = 0  # without supposing that
         self.complete = True  # no allocation can have gone unseen
         self.shared = False  # another task has used one of its streams meanwhile
+        self.uses_cupy = False
         self._cupy: dict[int, int] = {}
-        self._cupy_current = self._cupy_peak = 0
+        self._cupy_current = self._cupy_least = self._cupy_most = 0
 
     @property
     def current(self) -> int:
         return max(account.current for account in self.accounts.values()) + self._cupy_current
 
+    def current_on(self, index: int) -> int:
+        held = [account.current for (device, _), account in self.accounts.items() if device == index]
+        return sum(held) + self._cupy_current if held else 0
+
     def note_cupy(self, address: int, size: int) -> None:
         """A size of zero is a free."""
         self._cupy_current += size - self._cupy.pop(address, 0)
+        self._cupy_least = min(self._cupy_least, self._cupy_current)
         if size:
+            self.uses_cupy = True
             self._cupy[address] = size
-            self._cupy_peak = max(self._cupy_peak, self._cupy_current)
+            self._cupy_most = max(self._cupy_most, self._cupy_current)
 
-    def update(self, readings: dict[StreamKey, _Reading]) -> None:
-        cupy_peak, self._cupy_peak = self._cupy_peak, self._cupy_current
-        torch_peak = max(account.update(readings[key]) for key, account in self.accounts.items())
-        self.peak = max(self.peak, torch_peak + cupy_peak)
+    def update(self, readings: dict[StreamKey, _Reading], whole_log: bool) -> None:
+        cupy_least, cupy_most = self._cupy_least, self._cupy_most
+        self._cupy_least = self._cupy_most = self._cupy_current
+        ranges = [account.update(readings[key], whole_log) for key, account in self.accounts.items()]
+        least, most = map(max, zip(*ranges, strict=True))
+        self.peak = max(self.peak, most + cupy_most)
+        self.certain_peak = max(self.certain_peak, most + cupy_least, least + cupy_most, self.current)
 
 
 class Meters:
@@ -97,6 +109,17 @@ class Meters:
         self._readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
         self._record: Callable[..., None] | None = None  # set while the allocator's log is ours
         self._prepared = False
+        self._metered: set[StreamKey] = set()  # at any time
+
+    @property
+    def cupy_in_use(self) -> bool:
+        with self._lock:
+            return any(meter.uses_cupy for meter in self._open)
+
+    def in_use(self, index: int) -> int:
+        """By all running tasks, at the latest sample."""
+        with self._lock:
+            return sum(meter.current_on(index) for meter in self._open)
 
     def open(self, streams: Iterable[StreamKey], unwatched: bool = False) -> Meter:
         """`unwatched` streams may have been used since the last sample."""
@@ -111,6 +134,7 @@ class Meters:
                 if not other.accounts.keys().isdisjoint(meter.accounts):
                     other.shared = meter.shared = True
             self._open.add(meter)
+            self._metered.update(meter.accounts)
             return meter
 
     def close(self, meter: Meter) -> None:
@@ -128,7 +152,8 @@ class Meters:
         segments, logs = self._snapshot()
         for segment in segments:
             reading = readings[segment["device"], segment["stream"]]
-            reading.segments[segment["address"]] = segment["total_size"]
+            if not segment.get("is_expandable"):
+                reading.segments[segment["address"]] = segment["total_size"]
             if not segment["active_size"]:
                 idle[segment["device"]] += segment["total_size"]
             for block in segment["blocks"]:
@@ -138,10 +163,12 @@ class Meters:
             for event in log:
                 if event["action"] in ("alloc", "free_requested"):
                     readings[device, event["stream"]].log.append(event)
-        complete = logs is not None and all(len(log) < LOG_LENGTH for log in logs)
+        whole_log = logs is not None and all(len(log) < LOG_LENGTH for log in logs)
+        # Any of the tasks may have made a stream of its own.
+        strays = any(reading.log and key[1] and key not in self._metered for key, reading in readings.items())
         for meter in self._open:
-            meter.complete &= complete
-            meter.update(readings)
+            meter.complete &= whole_log and not strays
+            meter.update(readings, whole_log)
         self._readings, self.idle_cache = readings, idle
 
     def _snapshot(self) -> tuple[list[Any], list[Any] | None]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 
-from gpucells.adapters.meters import cupy_hook
-from gpucells.model.devices import gpu_index
+from gpucells.adapters.meters import Meter, cupy_hook
+from gpucells.model.devices import gpu_index, gpu_label
 from gpucells.model.errors import MemoryLimitExceeded
+from gpucells.model.patches import loaded
 from gpucells.model.spec import CPU
 from gpucells.model.units import size_text
 from gpucells.runtime import reasons
@@ -29,18 +30,36 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     indices = [index for index in map(gpu_index, seat.devices if seat else ()) if index is not None]
     on_gpu, indices = bool(indices), indices or [task.home]
     for index in indices if seat and on_gpu else ():
-        if seat and shared.budget.make_room(index, seat.memory):
+        if seat and shared.budget.make_room(index, seat.memory, _promised(shared, index)):
             task.note("Room was short, so idle caches were given back before it started.")
     if task.foreground:
         if task.spec.is_placed:
             entered.enter_context(cuda.on_device(indices[0]))
         streams = [(index, cuda.current_stream(index).cuda_stream) for index in indices]
         body.meter = shared.budget.meters.open(streams, unwatched=True)
+        _meter_cupy(shared, body.meter, entered)
     else:
         _take_lanes(shared, task, indices, on_gpu, entered)
     shared.monitor()
     if body.submit_fence:
         cuda.queue_behind(body.submit_fence)
+
+
+def _promised(shared: Shared, index: int) -> int:
+    with shared.lock:
+        return sum(
+            max(0, task.seat.memory - (task.body.meter.current_on(index) if task.body.meter else 0))
+            for task in shared.seated.values()
+            if task.seat and task.seat.memory and task.body and gpu_label(index) in task.seat.devices
+        )
+
+
+def _meter_cupy(shared: Shared, meter: Meter, entered: contextlib.ExitStack) -> None:
+    """In the foreground, where CuPy stays on the notebook's stream."""
+    if cupy := loaded("cupy"):
+        entered.enter_context(cupy_hook(cupy, meter, shared.budget.before_cupy_grows))
+    else:
+        entered.callback(lambda: setattr(meter, "complete", meter.complete and not loaded("cupy")))
 
 
 def _take_lanes(
@@ -69,7 +88,7 @@ def over_limit(shared: Shared, task: Task) -> MemoryLimitExceeded | None:
     if not (limit and meter and task.seat) or task.device == CPU:
         return None
     nbytes = limit.of(shared.placement.total(task.device))
-    if meter.peak <= nbytes:
+    if meter.certain_peak <= nbytes:
         return None
     return MemoryLimitExceeded(
         f"This task went over its --mem-limit of {size_text(nbytes)}, and was stopped. Raise the limit, or "
@@ -97,7 +116,7 @@ def restart_meter(shared: Shared, task: Task) -> None:
     if task.body and (meter := task.body.meter):
         shared.budget.meters.sample()
         task.usage.peak = max(task.usage.peak or 0, meter.peak)
-        meter.peak = 0
+        meter.peak = meter.certain_peak = 0
 
 
 def leave(shared: Shared, task: Task) -> None:

@@ -9,10 +9,11 @@ from gpucells.adapters.copies import Replicas
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.inventory import Inventory
 from gpucells.adapters.meters import Meters
+from gpucells.model.context import current_task
 from gpucells.model.devices import gpu_index
 from gpucells.model.patches import Patches
 from gpucells.runtime.task import Task
-from gpucells.scheduler.messages import Measured
+from gpucells.scheduler.messages import Measured, Seat
 
 
 class Budget:
@@ -22,6 +23,8 @@ class Budget:
         self.devices: set[str] = set()  # those that memory has been asked of
         self._cuda = cuda
         self._inventory = inventory
+        self._listening = False
+        self._dropped = 0, 0  # the task whose failure last cost replicas, and their size
         patches.on_undo(self.replicas.clear)
 
     def measure(self, tasks: Iterable[Task]) -> Measured:
@@ -34,30 +37,66 @@ class Budget:
         if index is not None and (free := memory.free_bytes(index)) is not None:
             return free + self.meters.idle_cache[index] + self._out_of_torchs_reach(index)
         for each in self._inventory.devices():
-            if each.uuid == device if index is None else each.index == index:
-                return (each.total_bytes or 0) - (each.used_bytes or 0)
-        return 0
+            if (each.uuid == device if index is None else each.index == index) and each.total_bytes:
+                return each.total_bytes - (each.used_bytes or 0)
+        return 0 if index is None else self._cuda.total_memory(index)
+
+    def after_running_tasks(self, device: str) -> int:
+        """What would be free once the running tasks had given theirs back, by the latest sample."""
+        index = gpu_index(device)
+        return self._available(device) + (0 if index is None else self.meters.in_use(index))
+
+    def roomy(self, seats: list[Seat]) -> list[Seat]:
+        """The seats at which waiting can bring enough memory, or all if there is none such."""
+        if len(seats) == 1 or not any(seat.memory for seat in seats):
+            return seats
+        self.meters.sample()
+        found = [seat for seat in seats if seat.memory <= min(map(self.after_running_tasks, seat.devices))]
+        return found or seats
 
     def _out_of_torchs_reach(self, index: int) -> int:
         """What could be given back, but not by torch, which frees its own cache before it gives up."""
-        return memory.cupy_cache(index) + self.replicas.bytes_on(index)
+        return memory.cupy_cache(index) + self.replicas.idle_bytes(index)
 
-    def make_room(self, index: int, needed: int = 0) -> bool:
-        """Give back caches if this much is not free, or they hold more than is. Return whether it did."""
-        spare = self._out_of_torchs_reach(index)
-        if not spare and not (needed and self.meters.idle_cache[index]):
+    def make_room(self, index: int, needed: int = 0, promised: int = 0) -> bool:
+        """Give back caches if room is short, and return whether it did.
+
+        `needed` is what one task has reserved, and `promised` what all have reserved and not yet spent.
+        """
+        spare, idle = self._out_of_torchs_reach(index), self.meters.idle_cache[index]
+        if not spare and not (needed and idle):
             return False
         free = memory.free_bytes(index)
-        if free is None or (free >= needed and free + self.meters.idle_cache[index] >= spare):
+        if free is None or (free >= needed and (not spare or free + idle >= max(spare, promised))):
             return False
         memory.give_back_caches(index)
-        if (memory.free_bytes(index) or 0) < max(needed, self.replicas.bytes_on(index)):
+        if (memory.free_bytes(index) or 0) < max(needed, promised, self.replicas.idle_bytes(index)):
             self.give_back(index)
         return True
 
+    def tidy(self, index: int) -> None:
+        """While tasks run. One that works with CuPy would only fill its cache again, slowly."""
+        if not self.meters.cupy_in_use:
+            self.make_room(index)
+
     def give_back(self, index: int) -> None:
-        self.replicas.clear(index)
+        self.replicas.drop_idle(index)
         memory.give_back_caches(index)
+
+    def guard_replicas(self) -> None:
+        """From now on they go when torch runs out, so that they cannot fail the same cell twice."""
+        if not self._listening:
+            self._listening = True
+            memory.when_torch_runs_out(self._ran_out)
+
+    def _ran_out(self, index: int) -> None:
+        if (size := self.replicas.drop_idle(index)) and (task := current_task()):
+            self._dropped = task.number, size
+
+    def dropped_for(self, task: Task) -> int:
+        """The size of the replicas that were in the way when it ran out of memory. It tells only once."""
+        (number, size), self._dropped = self._dropped, (0, 0)
+        return size if number == task.number else 0
 
     def before_cupy_grows(self, index: int, size: int) -> None:
         """CuPy cannot free torch's cache, and would fail beside it."""

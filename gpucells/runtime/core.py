@@ -97,7 +97,7 @@ class Runtime:
         why_foreground = cell.claims.alone or cell.claims.foreground
         # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
         may_start = not why_foreground or wanted != Resources(required=wanted.required)
-        on_gpu = cuda.start() if may_start else cuda.started
+        on_gpu = cuda.start() if may_start or cuda.in_use else cuda.started
         if may_start and not on_gpu and wanted.required and wanted.gpus and wanted.device != CPU:
             raise BadRequest(
                 "GPUCells.require_gpu is set, and torch sees no GPU. Run `gpucells doctor` to learn why."

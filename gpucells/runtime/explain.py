@@ -63,7 +63,11 @@ def _story(task: Task) -> Iterator[str]:
     if task.started_at is not None:
         elapsed = (task.ended_at or time.time()) - task.started_at
         places = ", ".join(map(_place, sorted(task.usage.devices) or [task.device]))
-        headline += f", {elapsed:.2f} s on {places}"
+        if task.state.finished and not task.demand.share and task.usage.touched_gpu is False:
+            places = _place(CPU)
+        headline += f", {elapsed:.2f} s"
+        if task.home is not None or not task.foreground:  # else it may have been the first to use a GPU
+            headline += f" on {places}"
     yield headline + "."
     if task.error:
         yield task.error
@@ -144,13 +148,20 @@ def _times(task: Task) -> Iterator[str]:
         return
     if usage.touched_gpu is False:
         if task.demand.share:
-            yield 'It did not use the GPU. Create its tensors on "cuda", or add `--gpus 0` to free its share.'
+            yield (
+                'It did not use the GPU that it reserved. Create its tensors on "cuda", or add `--gpus 0` to '
+                "free its share."
+            )
         return
+    if usage.peak and not task.demand.share:
+        yield "It used the GPU, though `--gpus 0` reserved no share of it."
     if usage.polls >= _ENOUGH_POLLS:
         busy = usage.busy_polls / usage.polls
         verdict = (
             " Python, not the GPU, set its pace." if busy < 0.3 and usage.drain < 0.1 * usage.python else ""
         )
         yield f"Its stream had work for about {busy * usage.python + usage.drain:.2f} s.{verdict}"
-    if usage.polls < _ENOUGH_POLLS or usage.drain >= 0.01:
+    if usage.drain >= 0.01:
         yield f"The GPU worked on for {usage.drain:.2f} s after its Python had ended."
+    elif usage.polls < _ENOUGH_POLLS:
+        yield "The GPU had finished when its Python ended."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.adapters import memory
-from gpucells.model.devices import gpu_index
+from gpucells.model.devices import gpu_index, gpu_label
 from gpucells.model.snapshots import Holding
 from gpucells.model.units import size_option, size_text
 from gpucells.runtime import reasons
@@ -35,33 +35,53 @@ def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> str:
-    device, index = task.device, gpu_index(task.device)
+    budget, index = shared.budget, memory.failed_on(str(error))
+    index = gpu_index(task.device) if index is None else index
     assert task.body is not None and task.body.meter is not None and index is not None
-    shared.budget.meters.sample()
-    meter = task.body.meter
-    task.usage.needed = max(task.usage.needed, meter.peak, meter.current + memory.asked_for(str(error)))
+    budget.meters.sample()
+    device, meter = gpu_label(index), task.body.meter
+    own = meter.current_on(index)
+    needed = max(meter.peak, own + memory.asked_for(str(error)), 1)
     with shared.lock:
-        holding = [
-            (other.body.meter.current, other)
+        others = [
+            (size, other)
             for other in shared.live.values()
-            if other is not task and other.device == device and other.body and other.body.meter
+            if other is not task and other.body and other.body.meter
+            if (size := other.body.meter.current_on(index))
         ]
-    holding = sorted((pair for pair in holding if pair[0]), key=lambda pair: -pair[0])
-    lines = [f"Memory on {device} is held by:", f"  this task: {size_text(meter.current)}"]
-    lines += [f"  {reasons.label(other.cell.name)}: {size_text(size)}" for size, other in holding[:_LISTED]]
-    held = [each for each in variables(shared) if each.device == device]
-    for each in held[:_LISTED]:
-        also = f" (also {', '.join(f'`{name}`' for name in each.aliases[:3])})" if each.aliases else ""
-        lines.append(f"  `{each.name}`{also}: {size_text(each.nbytes)}")
-    needed = max(task.usage.needed, 1)
-    if needed + sum(each.nbytes for each in held) > shared.cuda.total_memory(index) or not holding:
+    others.sort(key=lambda pair: -pair[0])
+    held = [("this task", own)]
+    held += _few([(reasons.label(other.cell.name), size) for size, other in others], "tasks")
+    held += _few([(_names(v), v.nbytes) for v in variables(shared) if v.device == device], "variables")
+    if dropped := budget.dropped_for(task):
+        held.append(("copies of earlier tasks' inputs, which have now been dropped", dropped))
+    if outside := memory.outside_the_pools(index):
+        held.append(("CUDA itself and other processes", outside))
+    option = f"`--mem {size_option(needed)}`"
+    if needed > budget.after_running_tasks(device) + dropped or not (others or dropped):
         advice = "Waiting would not help: use less, as with a smaller batch, or delete variables."
-    elif all(other.current_wait for _, other in holding):
+    elif not others:
+        advice = f"Run it again. With {option}, such copies are dropped in time."
+    elif all(other.current_wait for _, other in others):
         advice = (
-            "Those tasks wait for earlier ones, and keep their memory meanwhile. Add `--mem "
-            f"{size_option(needed)}` "
-            "here and --mem to them, or give them --after."
+            f"Those tasks wait for earlier ones, and keep their memory meanwhile. Add {option} here and "
+            "--mem to them, or give them --after."
         )
     else:
-        advice = f"Add `--mem {size_option(needed)}`, and it will wait its turn."
+        advice = f"Add {option}, and it will wait its turn."
+    if needed <= shared.cuda.total_memory(index):  # otherwise the next run will be of other code
+        task.usage.needed = max(task.usage.needed, needed)
+    lines = [f"Memory on {device} is held by:", *(f"  {who}: {size_text(size)}" for who, size in held)]
     return "\n".join([*lines, f"This task needs at least {size_text(needed)}. {advice}"])
+
+
+def _names(holding: Holding) -> str:
+    aliases = ", ".join(f"`{name}`" for name in holding.aliases[:3])
+    return f"`{holding.name}`" + (f" (also {aliases})" if aliases else "")
+
+
+def _few(holders: list[tuple[str, int]], kind: str) -> list[tuple[str, int]]:
+    rest = holders[_LISTED:]
+    if len(rest) < 2:
+        return holders
+    return [*holders[:_LISTED], (f"{len(rest)} more {kind}", sum(size for _, size in rest))]

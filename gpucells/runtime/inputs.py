@@ -95,7 +95,7 @@ class Inputs:
                 # What all items read is copied once, which is a small price for using every GPU.
                 away = [sum(size for at, size in devices.items() if at not in s.devices) for s in seats]
                 seats = [dataclasses.replace(s, cost=s.cost + n) for s, n in zip(seats, away, strict=True)]
-        return dataclasses.replace(demand, seats=tuple(seats))
+        return dataclasses.replace(demand, seats=tuple(self._shared.budget.roomy(seats)))
 
     def bring(self) -> list[tuple[str, Any]]:
         """Put copies in the task's namespace. Return the read-only ones, by variable."""
@@ -132,9 +132,9 @@ class Inputs:
         if variable.on_gpus and not graph.buffers:
             raise CannotPlace(
                 f"`{name}` holds tensors on {', '.join(variable.devices)} inside a function, where they "
-                "cannot be "
-                f"replaced by copies on {task.device}. Pass them as arguments."
+                f"cannot be replaced by copies on {task.device}. Pass them as arguments."
             )
+        self._shared.budget.guard_replicas()
         replacements, new = {}, []
         for buffer in (each for each in wanted if gpu_label(buffers.gpu_of(each)) not in here):
             copy, is_new = self._shared.budget.replicas.get(buffer, gpu_index(task.device), body.held)
@@ -160,6 +160,8 @@ class Inputs:
             for buffer in new:
                 replacements[id(buffer)] = copies.copy_to(self._shared.cuda, buffer, target, self._body.held)
             record(task, name, new, target)
+            if not graph.buffers and target is not None:
+                task.note(f"`{name}` holds no tensor or CuPy array, so --copy left it on the host.")
         self._substitute(values, graph, replacements, share_the_rest=False)
 
     def _substitute(

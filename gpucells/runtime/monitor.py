@@ -51,10 +51,10 @@ class Monitor:
         shared = self._shared
         # A foreground task may be capturing a CUDA graph, which calls from other threads would break.
         may_call_cuda = shared.cuda.started and not any(task.foreground for task in tasks)
-        if shared.cuda.started:
-            shared.budget.meters.sample()
-        if may_call_cuda:
-            with contextlib.suppress(RuntimeError):  # a sticky error, which the tasks report
+        with contextlib.suppress(RuntimeError):  # a sticky error, which the tasks report
+            if shared.cuda.started:
+                shared.budget.meters.sample()
+            if may_call_cuda:
                 self._poll_streams(tasks)
         with shared.lock:
             for task in tasks:
@@ -73,7 +73,7 @@ class Monitor:
                 task.usage.polls += 1
                 task.usage.busy_polls += not all(lane.stream.query() for lane in body.lanes)
         for index in in_use:
-            self._shared.budget.make_room(index)
+            self._shared.budget.tidy(index)
 
 
 def _timed_out(task: Task) -> GPUCellsError | None:

@@ -58,10 +58,12 @@ class Placement:
         if wanted.gpus <= 1:
             return [(first,) for first in firsts]
         size = int(wanted.gpus)
-        starts = [index for index in map(gpu_index, firsts) if index is not None and index + size <= count]
-        if not starts:
-            raise self._refusal(f"--gpus {size} needs {size} GPUs in a row, starting at {firsts[0]}.")
-        return [tuple(map(gpu_label, range(start, start + size))) for start in starts]
+        starts = [index for index in map(gpu_index, firsts) if index is not None]
+        if size > count or not starts:
+            raise self._refusal(f"--gpus {size} needs {size} GPUs, and CUDA sees {count}.")
+        if wanted.device == ANY and size == count:
+            starts = starts[:1]
+        return [tuple(gpu_label((start + step) % count) for step in range(size)) for start in starts]
 
     def _named(self, name: str) -> str:
         if name == "cuda":
@@ -77,8 +79,17 @@ class Placement:
         if len(found) != 1:
             raise self._refusal(f"{'Several devices have' if found else 'No device has'} the UUID {prefix}.")
         if found[0].unusable:
-            raise self._refusal(f"{prefix} cannot be used: {found[0].unusable}")
-        return found[0]
+            raise self._refusal(f"{prefix} cannot be used: {found[0].unusable}.")
+        return self._within_reach(found)[0]
+
+    def _within_reach(self, devices: list[DeviceInfo]) -> list[DeviceInfo]:
+        """A thread can work only on the devices that this process's CUDA has enumerated."""
+        if reachable := [each for each in devices if each.index is not None]:
+            return reachable
+        raise self._refusal(
+            f"This kernel's CUDA does not see {devices[0].uuid}. Restart it with "
+            f"CUDA_VISIBLE_DEVICES={devices[0].uuid}."
+        )
 
     def _slices(self, name: str) -> list[DeviceInfo]:
         if name.startswith("MIG-"):
@@ -89,12 +100,17 @@ class Placement:
             raise self._refusal(
                 f"There is no MIG slice{'' if name == ANY else f' of profile {name}'} to use."
             )
-        return found
+        return self._within_reach(found)
 
     def _seat(self, spec: TaskSpec, group: tuple[str, ...]) -> Seat:
         wanted, total = spec.resources, min(map(self.total, group))
         if wanted.memory:
             memory = wanted.memory.of(total)
+            if wanted.memory_limit and total >= memory > (limit := wanted.memory_limit.of(total)):
+                raise BadRequest(
+                    f"--mem reserves {size_text(memory)} of {group[0]}, and --mem-limit allows only "
+                    f"{size_text(limit)}. Lower --mem, or raise --mem-limit."
+                )
         else:
             memory = min(self._peaks.get(spec.identity, 0), total)
             if wanted.memory_limit:

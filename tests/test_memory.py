@@ -1,0 +1,313 @@
+"""Admission by memory, the meters, limits and the out-of-memory report, on the stand-in driver."""
+
+import importlib.util
+import re
+
+import pytest
+from harness.machines import marks, stand_in
+
+MACHINE = stand_in("4096,4096")  # a context takes 256 MiB of each
+MIB = 1 << 20
+pytestmark = marks(MACHINE)
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+
+
+@pytest.fixture
+def kernel(kernels):
+    with kernels.lend(MACHINE) as kernel:
+        kernel.run("""
+            import gpucells, torch
+            def block(mib, device="cuda"):
+                return torch.empty(mib << 20, dtype=torch.uint8, device=device)
+        """)
+        yield kernel
+
+
+@pytest.fixture
+def with_cupy(kernel):
+    kernel.run("import nogpu_cupy, cupy\ndef array(mib):\n    return cupy.empty(mib << 20, 'u1')")
+
+
+def start(kernel, options, body="pass"):
+    return kernel.run(f"%%gputask {options}\n{body}")
+
+
+def hold(kernel, name, options="", body="pass"):
+    """A task that runs the body, then stays until the gate of its name is opened."""
+    cell = start(kernel, f"{name} {options}", f"{body}\ngate({name!r})")
+    kernel.until_reached(name)
+    return cell
+
+
+def finish(kernel, name, options="", body="pass"):
+    cell = start(kernel, f"{name} {options}", body)
+    assert kernel.outcome(name) == "done", cell.error
+
+
+def failure(kernel, name, options="", body="pass"):
+    cell = start(kernel, f"{name} {options}", body)
+    assert kernel.outcome(name) == "failed"
+    return kernel.until_failed(cell)
+
+
+def why(kernel, name):
+    return kernel.run(f"%gpuwhy {name}").text
+
+
+def peak(kernel, name):
+    return kernel.look(f"gpucells.task({name!r}).peak_bytes") / MIB
+
+
+class TestAdmission:
+    def test_variables_count_against_the_budget(self, kernel):
+        kernel.run("data = block(2000)")
+        hold(kernel, "a", "--mem 1GiB")
+        start(kernel, "b --mem 1GiB")
+        assert kernel.state("b") == "queued"
+        story = why(kernel, "b")
+        assert "memory on cuda:0: it reserves 1 GiB and " in story
+        assert "only 1 such task fits at once" in story
+
+        kernel.run("del data")
+        assert kernel.outcome("b") == "done"
+        assert kernel.state("a") == "running"
+
+    def test_a_spent_reservation_is_not_counted_twice(self, kernel):
+        hold(kernel, "a", "--mem 1800MiB", "x = block(1800)")
+        finish(kernel, "b", "--mem 1800MiB", "y = block(1800)")
+
+    def test_it_says_how_many_fit(self, kernel):
+        for name in "abc":
+            hold(kernel, name, "--mem 25%")
+        start(kernel, "d --mem 25%")
+        assert "3 such tasks fit at once" in why(kernel, "d")
+        kernel.gates.open("b")
+        assert kernel.outcome("d") == "done"
+
+    def test_a_small_task_fills_the_gap(self, kernel):
+        hold(kernel, "a", "--mem 2GiB")
+        start(kernel, "large --mem 3GiB")
+        finish(kernel, "small", "--mem 1GiB")
+        assert kernel.state("large") == "queued"
+
+    def test_alone_it_starts_though_less_is_free(self, kernel):
+        kernel.run("data = block(2000)")
+        finish(kernel, "a", "--mem 100%")
+
+    def test_the_last_peak_stands_in_for_a_hint(self, kernel):
+        finish(kernel, "a", body="block(2500).numel()")
+        hold(kernel, "other", "--mem 2GiB")
+        start(kernel, "a", "block(2500).numel()")
+        assert kernel.state("a") == "queued"
+        kernel.gates.open("other")
+        assert kernel.outcome("a") == "done"
+        assert "peaked at 2.4 GiB, and had reserved its last run's peak of 2.4 GiB" in why(kernel, "a")
+
+    def test_a_hint_overrides_the_last_peak(self, kernel):
+        finish(kernel, "a", body="block(2500).numel()")
+        hold(kernel, "other", "--mem 2GiB")
+        finish(kernel, "a", "--mem 0")
+
+    def test_an_impossible_allocation_is_not_remembered(self, kernel):
+        failure(kernel, "a", body="block(80_000)")
+        hold(kernel, "other", "--mem 1GiB")
+        finish(kernel, "a", body="block(80).numel()")
+
+    def test_any_avoids_an_idle_gpu_that_is_full(self, kernel):
+        kernel.run("data = block(3000)")
+        finish(kernel, "a", "--device any --mem 2GiB", "x = block(2000)")
+        assert kernel.look("x.device.index") == 1
+
+    @pytest.mark.parametrize(
+        ("options", "message"),
+        [
+            ("--mem 5GiB", "5 GiB, which is more than cuda:0 has"),
+            ("--mem 5GiB --device any", "cuda:1: "),
+            ("--mem 50% --mem-limit 1GiB", "reserves 2 GiB of cuda:0, and --mem-limit allows only 1 GiB"),
+        ],
+    )
+    def test_what_can_never_be_met_runs_nothing(self, kernel, options, message):
+        assert message in kernel.fail(f"%%gputask {options}\nran = True").error
+        assert kernel.look("gpucells.tasks(), 'ran' in globals()") == ((), False)
+
+
+class TestPeaks:
+    def test_a_brief_peak_is_caught_and_compared_with_the_hint(self, kernel):
+        finish(kernel, "a", "--mem 100MiB", "block(300).numel()")
+        assert peak(kernel, "a") == 300
+        assert "peaked at 300 MiB, over its --mem of 100 MiB. Reserve `--mem 304MiB`." in why(kernel, "a")
+
+    def test_what_an_earlier_task_left_on_the_stream_is_not_counted(self, kernel):
+        finish(kernel, "a", body="x = block(500)")
+        finish(kernel, "b", "--mem 64MiB", "y = block(30)")
+        assert "peaked at 30 MiB, and had reserved its --mem of 64 MiB." in why(kernel, "b")
+
+    def test_a_peak_among_thousands_of_allocations(self, kernel):
+        finish(kernel, "a", body="for mib in [300] + [1] * 3000:\n    block(mib)")
+        assert 298 <= peak(kernel, "a") <= 300
+
+    def test_backward_is_counted(self, kernel):
+        kernel.run("w = torch.empty(25 << 20, device='cuda', requires_grad=True)")
+        finish(kernel, "a", body="w[:8].sum().backward()")
+        assert peak(kernel, "a") >= 100
+
+    @needs_cupy
+    def test_torch_and_cupy_add_up(self, kernel, with_cupy):
+        finish(kernel, "a", body="x = block(100)\narray(50).size")
+        assert peak(kernel, "a") == 150
+
+    @needs_cupy
+    def test_cupy_is_counted_in_the_foreground(self, kernel, with_cupy):
+        kernel.run("x = block(1)")
+        finish(kernel, "a", body="exec(''.join(['n = array(50)', '.size']))")
+        assert "in the foreground" in why(kernel, "a")
+        assert peak(kernel, "a") == 50
+
+    def test_the_user_can_take_the_allocators_log(self, kernel):
+        finish(kernel, "a", body="x = block(10)")
+        kernel.run("torch.cuda.memory._record_memory_history(context=None)")
+        try:
+            finish(kernel, "b", body="y = block(30)")
+            assert peak(kernel, "b") == 30
+            assert 30 * MIB in kernel.look(
+                "[e['size'] for e in torch.cuda.memory._snapshot()['device_traces'][0]]"
+            )
+        finally:
+            kernel.run("torch.cuda.memory._record_memory_history(None)")
+
+
+class TestLimit:
+    def test_only_the_offender_is_stopped(self, kernel):
+        hold(kernel, "large", body="x = block(900)")
+        hold(kernel, "within", "--mem-limit 100MiB", "y = block(100)")
+        error = failure(kernel, "over", "--mem-limit 100MiB", "block(101).numel()\nwent_on = True")
+        assert "went over its --mem-limit of 100 MiB" in error
+        assert kernel.look("'went_on' in globals()") is False
+        kernel.gates.open_all()
+        assert kernel.outcome("large") == kernel.outcome("within") == "done"
+
+    def test_it_acts_inside_a_statement(self, kernel):
+        assert "--mem-limit of 1 GiB" in failure(kernel, "a", "--mem-limit 25%", "[block(1100), gate()]")
+
+    @needs_cupy
+    def test_it_covers_cupy(self, kernel, with_cupy):
+        assert "--mem-limit" in failure(kernel, "a", "--mem-limit 100MiB", "array(200).size")
+
+    @needs_cupy
+    def test_peaks_that_did_not_coincide_are_not_added(self, kernel, with_cupy):
+        finish(kernel, "a", "--mem-limit 100MiB", "n = block(80).numel() + array(80).size")
+
+
+class TestOutOfMemory:
+    def test_the_report_names_the_holders_and_a_hint_that_works(self, kernel):
+        kernel.run("data = block(500)\nview = data[100:]\nelsewhere = block(50, 'cuda:1')")
+        hold(kernel, "hog", body="x = block(2000)\ngate('hog')\ndel x")
+        error = failure(kernel, "a", body="y = block(100)\nblock(1900)")
+        for line in ("this task: 100 MiB", "task 'hog': 2 GiB", "`data` (also `view`): 500 MiB"):
+            assert f"\n  {line}\n" in error
+        assert "CUDA itself and other processes: 256 MiB" in error
+        hint = re.search(r"Add `--mem (\d+)MiB`, and it will wait its turn", error)[1]
+        assert 2000 <= int(hint) <= 2016  # torch rounds the size in its message
+        assert "elsewhere" not in error
+
+        start(kernel, f"a --mem {hint}MiB", "y = block(100)\nblock(1900).numel()")
+        assert kernel.state("a") == "queued"
+        kernel.gates.open("hog")
+        assert kernel.outcome("a") == "done"
+
+    def test_it_does_not_promise_that_waiting_helps(self, kernel):
+        kernel.run("data = block(2000)")
+        hold(kernel, "other", body="x = block(30)")
+        assert "Waiting would not help" in failure(kernel, "a", body="block(2000)")
+
+    def test_it_is_about_the_gpu_that_ran_out(self, kernel):
+        kernel.run("first, second = block(30), block(3000, 'cuda:1')")
+        report = failure(kernel, "a", "--gpus 2", "block(2000, 'cuda:1')").partition("Memory on ")[2]
+        assert report.startswith("cuda:1")
+        assert "`second`: 2.9 GiB" in report
+        assert "first" not in report
+
+    def test_many_variables_are_summed_up(self, kernel):
+        kernel.run("\n".join(f"v{i} = block(20)" for i in range(12)))
+        assert "4 more variables: 80 MiB" in failure(kernel, "a", body="block(5000)")
+
+    @needs_cupy
+    def test_storage_shared_with_cupy_is_counted_once(self, kernel, with_cupy):
+        kernel.run("whole = block(600)\npart = cupy.asarray(whole[1 << 20 :])\nown = {'k': array(40)}")
+        error = failure(kernel, "a", body="array(3800)")
+        assert "`whole` (also `part`): 600 MiB" in error
+        assert "`own`: 40 MiB" in error
+        assert "needs at least 3.7 GiB" in error
+
+
+class TestCaches:
+    def test_an_idle_streams_cache_counts_as_free(self, kernel):
+        hold(kernel, "other")
+        finish(kernel, "a", "--priority high", "block(3000).numel()")
+        finish(kernel, "b", "--mem 3000MiB", "block(3000).numel()")
+        assert "idle caches were given back" in why(kernel, "b")
+
+    def test_caches_are_kept_while_there_is_room(self, kernel):
+        finish(kernel, "a", body="block(500).numel()")
+        kernel.run("calls();")
+        finish(kernel, "b", "--mem 500MiB", "block(500).numel()")
+        assert not {"cudaFree", "cudaMalloc"} & set(kernel.look("[c['call'] for c in calls()]"))
+
+    @needs_cupy
+    def test_cupy_gets_torchs_cache(self, kernel, with_cupy):
+        finish(kernel, "a", body="block(3000).numel()")
+        finish(kernel, "b", "--mem 0", "array(3000).size")
+
+    @needs_cupy
+    def test_reservations_together_get_cupys_cache(self, kernel, with_cupy):
+        finish(kernel, "a", body="array(1500).size")
+        hold(kernel, "b", "--mem 1700MiB")
+        finish(kernel, "c", "--mem 1700MiB")
+        assert kernel.look("cupy.get_default_memory_pool().total_bytes()") == 0
+
+    @needs_cupy
+    def test_a_running_task_keeps_its_cupy_cache(self, kernel, with_cupy):
+        hold(kernel, "a", body="array(3000).size")
+        # The monitor goes round several times before it stops this one.
+        failure(kernel, "slow", "--device cuda:1 --timeout 0.5s", "gate('slow')")
+        assert kernel.look("cupy.get_default_memory_pool().total_bytes()") == 3000 * MIB
+
+
+class TestReplicas:
+    @pytest.fixture(autouse=True)
+    def replica(self, kernel):
+        """Of 200 MiB, on a GPU that has about 600 MiB left."""
+        kernel.run("x, filler = block(200), block(3000, 'cuda:1')")
+        finish(kernel, "first", "--device cuda:1", "n = x[:8].sum()")
+
+    def test_one_goes_when_a_task_reserves_its_room(self, kernel):
+        finish(kernel, "a", "--device cuda:1 --mem 750MiB", "block(750).numel()")
+
+    def test_one_that_is_in_use_is_not_counted_as_free(self, kernel):
+        hold(kernel, "reader", "--device cuda:1", "m = x[:8].sum()")
+        start(kernel, "a --device cuda:1 --mem 750MiB", "block(750).numel()")
+        assert kernel.state("a") == "queued"
+        kernel.gates.open("reader")
+        assert kernel.outcome("a") == "done"
+
+    def test_one_that_failed_a_task_is_named_and_dropped(self, kernel):
+        error = failure(kernel, "a", "--device cuda:1", "block(750)")
+        assert "which have now been dropped: 200 MiB" in error
+        assert "Run it again" in error
+        finish(kernel, "b", "--device cuda:1", "block(750).numel()")
+
+    def test_one_cannot_fail_a_plain_cell_twice(self, kernel):
+        kernel.submit("block(750, 'cuda:1').numel()")
+        kernel.run("block(750, 'cuda:1').numel()")
+
+    def test_one_goes_with_its_source(self, kernel):
+        before = kernel.look("torch.cuda.memory_allocated(1)")
+        kernel.run("del x")
+        assert before - kernel.look("torch.cuda.memory_allocated(1)") == 200 * MIB
+
+    @pytest.mark.xfail(reason="the frames above the cell are not cleared", strict=True)
+    def test_a_failed_task_keeps_none(self, kernel):
+        before = kernel.look("torch.cuda.memory_allocated(1)")
+        failure(kernel, "a", "--device cuda:1", "m = x.sum()")
+        kernel.submit("del x")
+        assert before - kernel.look("torch.cuda.memory_allocated(1)") == 200 * MIB
