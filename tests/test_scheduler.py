@@ -275,6 +275,15 @@ def test_a_task_that_may_block_leaves_room_for_an_earlier_one(gpus, large, small
     assert gpus.end(1) == [2]
 
 
+def test_a_task_that_may_block_leaves_room_for_an_earlier_one_that_has_yet_to_ask(gpus):
+    assert gpus.tell(Submitted(1, None, expects=demand(gib=6).seats)) == [1]
+
+    assert gpus.submit(2, may_block=True, gib=6) == []
+    assert gpus.reason(2).resource is Resource.EARLIER
+    assert gpus.tell(Requested(1, demand(gib=6))) == [1]
+    assert gpus.end(1) == [2]
+
+
 def test_a_task_that_cannot_block_may_borrow_what_an_earlier_one_needs(gpus):
     gpus.submit(1)
     gpus.submit(2, gib=6, after={1})

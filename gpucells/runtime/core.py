@@ -185,8 +185,9 @@ class Runtime:
         keeps_room = any(seat.memory or seat.sms for seat in task.demand.seats)
         in_the_way = ledger.obstacles(cell, cell.claims, cell.shared, private=True) if keeps_room else ()
         may_block = any(not other.exited and other not in causes for other, _ in in_the_way)
-        demand = None if task.chooses_later else task.demand
-        return Submitted(cell.number, demand, frozenset(o.number for o in causes), after_device, may_block)
+        demand, expects = (None, task.demand.seats) if task.chooses_later else (task.demand, ())
+        after_body = frozenset(other.number for other in causes)
+        return Submitted(cell.number, demand, after_body, after_device, may_block, expects=expects)
 
     def run_here(self, task: Task) -> None:
         """Run a foreground task on this thread, once it may start."""

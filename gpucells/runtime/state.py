@@ -76,7 +76,8 @@ class Shared:
 
     def tell(self, event: Event) -> None:
         demand = event.demand if isinstance(event, Submitted | Requested) else None
-        asked = [device for seat in demand.seats if seat.memory for device in seat.devices] if demand else []
+        seats = demand.seats if demand else event.expects if isinstance(event, Submitted) else ()
+        asked = [device for seat in seats if seat.memory for device in seat.devices]
         if asked or (self.scheduler.wants_memory and not isinstance(event, CancelRequested)):
             self.budget.devices.update(asked)
             self.remeasure()  # first, because what a task leaves behind is not free when it ends

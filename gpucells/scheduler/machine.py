@@ -91,6 +91,7 @@ class Scheduler:
         rank = (event.task, 0) if event.parent is None else (event.parent, event.task)
         entry = Entry(event.task, rank, event.demand, event.may_block)
         self._expect(entry)
+        self._room.expect_later(entry, event.expects)
         for earlier in filter(None, map(self._entries.get, event.after_body | event.after_device)):
             if earlier.number in event.after_device:
                 earlier.awaiting_device.append(entry)

@@ -32,6 +32,7 @@ class Submitted:
     after_device: frozenset[int] = frozenset()  # and all these have left the device
     may_block: bool = False  # a later statement needs an earlier task
     parent: int | None = None  # an item of a map takes that task's place in the order
+    expects: tuple[Seat, ...] = ()  # with no demand: the seats that it or its items may ask for
 
 
 @dataclass(frozen=True, slots=True)

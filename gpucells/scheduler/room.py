@@ -57,6 +57,9 @@ class Room:
         """Later cells must leave room for the next item too, although it has not been submitted."""
         self._want((whole.number, LAST), item.seats)
 
+    def expect_later(self, entry: Entry, seats: tuple[Seat, ...]) -> None:
+        self._want(entry.rank if entry.is_item else (entry.number, LAST), seats)
+
     def expect_no_more(self, entry: Entry) -> None:
         for rank in (entry.rank, (entry.number, LAST)):
             for device in self._wanting.pop(rank, ()):
