@@ -46,6 +46,9 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(f"{str(error).lower()} in: {line}")
         words = words[: next((i for i, word in enumerate(words) if word.startswith("#")), None)]
+        for at in range(len(words) - 1, 0, -1):  # argparse would take `-1GiB` for another option
+            if re.match(r"-[\d.]", words[at]) and words[at - 1] in self.flags:
+                words[at - 1 : at + 1] = [f"{words[at - 1]}={words[at]}"]
         for word in words:
             flag = word.partition("=")[0]
             if re.match(r"--|-[A-Za-z]|[\u2013\u2014]", flag) and flag not in self.flags:
@@ -120,10 +123,11 @@ def _gpus(text: str) -> Fraction:
     if re.fullmatch(r"\d{1,3}/[1-9]\d{0,5}|\d{1,3}(\.\d{0,20})?|\.\d{1,20}", text):
         # `{1/3}` expands to a float, three of which must still fit.
         amount = Fraction(text).limit_denominator(1_000_000)
-        if amount <= 1 or amount.denominator == 1:
+        if (amount <= 1 or amount.denominator == 1) and bool(amount) == bool(Fraction(text)):
             return amount
     raise argparse.ArgumentTypeError(
-        f"'{text}' is neither a share from 0 to 1, as 0.25 or 1/3, nor a number of GPUs."
+        f"'{text}' is neither a share, such as 0.25 or 1/3, nor a number of GPUs. "
+        "A share is 0, or from 0.000001 to 1."
     )
 
 
@@ -196,7 +200,12 @@ def _task_parser() -> Parser:
             "N",
             "run at most N items of --map at once, each with a share of 1/N",
         ),
-        ("--timeout", _checked(parse_seconds), "90s", "fail after this much running time"),
+        (
+            "--timeout",
+            _checked(parse_seconds),
+            "90s",
+            "fail after this much running time, for each attempt and item",
+        ),
         ("--retries", _whole(0, 1000), "N", "try again after a failure, up to N times"),
     ):
         add(flag, type=parse, metavar=metavar, help=explanation)

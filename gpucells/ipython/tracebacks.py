@@ -32,10 +32,13 @@ def trim(error: BaseException, filename: str) -> None:
         entries.append(entry)
         entry = entry.tb_next
     files = [entry.tb_frame.f_code.co_filename for entry in entries]
-    if filename not in files:
+    # Code that the cell did not call itself, as a generator under --map, starts below our last frame.
+    ours = [at for at, file in enumerate(files) if file.startswith(_PACKAGE)]
+    start = files.index(filename) if filename in files else max(ours, default=-1) + 1
+    if start == len(files):
         return
     kept = None
-    for entry in reversed(entries[files.index(filename) :]):
+    for entry in reversed(entries[start:]):
         if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
@@ -44,7 +47,7 @@ def trim(error: BaseException, filename: str) -> None:
 def render(shell: InteractiveShell, error: BaseException) -> list[str]:
     try:
         if own := getattr(error, "_render_traceback_", None):
-            return list(own())
+            return [*own(), *getattr(error, "__notes__", ())]
         if not any(isinstance(each, BaseExceptionGroup) for each in _chain(error)):
             with _formatting:
                 formatter = shell.InteractiveTB

@@ -58,11 +58,9 @@ class Attempt:
         for name, copy, version in replicas:
             if buffers.version(copy) != version:
                 raise CannotPlace(
-                    f"This task changed `{name}` in a way that could not be seen, and had only a copy of "
-                    "it on "
-                    f"{self._task.device}. Add `--writes {name}`, or `--copy {name}` if the change is not "
-                    "to last. "
-                    "For a model with batch norm, call `.eval()` first."
+                    f"This task changed `{name}` in a way that could not be seen, and had only a copy of it "
+                    f"on {self._task.device}. Add `--writes {name}`, or `--copy {name}` if the change is not "
+                    "to last. For a model with batch norm, call `.eval()` first."
                 )
 
     def _run_statements(self, runner: Runner) -> object:

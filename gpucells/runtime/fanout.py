@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 import reprlib
+import threading
 from collections import ChainMap, deque
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM, ITEMS, PRELUDE
@@ -18,22 +19,25 @@ from gpucells.execution.namespace import ABSENT, store
 from gpucells.execution.runner import Runner
 from gpucells.model.claims import Claims
 from gpucells.model.context import CellOutput, Surroundings
-from gpucells.model.errors import Interruption
+from gpucells.model.errors import BadRequest, Interruption, TaskTimeout, describe
 from gpucells.model.snapshots import State
 from gpucells.runtime import endings
 from gpucells.runtime.attempt import timed
 from gpucells.runtime.cells import Cell, Version
+from gpucells.runtime.failures import Failure
 from gpucells.runtime.inputs import to_be_copied
 from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.scatter import Scatter
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Ending, Task
 from gpucells.runtime.turns import Turns
+from gpucells.runtime.usage import Stopwatch
 from gpucells.scheduler.messages import Demand, Submitted
 
 MOST_AT_ONCE = 512  # each has a thread
 MOST_AHEAD = 4096  # items that have ended, and keep their output until the earlier ones have
 _WAITS_KEPT = 3
+_CLOCK_CHECK = 0.1  # seconds
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +64,8 @@ class Fanout:
         self._from_host: frozenset[str] = frozenset()
         self._unclaimed: Trace | None = None  # stands for each item's trace if they cannot conflict
         self._unreleased: deque[_Item] = deque()
-        self._ended: SimpleQueue[_Item] = SimpleQueue()
+        self._ended: SimpleQueue[_Item | None] = SimpleQueue()
+        self._absorbed = threading.Condition()  # guards `_running`
         self._running = 0
         self._failed: _Item | None = None
         self._collected: dict[str, list[Any]] = {name: [] for name in task.spec.collect}
@@ -72,11 +77,13 @@ class Fanout:
         self._prepare_items(scatter)
         self._turns.clear_way(PRELUDE - 1, first=0)
         with timed(self._shared, body.program.timed):
+            self._shared.pool.run(self._gather)
             try:
                 self._submit_all(scatter.shares() if scatter else self._mapped())
             finally:
-                while self._running:
-                    self._absorb(self._ended.get())
+                with self._absorbed:
+                    self._absorbed.wait_for(lambda: not self._running)
+                self._ended.put(None)
             self._turns.clear_way(len(body.program.statements) - 1, first=0)
             for name, values in self._collected.items():
                 self._bind(name, scatter.join(name, values) if scatter else values)
@@ -84,7 +91,11 @@ class Fanout:
     def _prepare_items(self, scatter: Scatter | None) -> None:
         task, cell = self._task, self._task.cell
         name = task.spec.map.variable if task.spec.map else ""
-        self._spec = dataclasses.replace(task.spec, map=None, scatter=(), hints=cell.hints, item_name=name)
+        copy = tuple(ITEM if each == name else each for each in task.spec.copy)
+        hints = dataclasses.replace(cell.hints, copied=copy)
+        self._spec = dataclasses.replace(
+            task.spec, map=None, scatter=(), copy=copy, hints=hints, item_name=name
+        )
         if scatter:
             self._from_host = scatter.from_host
             self._spec = dataclasses.replace(self._spec, resources=scatter.resources)
@@ -105,14 +116,26 @@ class Fanout:
         self._randomness.prepare(self._task.cell.needs.steps[0].libraries)
         runner = Runner(body.program, body.compiler, self._shared.ledger.namespace, namespace)
         try:
-            runner.run(0, body.interrupter)
+            self._on_the_clock(lambda: runner.run(0, body.interrupter))
         finally:
             runner.close()
         source = namespace.pop(ITEMS)
-        self._task.progress = 0, body.interrupter.exposed(lambda: _length(source))
-        items = body.interrupter.exposed(lambda: iter(source))
-        while (item := body.interrupter.exposed(lambda: next(items, ABSENT))) is not ABSENT:
+        self._task.progress = 0, self._ask(lambda: _length(source))
+        items = self._ask(lambda: _iterate(source))
+        while (item := self._ask(lambda: next(items, ABSENT))) is not ABSENT:
             yield {ITEM: item}, self._task.demand
+
+    def _ask(self, source: Callable[[], Any]) -> Any:
+        return self._on_the_clock(lambda: self._body.interrupter.exposed(source))
+
+    def _on_the_clock(self, work: Callable[[], Any]) -> Any:
+        """`--timeout` applies to making each item, as it does to running it."""
+        clock = self._body.clock = Stopwatch()
+        clock.start()
+        try:
+            return work()
+        finally:
+            clock.stop()
 
     def _width(self) -> int:
         """No more than fit, so that other cells get their turn between items."""
@@ -124,8 +147,9 @@ class Fanout:
         width = self._width()
         for index, (values, demand) in enumerate(items):
             self._submit(index, values, demand)
-            while self._running >= width or len(self._unreleased) >= MOST_AHEAD or not self._ended.empty():
-                self._absorb(self._ended.get())
+            with self._absorbed:
+                while self._running and (self._running >= width or len(self._unreleased) >= MOST_AHEAD):
+                    self._absorbed.wait()
 
     def _submit(self, index: int, values: dict[str, Any], demand: Demand) -> None:
         shared, whole, program = self._shared, self._task, self._program
@@ -164,7 +188,8 @@ class Fanout:
             body.on_exit.append(lambda: self._take_results(item))
             body.on_finish.append(lambda: self._on_finish(item))
             shared.live[number] = self._body.items[number] = task
-            self._running += 1
+            with self._absorbed:
+                self._running += 1
             self._unreleased.append(item)
             if len(self._unreleased) == 1:
                 output.release()
@@ -179,8 +204,8 @@ class Fanout:
         if body.ending is None and body.namespace is not None:
             bound = body.namespace.written() | {name: real.get(name, ABSENT) for name in body.published}
             for name in self._collected:
-                unchanged = body.namespace.get(name, ABSENT) if name in self._task.spec.scatter else ABSENT
-                item.results[name] = bound.get(name, unchanged)
+                # `best = max(best, x)` may bind the very object that it read, which leaves no trace.
+                item.results[name] = bound.get(name, body.namespace.get(name, ABSENT))
                 if item.results[name] is ABSENT:
                     error = NameError(f"--collect names `{name}`, which {item.label} did not set", name=name)
                     endings.note_error(self._shared, item.task, error)
@@ -210,9 +235,39 @@ class Fanout:
         self._task.cell.items.pop(item.task.number, None)
         self._ended.put(item)
 
+    def _gather(self) -> None:
+        """On a thread of its own, so that a slow source of items holds back neither output nor progress."""
+        limit = self._task.spec.timeout
+        while True:
+            if limit:
+                self._check_clock(limit)
+            try:
+                item = self._ended.get(timeout=_CLOCK_CHECK if limit else None)
+            except Empty:
+                continue
+            if item is None:
+                return
+            try:
+                self._absorb(item)
+            except Exception as error:  # the map's thread is waiting for this one
+                endings.note_error(self._shared, self._task, error)
+            del item
+            with self._absorbed:
+                self._running -= 1
+                self._absorbed.notify()
+
+    def _check_clock(self, limit: float) -> None:
+        with self._shared.lock:
+            clock = self._body.clock
+            if clock.running and clock.seconds > limit and not self._body.ending:
+                error = TaskTimeout(
+                    f"--map gave no item within the --timeout of {limit:g} s, and was stopped."
+                )
+                failure = Failure(self._task.spec.name, f"failed ({describe(error)})")
+                self._shared.stop(self._task, Ending(State.FAILED, error, failure))
+
     def _absorb(self, item: _Item) -> None:
         whole, task = self._task, item.task
-        self._running -= 1
         item.ended = True
         with self._shared.lock:
             done, total = whole.progress or (0, None)
@@ -220,9 +275,10 @@ class Fanout:
             whole.attempts = max(whole.attempts, task.attempts)
             whole.usage.absorb(task.usage)
             for transfer in task.transfers:
-                whole.add_transfer(transfer)
+                name = self._spec.item_name if transfer.name == ITEM else transfer.name
+                whole.add_transfer(dataclasses.replace(transfer, name=name))
             for note in task.notes[: max(0, 10 - len(whole.notes))]:
-                whole.note(note)
+                whole.note(note.replace(ITEM, self._spec.item_name))
             whole.usage.item_waits += bool(task.waits)
             if task.waits and whole.usage.item_waits <= _WAITS_KEPT:
                 whole.item_waits += [(item.label, wait) for wait in task.waits[:_WAITS_KEPT]]
@@ -243,6 +299,14 @@ class Fanout:
         assert self._body.namespace is not None
         shared = name in self._body.namespace.shared
         store(self._shared.ledger.namespace if shared else self._body.namespace, name, value)
+
+
+def _iterate(source: Any) -> Iterator[Any]:
+    if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
+        raise BadRequest(
+            f"--map needs something to loop over, such as range(n), and got {type(source).__name__}."
+        )
+    return iter(source)  # type: ignore[no-any-return]
 
 
 def _length(source: object) -> int | None:

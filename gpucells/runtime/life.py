@@ -81,8 +81,11 @@ class Life:
         berth.arrive(self._shared, task, entered)
         if task.spec.timeout:
             self._shared.monitor()
+        rewinds = self._randomness.save() if task.foreground and task.spec.retries else []
         self._guarded(self._attempt)
         while self._prepare_retry():
+            for rewind in rewinds:
+                rewind()
             self._guarded(self._attempt)
         return None
 

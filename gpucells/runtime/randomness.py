@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import sys
@@ -20,6 +21,12 @@ from gpucells.runtime.streams import UNSEEDED, Fork, Origin, Source, Stream, res
 from gpucells.runtime.task import Task
 
 _LIBRARIES = ("random", "numpy", "cupy", "torch")
+_STATES = (  # a module, how to get its state and how to set it
+    ("random", "getstate", "setstate"),
+    ("numpy.random", "get_state", "set_state"),
+    ("torch", "get_rng_state", "set_rng_state"),
+    ("torch.cuda", "get_rng_state_all", "set_rng_state_all"),
+)
 # An earlier task may need the import lock or the compiler's lock before it can seed.
 _HOLDING_A_LOCK = ("<frozen importlib._bootstrap>", os.path.join("_dynamo", "convert_frame.py"))
 
@@ -58,6 +65,14 @@ class Randomness:
         """For another attempt."""
         for stream in (streams or {}).values():
             stream.generator, stream.drew = None, False
+
+    def save(self) -> list[Callable[[], object]]:
+        """How to rewind the libraries' own generators, which a task in the foreground draws from."""
+        return [
+            functools.partial(getattr(module, restore), getattr(module, get)())
+            for name, get, restore in _STATES
+            if (module := loaded(name)) and (name != "torch.cuda" or self._shared.cuda.started)
+        ]
 
     def _present(self, name: str) -> Origin:
         family = self.diversion.families.get(name)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.adapters import buffers, copies, shares
+from gpucells.adapters.rebuild import Graph
 from gpucells.execution.namespace import ABSENT
-from gpucells.model.errors import CannotPlace
+from gpucells.model.errors import BadRequest, CannotPlace, GPUCellsError, describe
 from gpucells.model.objects import Survey
 from gpucells.model.spec import ANY
 from gpucells.runtime.inputs import record
@@ -23,15 +24,17 @@ class Scatter:
         self._shared = shared
         self._task = task
         self._values = {name: self._input(name) for name in task.spec.scatter}
-        self._rows = self._common_length()
+        self._parts = shares.split(self._common_length(), len(task.demand.seats))
         cell, inspector = task.cell, shared.notebook.inspector
         reached = {touch.variable for touch in cell.claims.uses} - {*self._values, *task.spec.copy}
         surveys = {
             name: inspector.survey(shared.ledger.version(cell, name).value) for name in sorted(reached)
         }
         models = {name: found for name, found in surveys.items() if found.modules}
-        self._refuse_changes(models)
-        self.from_host = frozenset({*self._values, *models})
+        self._refuse_training(surveys)
+        self._refuse_changes()
+        with_tensors = (name for name, value in self._values.items() if Graph([value], inspector).buffers)
+        self.from_host = frozenset({*with_tensors, *models})
         self.resources = dataclasses.replace(task.spec.resources, device=ANY)
         with shared.lock:
             cell.hints = dataclasses.replace(cell.hints, readonly=(*cell.hints.readonly, *models))
@@ -40,7 +43,7 @@ class Scatter:
     def _input(self, name: str) -> Any:
         value = self._shared.ledger.version(self._task.cell, name).value
         if value is ABSENT:
-            raise NameError(f"name {name!r} is not defined", name=name)
+            raise BadRequest(f"--scatter names `{name}`, which is not defined.")
         if name in self._task.cell.claims.globals:
             raise CannotPlace(
                 f"--scatter cannot give each GPU its own `{name}`: a function reads it as a global. "
@@ -52,61 +55,73 @@ class Scatter:
         lengths = {name: shares.rows(value) for name, value in self._values.items()}
         for name, length in lengths.items():
             if length is None:
+                value = self._values[name]
+                what = type(value).__name__ + " with no rows" * (getattr(value, "ndim", None) == 0)
                 raise CannotPlace(
-                    f"--scatter cannot split `{name}`, a {type(self._values[name]).__name__} with no rows. "
-                    "Give it tensors, arrays or lists."
+                    f"--scatter cannot split `{name}`, of type {what}. Give it tensors, arrays or lists."
                 )
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"`{name}` has {length}" for name, length in lengths.items())
             raise CannotPlace(f"--scatter needs the same number of rows in each, and {listed}.")
         return next(iter(lengths.values())) or 0
 
-    def _refuse_changes(self, models: dict[str, Survey]) -> None:
-        claims = self._task.cell.claims
-        for name, found in models.items():
-            trainable = any(
-                getattr(each, "requires_grad", False) for each in buffers.in_region(found.modules)
+    def _refuse_training(self, surveys: dict[str, Survey]) -> None:
+        backward = self._task.cell.claims.backward
+        trained = [
+            f"`{name}`"
+            for name, found in surveys.items()
+            if backward and any(getattr(b, "requires_grad", False) for b in buffers.in_region(found.modules))
+        ]
+        trained += [
+            f"with `{name}`"
+            for name, found in surveys.items()
+            if any(map(shares.is_optimizer, found.everything.types)) and not found.modules
+        ]
+        if trained:
+            raise CannotPlace(
+                f"--scatter cannot train {trained[0]}: each GPU would train a copy of its own. To train on "
+                "several GPUs, use `--gpus N` with DataParallel or DistributedDataParallel."
             )
-            if claims.backward and trainable:
-                raise CannotPlace(
-                    f"--scatter cannot train `{name}`: each GPU would train a copy of its own. To train on "
-                    "several "
-                    "GPUs, use `--gpus N` with DataParallel or DistributedDataParallel."
-                )
-        for touch in claims.changes:
+
+    def _refuse_changes(self) -> None:
+        for touch in self._task.cell.claims.changes:
             if touch.variable in self._values and not touch.assumed:
                 raise CannotPlace(
                     f"--scatter gives each GPU a copy of its share of `{touch.variable}`, so changing it "
-                    "in place "
-                    "would be lost. Assign the result to a name, and --collect that."
+                    "in place would be lost. Assign the result to a name, and --collect that."
                 )
 
     def shares(self) -> Iterator[tuple[dict[str, Any], Demand]]:
         demand = self._task.demand
-        parts = shares.split(self._rows, len(demand.seats))
-        self._task.progress = 0, len(parts)
-        for part, seat in zip(parts, demand.seats, strict=False):
+        self._task.progress = 0, len(self._parts)
+        for part, seat in zip(self._parts, demand.seats, strict=False):
             yield (
                 {name: value[part] for name, value in self._values.items()},
                 dataclasses.replace(demand, seats=(seat,)),
             )
 
     def join(self, name: str, values: list[Any]) -> Any:
+        counts = [part.stop - part.start for part in self._parts]
+        values = self._bring_home(name, values)
+        try:
+            return shares.join(values, counts)
+        except (RuntimeError, ValueError) as error:
+            raise GPUCellsError(
+                f"The shares of `{name}` could not be joined ({describe(error)}). They must differ only in "
+                "their number of rows."
+            ) from None
+
+    def _bring_home(self, name: str, values: list[Any]) -> list[Any]:
+        """Also the tensors inside lists and objects."""
         task = self._task
         assert task.body is not None
-        held = task.body.held
-        held.append(values)
-
-        def bring(buffer: Any) -> Any:
-            if buffers.gpu_of(buffer) in (None, task.home):
-                return buffer
-            record(task, name, [buffer], task.home)
-            return copies.copy_to(self._shared.cuda, buffer, task.home, held)
-
-        try:
-            return shares.join(values, bring)
-        except (RuntimeError, ValueError) as error:
-            error.add_note(
-                f"The shares of `{name}` could not be joined. They must differ only in their rows."
-            )
-            raise
+        if task.home is None:
+            return values
+        held, graph = task.body.held, Graph([values], self._shared.notebook.inspector)
+        away = [each for each in graph.buffers if buffers.gpu_of(each) not in (None, task.home)]
+        held.append(graph.buffers)
+        if not away:
+            return values
+        record(task, name, away, task.home)
+        brought = {id(each): copies.copy_to(self._shared.cuda, each, task.home, held) for each in away}
+        return list(graph.rebuilder(brought, share_the_rest=True)(values))
