@@ -305,7 +305,6 @@ class TestReplicas:
         kernel.run("del x")
         assert before - kernel.look("torch.cuda.memory_allocated(1)") == 200 * MIB
 
-    @pytest.mark.xfail(reason="the frames above the cell are not cleared", strict=True)
     def test_a_failed_task_keeps_none(self, kernel):
         before = kernel.look("torch.cuda.memory_allocated(1)")
         failure(kernel, "a", "--device cuda:1", "m = x.sum()")

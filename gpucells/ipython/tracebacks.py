@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import traceback
@@ -61,7 +62,11 @@ def render(shell: InteractiveShell, error: BaseException) -> list[str]:
 
 def release(error: BaseException) -> None:
     for each in _chain(error):
-        traceback.clear_frames(each.__traceback__)  # the formatter's caches hold on to the frames
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which only reading it again empties
+        frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
+        while frames and (caller := frames[0].f_back) and caller.f_code.co_filename.startswith(_PACKAGE):
+            frames.insert(0, caller)
+        for frame in frames:  # the formatter's caches hold on to them
+            with contextlib.suppress(RuntimeError):  # still running
+                frame.clear()
+                frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which reading it again empties
         each.with_traceback(None)
