@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
 
 from gpucells.adapters import buffers
 from gpucells.execution.runner import Runner
@@ -17,16 +16,22 @@ from gpucells.runtime.task import Task
 from gpucells.runtime.turns import Turns
 
 
-@contextlib.contextmanager
-def timed(shared: Shared, wanted: bool) -> Iterator[None]:
-    """What `%%time` prints."""
-    wall, processor = time.perf_counter(), time.thread_time()
-    yield
-    if wanted:
-        if fence := shared.cuda.fence():
-            shared.cuda.wait_for(fence)
-        processor, wall = time.thread_time() - processor, time.perf_counter() - wall
-        print(f"CPU times: total: {processor:.3g} s\nWall time: {wall:.3g} s")
+class Timed:
+    """What `%%time` prints. Not a generator, through which an error that refuses assignment cannot pass."""
+
+    def __init__(self, shared: Shared, wanted: bool) -> None:
+        self._cuda = shared.cuda
+        self._wanted = wanted
+
+    def __enter__(self) -> None:
+        self._began = time.thread_time(), time.perf_counter()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._wanted and failure is None:
+            if fence := self._cuda.fence():
+                self._cuda.wait_for(fence)
+            processor, wall = time.thread_time() - self._began[0], time.perf_counter() - self._began[1]
+            print(f"CPU times: total: {processor:.3g} s\nWall time: {wall:.3g} s")
 
 
 class Attempt:
@@ -47,7 +52,7 @@ class Attempt:
             )
             self._clear_way(0)
             body.clock.start()
-            with timed(self._shared, program.timed):
+            with Timed(self._shared, program.timed):
                 value = self._run_statements(runner)
             self._show(value)
         finally:

@@ -22,7 +22,7 @@ from gpucells.model.context import CellOutput, Surroundings
 from gpucells.model.errors import BadRequest, Interruption, TaskTimeout, describe
 from gpucells.model.snapshots import State
 from gpucells.runtime import endings
-from gpucells.runtime.attempt import timed
+from gpucells.runtime.attempt import Timed
 from gpucells.runtime.cells import Cell, Version
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.inputs import to_be_copied
@@ -76,7 +76,7 @@ class Fanout:
         scatter = Scatter(self._shared, task) if task.spec.scatter else None
         self._prepare_items(scatter)
         self._turns.clear_way(PRELUDE - 1, first=0)
-        with timed(self._shared, body.program.timed):
+        with Timed(self._shared, body.program.timed):
             self._shared.pool.run(self._gather)
             try:
                 self._submit_all(scatter.shares() if scatter else self._mapped())
