@@ -1,4 +1,6 @@
 # make demo         run the quick start concurrently and print the task table
+# make lab          open the quick start in JupyterLab
+# make labextension rebuild the JupyterLab extension into .venv, if its sources changed
 # make test         every check: lint, tests, example notebooks, oldest supported kernel
 # make quick        lint and the tests not marked slow
 # make format       apply ruff's fixes and formatting
@@ -16,11 +18,19 @@ PARALLEL := -n $(JOBS) --dist loadgroup
 OLDEST := $(VENV)/oldest
 WITH_OLDEST := PYTHONPATH="$(abspath $(OLDEST))"
 
-.PHONY: demo test quick lint format test-suite test-notebooks test-oldest
+.PHONY: demo lab labextension test quick lint format test-suite test-notebooks test-oldest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
 	$(BIN)/python benchmarks/run_notebook.py example_notebooks/quick_start.ipynb
+
+# Without Node.js the notebook still opens, after a line that says what is missing.
+lab: $(VENV)/.installed-lab
+	-$(BIN)/python hatch_build.py
+	$(BIN)/jupyter lab $(LAB_FLAGS) example_notebooks/quick_start.ipynb
+
+labextension: $(VENV)/.installed-dev
+	$(BIN)/python hatch_build.py
 
 test: lint test-suite test-notebooks test-oldest
 
@@ -32,12 +42,14 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python hatch_build.py --packages-only
+	cd labextension && npm run lint
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test-suite: $(VENV)/.installed-dev
+test-suite: labextension
 	$(PYTEST) $(PARALLEL)
 
 test-notebooks: $(VENV)/.installed-dev
@@ -57,7 +69,7 @@ $(BIN)/pip:
 # The stem is the extra to install. Building matplotlib's font cache now keeps its notice about that
 # out of the first notebook's output, where nbval would count it as a difference.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(PIP_INSTALL) --editable ".[$*]"
+	$(PIP_INSTALL) --editable ".[$*]" hatchling
 	$(BIN)/python -c "import matplotlib.font_manager"
 	touch $@
 
