@@ -23,12 +23,23 @@ class Inventory:
         self._cuda: list[DeviceInfo] = []
         self._setting: str | None = None
 
-    def devices(self) -> tuple[DeviceInfo, ...]:
+    @property
+    def knows_cuda(self) -> bool:
+        return bool(self._cuda)
+
+    def ask_cuda(self) -> None:
+        """Once CUDA has started, its devices are fixed, so it is asked only until it has answered."""
+        if not self._cuda:
+            self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+            self._cuda = enumerated()
+
+    def devices(self, ask_cuda: bool = True) -> tuple[DeviceInfo, ...]:
         """Each GPU followed by its slices, with fresh figures. Those that only CUDA knows come last."""
         with self._lock:
-            if not self._cuda:  # once CUDA has started, its devices are fixed and it ignores the variable
+            if ask_cuda:
+                self.ask_cuda()
+            elif not self._cuda:
                 self._setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-                self._cuda = enumerated()
             found, cuda, setting = self._nvml.scan(), self._cuda, self._setting
         order = permitted(setting, found)
         devices = merge(found, cuda, order)

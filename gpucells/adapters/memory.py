@@ -6,7 +6,7 @@ import contextlib
 import re
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpucells.adapters import buffers
@@ -17,6 +17,8 @@ from gpucells.model.snapshots import Holding
 _ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (bytes|KiB|MiB|GiB)")
 _WHERE = re.compile(r"\bGPU (\d+) has a total capacity")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+Block = tuple[int, int, int, str]  # a device, a start, an end, and the variable that leads to it
 
 
 def free_bytes(index: int) -> int | None:
@@ -38,6 +40,31 @@ def cupy_cache(index: int, release: bool = False) -> int:
             pool.free_all_blocks()
         return int(pool.free_bytes())
     return 0
+
+
+def with_context() -> set[int]:
+    """The devices that torch knows to have a context. Asking makes none."""
+    torch = loaded("torch")
+    has_context = torch and torch.cuda.is_initialized() and getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    with contextlib.suppress(RuntimeError):
+        return set(filter(has_context, range(torch.cuda.device_count()))) if has_context else set()
+    return set()
+
+
+def cupy_pool(index: int) -> tuple[int, int] | None:
+    """The bytes in use and the bytes cached. It would make a context on a device that has none."""
+    cupy = loaded("cupy")
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+        # Not `with`, which on leaving would make a context on this thread's first device.
+        before = cupy.cuda.runtime.getDevice()
+        cupy.cuda.runtime.setDevice(index)
+        try:
+            pool = cupy.get_default_memory_pool()
+            return int(pool.used_bytes()), int(pool.free_bytes())
+        finally:
+            if before != index and before in with_context():
+                cupy.cuda.runtime.setDevice(before)
+    return None
 
 
 def outside_the_pools(index: int) -> int:
@@ -93,25 +120,42 @@ def failed_on(message: str) -> int | None:
 
 def holdings(variables: Iterable[tuple[str, Any]], inspector: Inspector) -> list[Holding]:
     """Largest first. Memory that several variables share goes to the first that holds all of it."""
-    blocks: list[tuple[int, int, int, str]] = []
-    for name, value in variables:
-        if inspector.kind(value) is Kind.INERT:
-            continue
-        for buffer in buffers.in_region(inspector.survey(value).everything):
-            index = buffers.gpu_of(buffer)
-            if index is not None and (memory := buffers.memory_of(buffer)) and memory[2]:
-                blocks.append((index, memory[1], memory[1] + memory[2], name))
-    sizes: Counter[tuple[str, int]] = Counter()
-    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
-    owner, counted_to = "", (-1, 0)
+    return apportion([(*block, name) for name, value in variables for block in blocks_of(value, inspector)])
+
+
+def blocks_of(value: object, inspector: Inspector) -> list[tuple[int, int, int]]:
+    """The device, start and end of each piece of GPU memory that can be reached from a value."""
+    if inspector.kind(value) is Kind.INERT:
+        return []
+    blocks = []
+    for buffer in buffers.in_region(inspector.survey(value).everything):
+        index = buffers.gpu_of(buffer)
+        if index is not None and (memory := buffers.memory_of(buffer)) and memory[2]:
+            blocks.append((index, memory[1], memory[1] + memory[2]))
+    return blocks
+
+
+def without_overlaps(blocks: Iterable[Block]) -> Iterator[tuple[int, int, int, str]]:
+    """The device, start, size and name of each block, by address. The size is only of what is new."""
+    counted_to = -1, 0
     # A view that another library made has an address of its own, inside its owner's block.
     for index, start, end, name in sorted(blocks, key=lambda block: (block[0], block[1], -block[2])):
-        if (index, end) > counted_to:
-            sizes[name, index] += end - max((index, start), counted_to)[1]
-            owner, counted_to = name, (index, end)
+        is_new = (index, end) > counted_to
+        yield index, start, end - max((index, start), counted_to)[1] if is_new else 0, name
+        counted_to = max(counted_to, (index, end))
+
+
+def apportion(blocks: Iterable[Block], most: int | None = None) -> list[Holding]:
+    sizes: Counter[tuple[str, int]] = Counter()
+    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    owner = ""
+    for index, _, size, name in without_overlaps(blocks):
+        if size:
+            sizes[name, index] += size
+            owner = name
         elif name != owner:
             aliases[owner, index][name] = None
     return [
         Holding(name, f"cuda:{index}", size, tuple(aliases[name, index]))
-        for (name, index), size in sizes.most_common()
+        for (name, index), size in sizes.most_common(most)
     ]

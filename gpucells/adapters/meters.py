@@ -35,6 +35,18 @@ class _Reading:
     log: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """An allocator's memory on one device."""
+
+    tasks: dict[int, int] = field(default_factory=dict)  # what running tasks allocated: sizes by address
+    others: int = 0  # the rest of what is allocated
+    cache: int = 0
+
+    def __add__(self, other: Pool) -> Pool:
+        return Pool(self.tasks | other.tasks, self.others + other.others, self.cache + other.cache)
+
+
 class _Account:
     """One task's use of one stream."""
 
@@ -42,6 +54,9 @@ class _Account:
         self.current = 0
         self._foreign = dict(before.blocks)  # left there by earlier tasks
         self._segments = set(before.segments)
+
+    def own(self, now: _Reading) -> dict[int, int]:
+        return {address: size for address, size in now.blocks.items() if address not in self._foreign}
 
     def update(self, now: _Reading, whole_log: bool) -> tuple[int, int]:
         """Return the least and the most that it has held since the last reading."""
@@ -82,6 +97,9 @@ class Meter:
         held = [account.current for (device, _), account in self.accounts.items() if device == index]
         return sum(held) + self._cupy_current if held else 0
 
+    def cupy_blocks(self) -> dict[int, int]:
+        return self._cupy.copy()
+
     def note_cupy(self, address: int, size: int) -> None:
         """A size of zero is a free."""
         self._cupy_current += size - self._cupy.pop(address, 0)
@@ -108,6 +126,7 @@ class Meters:
         self._open: set[Meter] = set()
         self._readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
         self._record: Callable[..., None] | None = None  # set while the allocator's log is ours
+        self._cache: Counter[int] | None = Counter()  # by device; None if the allocator will not say
         self._prepared = False
         self._metered: set[StreamKey] = set()  # at any time
 
@@ -120,6 +139,35 @@ class Meters:
         """By all running tasks, at the latest sample."""
         with self._lock:
             return sum(meter.current_on(index) for meter in self._open)
+
+    def pools(self) -> dict[int, Pool] | None:
+        """torch's, by device. It makes no call to CUDA."""
+        with self._lock:
+            # While a meter is open, samples are taken anyway. Another could wait for the allocator's
+            # lock with the GIL held, and so stall every task.
+            if not self._open:
+                self._sample()
+            if self._cache is None:
+                return None
+            owned: defaultdict[int, dict[int, int]] = defaultdict(dict)
+            for meter in self._open:
+                for key, account in meter.accounts.items():
+                    owned[key[0]] |= account.own(self._readings[key])
+            held: Counter[int] = Counter()
+            for (device, _), reading in self._readings.items():
+                held[device] += sum(reading.blocks.values())
+            return {
+                device: Pool(owned[device], size - sum(owned[device].values()), self._cache[device])
+                for device, size in held.items()
+            }
+
+    def cupy_blocks(self) -> dict[int, dict[int, int]]:
+        """What running tasks allocated, by device. A task with several GPUs has all on its first."""
+        found: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        with self._lock:
+            for meter in self._open:
+                found[next(iter(meter.accounts))[0]] |= meter.cupy_blocks()
+        return found
 
     def open(self, streams: Iterable[StreamKey], unwatched: bool = False) -> Meter:
         """`unwatched` streams may have been used since the last sample."""
@@ -150,7 +198,9 @@ class Meters:
         readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
         idle: Counter[int] = Counter()
         segments, logs = self._snapshot()
-        for segment in segments:
+        cache: Counter[int] = Counter()
+        for segment in segments or ():
+            cache[segment["device"]] += segment["total_size"] - segment["allocated_size"]
             reading = readings[segment["device"], segment["stream"]]
             if not segment.get("is_expandable"):
                 reading.segments[segment["address"]] = segment["total_size"]
@@ -170,8 +220,9 @@ class Meters:
             meter.complete &= whole_log and not strays
             meter.update(readings, whole_log)
         self._readings, self.idle_cache = readings, idle
+        self._cache = None if segments is None else cache
 
-    def _snapshot(self) -> tuple[list[Any], list[Any] | None]:
+    def _snapshot(self) -> tuple[list[Any] | None, list[Any] | None]:
         cuda = loaded("torch").cuda
         with contextlib.suppress(RuntimeError):  # as under the cudaMallocAsync allocator
             if (record := self._record) is None:
@@ -179,7 +230,7 @@ class Meters:
             snapshot = cuda.memory._snapshot()
             record(clear_history=True)
             return snapshot["segments"], snapshot["device_traces"]
-        return [], None
+        return None, None
 
     def _take_the_log(self) -> None:
         """It has one switch for the whole process, so a user who wants it gets it, before or later."""

@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpucells.ipython import prompts, routing
+from gpucells.ipython.client import Request
 from gpucells.ipython.completion import complete_magics
 from gpucells.ipython.gate import Gate
 from gpucells.ipython.interrupts import cancel_on_second_stop
+from gpucells.ipython.sampler import Sampler
 from gpucells.ipython.status import StatusBoard, wait_with_notice
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest
@@ -30,6 +32,10 @@ class Session:
         self.patches = patches = Patches()
         self.runtime = Runtime(shell.user_ns, shell.transform_cell, patches)
         self.runtime.shared.notice = functools.partial(wait_with_notice, shell)
+        self.runtime.requesting_cell = lambda: Request.current(shell).cell_id
+        self.sampler = Sampler(self.runtime)
+        patches.on_undo(self.sampler.close)
+        patches.listen(shell.events, "post_run_cell", self._after_cell)
         self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
@@ -51,6 +57,10 @@ class Session:
         if not hasattr(self.shell, "kernel") and not self._holds_prints:
             self._holds_prints = True
             routing.route_prints(self.patches)
+
+    def _after_cell(self, result: Any) -> None:
+        self.runtime.overseer.cells_run += 1
+        self.sampler.wake()
 
     def _forget_failures_on_reset(self) -> None:
         reset = self.shell.reset

@@ -10,6 +10,9 @@ from gpucells.model.snapshots import Holding, TaskInfo
 MOST_FINISHED = 200  # runs
 MOST_UNFINISHED = 500
 MOST_VARIABLES = 20
+MOST_PAUSES = 50  # of one run: the latest
+MOST_NEEDS = 64  # of one run
+MOST_SUBJECTS = 16  # of one edge
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,7 @@ class Pause:
 class Need:
     """An edge of the dependency graph."""
 
-    run: int  # the number of the earlier run
+    run: int  # the number of the earlier run, which may be one of those omitted
     subjects: tuple[str, ...]  # variables or files, or a few words such as "--after"
 
 
@@ -43,14 +46,17 @@ class RunView:
 
 @dataclass(frozen=True, slots=True)
 class DeviceView:
-    """The four parts add up to the used memory. One that cannot be told is None."""
+    """The four parts add up to the used memory. One that cannot be told is None.
+
+    All four are None for a GPU in MIG mode: its slices have them.
+    """
 
     info: DeviceInfo
     label: str  # as in `TaskInfo.device` and `Holding.device`
     task_bytes: int | None
     variable_bytes: int | None
     cache_bytes: int | None
-    other_bytes: int | None  # CUDA itself and other processes
+    other_bytes: int | None  # CUDA itself, other processes, and what libraries keep for themselves
     reserved_bytes: int  # what running tasks have reserved and not yet used
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 
 from gpucells.adapters.meters import Meter, cupy_hook
 from gpucells.model.devices import gpu_index, gpu_label
@@ -24,6 +25,10 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
         if task.spec.is_placed or not task.foreground:
             body.surroundings.device = task.device
         task.usage.devices |= dict.fromkeys(seat.devices)
+    if task.foreground:
+        task.usage.stream = "notebook"
+    elif task.cell.parent is None and (seat is None or gpu_index(task.device) is None):
+        _take_thread_row(shared, task)
     if task.home is None:
         return
     # A task on the CPU may still touch a GPU, and so needs a stream too.
@@ -43,6 +48,13 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     shared.monitor()
     if body.submit_fence:
         cuda.queue_behind(body.submit_fence)
+
+
+def _take_thread_row(shared: Shared, task: Task) -> None:
+    with shared.lock:
+        rows = (f"thread {number}" for number in itertools.count(1))
+        task.usage.stream = row = next(row for row in rows if row not in shared.thread_rows)
+        shared.thread_rows.add(row)
 
 
 def _promised(shared: Shared, index: int) -> int:
@@ -72,6 +84,8 @@ def _take_lanes(
         for index in indices:
             body.lanes.append(cuda.lanes.lease(index, _tenant(task), wanted.priority > 0, sms, exclusive))
     lanes = list(body.lanes)
+    if on_gpu:
+        task.usage.stream = f"stream {lanes[0].number}"
     if sms:
         size = len(lanes[0].groups) * cuda.lanes.split(indices[0]).group_size
         task.note(f"Its kernels were confined to {size} multiprocessors.")

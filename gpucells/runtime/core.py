@@ -18,6 +18,7 @@ from gpucells.execution.namespace import ABSENT
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import CellOutput, Surroundings, current_task
 from gpucells.model.errors import BadRequest, TaskFailed
+from gpucells.model.overview import Overview
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
 from gpucells.model.spec import CPU, Resources, TaskSpec
@@ -27,6 +28,7 @@ from gpucells.runtime.endings import cancellation
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.life import Life
 from gpucells.runtime.monitor import Monitor
+from gpucells.runtime.overview import Overseer
 from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Task
@@ -45,6 +47,8 @@ class Runtime:
         self._by_name: dict[str, Task] = {}
         self._by_identity: dict[str, Task] = {}
         self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
+        self.overseer = Overseer(self.shared, self._history)
+        self.requesting_cell: Callable[[], str | None] = lambda: None  # its id, where the client gives one
         follow_tasks_into_threads(patches, self.randomness.diversion)
         self.shared.monitor = Monitor(self.shared).start
 
@@ -52,6 +56,10 @@ class Runtime:
     def busy(self) -> bool:
         """Whether a plain cell has anything to look out for."""
         return bool(self.shared.unfinished or self.shared.ledger.wrecks or self.shared.budget.replicas)
+
+    @property
+    def tasks_run(self) -> bool:
+        return bool(self.shared.live)
 
     def limit(self, most_parallel: int | None) -> None:
         with self.shared.lock:
@@ -76,13 +84,14 @@ class Runtime:
         demand = shared.placement.demand(spec, home)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
-        task = Task(spec, cell, body, demand, home, surroundings.foreground)
+        task = Task(spec, cell, body, demand, home, surroundings.foreground, self.requesting_cell())
         if why_foreground:
             task.notes.append(f"It ran in the foreground, after all earlier tasks, because {why_foreground}.")
         announce(task)
         with shared.lock:
             self._supersede(spec, cell.number)
             self._catch_up(cell, program)
+            shared.lineage.connect(task, after)
             ledger.open[cell.number] = cell
             shared.unfinished[cell.number] = shared.live[cell.number] = task
             self._remember(task)
@@ -222,6 +231,10 @@ class Runtime:
         with self.shared.lock:
             return tuple(map(explain.snapshot, self._history.values()))
 
+    def overview(self) -> Overview:
+        """Safe on any thread that does not hold the lock."""
+        return self.overseer.overview()
+
     def peek(self, variable: str, name: str | None) -> Any:
         shared = self.shared
         with shared.lock:
@@ -310,6 +323,12 @@ class Runtime:
             # Newest first, or ending one would start another that is about to be cancelled.
             for task in sorted(tasks, key=lambda task: -task.number):
                 self.shared.stop(task, cancellation(task, self.shared.ledger.newest))
+
+    def cancel_run(self, number: int) -> None:
+        """A click on Cancel can arrive twice, or after the run has ended."""
+        with self.shared.lock:
+            if task := self.shared.unfinished.get(number):
+                self.cancel([task])
 
 
 def _with_items(task: Task) -> list[Task]:

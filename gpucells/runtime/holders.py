@@ -24,13 +24,20 @@ def variables(shared: Shared) -> list[Holding]:
     return memory.holdings(_named(shared.ledger.namespace), shared.notebook.inspector)
 
 
+def shown_name(name: object) -> str | None:
+    """None for IPython's own records, and for a key that is no name."""
+    if not isinstance(name, str) or _HISTORY.fullmatch(name):
+        return None
+    return f"Out[{found[1]}]" if (found := _RESULT.fullmatch(name)) else name
+
+
 def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     results = []
     for name, value in namespace.copy().items():
-        if found := _RESULT.fullmatch(name):
-            results.append((f"Out[{found[1]}]", value))
-        elif not _HISTORY.fullmatch(name):
+        if (shown := shown_name(name)) == name:
             yield name, value
+        elif shown:
+            results.append((shown, value))
     yield from results  # last, so that they are blamed only for what nothing else holds
 
 

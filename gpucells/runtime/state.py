@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,14 @@ from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
 from gpucells.model.context import current_task
 from gpucells.model.errors import describe
+from gpucells.model.overview import MOST_FINISHED
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
 from gpucells.runtime.budget import Budget
 from gpucells.runtime.cells import Cell
 from gpucells.runtime.ledger import Ledger
+from gpucells.runtime.lineage import Lineage
 from gpucells.runtime.placement import Placement
 from gpucells.runtime.task import Body, Ending, Task
 from gpucells.scheduler.entries import Phase
@@ -52,6 +55,7 @@ class Shared:
         self.cuda = Cuda(patches)
         self.figures = Figures(patches)
         self.ledger = Ledger(notebook, self.figures)
+        self.lineage = Lineage(self.ledger)
         self.scheduler = Scheduler()
         self.inventory = Inventory()
         self.placement = Placement(self.cuda, self.inventory)
@@ -60,8 +64,11 @@ class Shared:
         self.unfinished: dict[int, Task] = {}
         self.live: dict[int, Task] = {}  # the unfinished tasks and their items
         self.seated: dict[int, Task] = {}  # those of them that have been given room
+        self.finished: deque[Task] = deque(maxlen=MOST_FINISHED)  # the latest, without items
+        self.thread_rows: set[str] = set()  # the rows of the timeline that tasks without a stream are on
         self.plain_cells: list[int] = []  # the numbers of those that are running
         self.on_change: Callable[[], object] = lambda: None
+        self.observers: list[Callable[[], object]] = []  # called whenever `on_change` is
         self.monitor: Callable[[], object] = lambda: None
         self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
@@ -110,7 +117,12 @@ class Shared:
             task = self.live[number]
             line = task.waits[-1].line if task.waits and task.cell.started else None
             task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line)
+        self.changed()
+
+    def changed(self) -> None:
         self.on_change()
+        for observer in self.observers:
+            observer()
 
     def stop(self, task: Task, ending: Ending, final: bool = True) -> None:
         body = task.body
@@ -138,6 +150,8 @@ class Shared:
         assert body is not None
         if cell.parent is None:
             self.ledger.commit(cell, variables)
+            if cell.started:
+                self.lineage.record(cell, variables)
         cell.exited = True
         cell.revision += 1
         if body.ending:
@@ -169,6 +183,8 @@ class Shared:
         self.seated.pop(task.number, None)
         if task.cell.parent is None:
             del self.unfinished[task.number], self.ledger.open[task.number]
+            self.finished.append(task)
+            self.thread_rows.discard(task.usage.stream or "")
             if task.usage.peak is not None and (task.usage.needed or not body.ending):
                 self.placement.remember(task.spec.identity, max(task.usage.peak, task.usage.needed))
             self.sweep()

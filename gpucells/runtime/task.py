@@ -18,6 +18,7 @@ from gpucells.execution.compiler import Compiler
 from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import Namespace
 from gpucells.model.context import Surroundings
+from gpucells.model.overview import MOST_NEEDS, MOST_SUBJECTS
 from gpucells.model.snapshots import State, Transfer
 from gpucells.model.spec import ANY, TaskSpec
 from gpucells.runtime.cells import Cell, Obstacle
@@ -35,6 +36,7 @@ class Wait:
     line: int | None = None  # None before the task starts
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
+    at: float = field(default_factory=time.time)  # `began`, by the wall clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +94,8 @@ class Task:
     demand: Demand  # of a map or scatter: that of each item
     home: int | None  # the notebook's GPU at submit, if there is one
     foreground: bool  # it runs on the notebook's own thread
+    cell_id: str | None = None
+    needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
     seat: Seat | None = None
     attempts: int = 0
     usage: Usage = field(default_factory=Usage)
@@ -134,6 +138,12 @@ class Task:
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
             self.notes.append(sentence)
+
+    def add_need(self, run: int, subject: str) -> None:
+        if run in self.needs or len(self.needs) < MOST_NEEDS:
+            subjects = self.needs.setdefault(run, [])
+            if subject not in subjects and len(subjects) < MOST_SUBJECTS:
+                subjects.append(subject)
 
     def add_transfer(self, new: Transfer) -> None:
         kind = new.name, new.source, new.target

@@ -15,6 +15,7 @@ from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
 from gpucells.runtime.cells import Obstacle
 from gpucells.runtime.failures import Failure
+from gpucells.runtime.lineage import subject_of
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Ending, Task
 from gpucells.scheduler.messages import Blocked, Demand, Requested
@@ -69,7 +70,7 @@ class Turns:
             behind = self._await_turn(index if first is None else first)
             if task.state is State.QUEUED:
                 task.begin()
-                self._shared.on_change()
+                self._shared.changed()
         self._queue_behind(behind)
 
     def _refresh(self) -> None:
@@ -79,6 +80,7 @@ class Turns:
 
     def _obstacles(self, wanted: Claims, publishing: set[str]) -> list[Obstacle]:
         if found := self._ledger.wreck_in_the_way(self._cell, wanted):
+            self._add_need(found[0].number, found[1])
             self._skip(found[1], found[0].name, found[0].failure)
         return self._ledger.obstacles(self._cell, wanted, publishing, private=True)
 
@@ -124,6 +126,7 @@ class Turns:
         conflict = obstacle.conflict
         line = statements[step].lineno if 0 <= step < len(statements) else None
         self._task.begin_wait(reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict), line)
+        self._add_need(obstacle.cell.order, conflict)
         watched = obstacle.worth_watching()
         if threading.get_ident() == self._thread:
             self._shared.tell(Blocked(self._task.number, frozenset(cell.number for cell in watched)))
@@ -131,6 +134,11 @@ class Turns:
         else:  # a thread that the task started: the task itself runs on, and keeps its share
             self._sleep(self._shared.watch(watched).wait)
         return True
+
+    def _add_need(self, run: int, conflict: Conflict) -> None:
+        """For what could not be foreseen at submit. An item's needs are its map's."""
+        if run != self._cell.order:
+            self._shared.live[self._cell.order].add_need(run, subject_of(conflict))
 
     def _sleep(self, until_woken: Callable[[], object]) -> None:
         clock = self._body.clock
