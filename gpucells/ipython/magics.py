@@ -7,7 +7,7 @@ import hashlib
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
@@ -24,6 +24,10 @@ from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
 from gpucells.runtime.task import Task
 from gpucells.views import text
+from gpucells.views.report import report
+
+if TYPE_CHECKING:
+    from gpucells.ipython.dashboard import Dashboards
 
 _MAP_OPTION = re.compile(r"""((?<!\S)--map[=\s]\s*(?:"[^"]*"|'[^']*'|[^\s"'])+)""")
 
@@ -66,6 +70,7 @@ class GPUCells(Magics):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._runtime = session.runtime
+        self._dashboards: Dashboards | None = None
         super().__init__(session.shell)
 
     @observe("max_parallel")
@@ -146,6 +151,31 @@ class GPUCells(Magics):
         with _as_usage_error():
             options.TASKS.parse(line)
         print(text.task_table(self._runtime.snapshots()))
+
+    @line_magic
+    def gpudash(self, line: str) -> None:
+        """%gpudash [--text | --close]: show GPU memory, tasks, their timeline and dependencies, live.
+
+        --text prints them once, as a terminal always does. --close closes every dashboard.
+        """
+        request = Request.current(self._session.shell)
+        with _as_usage_error():
+            given = options.DASH.parse(line)
+            prints = given.text or not request.message
+            if current_task() and not prints:
+                raise BadRequest(
+                    "%gpudash: a task cannot open or close a dashboard. Use a plain cell, or --text."
+                )
+        if given.close:
+            if self._dashboards:
+                self._dashboards.close()
+        elif prints:
+            print(report(self._runtime.overview()))
+        else:
+            from gpucells.ipython.dashboard import Dashboards
+
+            self._dashboards = self._dashboards or Dashboards(self._session)
+            self._dashboards.show(request)
 
     @line_magic
     def gpuwhy(self, line: str) -> None:

@@ -235,4 +235,15 @@ WHY = _names_parser("gpuwhy", "*")
 WAIT = _names_parser("gpuwait", "*")
 CANCEL = _names_parser("gpucancel", "*")
 CANCEL.add_argument("--all", action="store_true")
-BY_MAGIC = {"gputask": TASK, "gputasks": TASKS, "gpuwhy": WHY, "gpuwait": WAIT, "gpucancel": CANCEL}
+DASH = Parser("%%gpudash")
+_DASH_MODES = DASH.add_mutually_exclusive_group()
+_DASH_MODES.add_argument("--text", action="store_true")
+_DASH_MODES.add_argument("--close", action="store_true")
+BY_MAGIC = {
+    "gputask": TASK,
+    "gputasks": TASKS,
+    "gpuwhy": WHY,
+    "gpuwait": WAIT,
+    "gpucancel": CANCEL,
+    "gpudash": DASH,
+}
