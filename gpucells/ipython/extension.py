@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpucells.ipython import magics
+from gpucells.ipython import lab, magics
 from gpucells.ipython.session import Session
 
 session: Session | None = None
@@ -15,6 +15,7 @@ def load(shell: Any) -> None:
     if session is None:
         session = Session(shell)
         magics.register(session)
+        lab.link(session)
 
 
 def unload() -> None:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 from gpucells.ipython.client import Request, send
@@ -28,12 +29,14 @@ class Line:
         self._transient = {"display_id": uuid.uuid4().hex}
         self._shown: str | None = None
 
-    def show(self, line: str, anew: bool = False) -> None:
+    def show(self, line: str, anew: bool = False, badged: bool = False) -> None:
+        """The JupyterLab extension hides a `badged` line where its badge says the same."""
         if line != self._shown or anew:
             if anew and self._shown is not None:
                 self.empty()
                 self._transient = {"display_id": uuid.uuid4().hex}
-            markup = f'<div style="{_STYLE}">{html.escape(line)}</div>'
+            kind = ' class="gpucells-status"' if badged else ""
+            markup = f'<div{kind} style="{_STYLE}">{html.escape(line)}</div>'
             self._send({"text/plain": line, "text/html": markup})
             self._shown = line
 
@@ -74,6 +77,7 @@ class StatusBoard:
         self._changed = threading.Event()
         self._watching = False
         self._offer = "", 0.0
+        self.on_add: Callable[[Task, TaskOutput], None] = lambda task, output: None
         runtime.shared.on_change = self.wake
 
     def wake(self) -> None:
@@ -81,8 +85,9 @@ class StatusBoard:
             self._changed.set()
 
     def add(self, task: Task, output: TaskOutput) -> None:
+        self.on_add(task, output)
         line = Line(self._shell, output.request)
-        line.show(text.status_line(self._runtime.snapshot(task)))
+        line.show(text.status_line(self._runtime.snapshot(task)), badged=True)
         with self._lock:
             self._lines[task] = line, output
             start, self._watching = not self._watching, True
@@ -118,7 +123,8 @@ class StatusBoard:
                 # After `clear_output(wait=True)`, a new display would wipe the cell too soon.
                 if anew := bool(output.cleared):
                     output.cleared = None
-                line.show(f"{status}. {message}" if time.monotonic() < until else status, anew)
+                offering = time.monotonic() < until
+                line.show(f"{status}. {message}" if offering else status, anew, badged=not offering)
 
     def clear_finished(self) -> None:
         with self._lock:

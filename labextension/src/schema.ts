@@ -1,0 +1,80 @@
+/** The messages between page and kernel. gpucells/ipython/lab_schema.py is the other half. */
+
+export const VERSION = 1;
+export const TARGET = 'gpucells';
+export const REQUEST_PREFIX = 'gpucells-';
+
+export type State = 'queued' | 'running' | 'stopping' | 'done' | 'failed' | 'cancelled' | 'skipped';
+
+/** Times are seconds since the epoch by the kernel's clock. A figure that is not known is null. */
+export interface Run {
+  number: number;
+  name: string;
+  cell: string | null;
+  /** False once its cell has been run again. */
+  current: boolean;
+  state: State;
+  device: string;
+  waitingFor: string | null;
+  hint: string | null;
+  error: string | null;
+  attempts: number;
+  progress: [done: number, total: number | null] | null;
+  startedAt: number | null;
+  endedAt: number | null;
+  bytes: number | null;
+  peakBytes: number | null;
+}
+
+export const PARTS = ['tasks', 'variables', 'cache', 'other', 'reserved'] as const;
+
+export interface Device {
+  label: string;
+  name: string | null;
+  uuid: string | null;
+  /** The UUID of a slice's GPU. */
+  parent: string | null;
+  profile: string | null;
+  partitioned: boolean;
+  unusable: string | null;
+  utilization: number | null;
+  totalBytes: number | null;
+  usedBytes: number | null;
+  parts: Record<(typeof PARTS)[number], number | null>;
+}
+
+export interface StateMessage {
+  type: 'state';
+  at: number;
+  /** Otherwise `runs` holds only those that have changed. */
+  full: boolean;
+  runs: Run[];
+  gone: number[];
+  omitted: number;
+  devices: Device[];
+}
+
+export interface ReplayMessage {
+  type: 'replay';
+  page: string;
+  request: string;
+  cell: string;
+  count: number;
+  endedAt: number | null;
+  caughtBy: string[];
+  messages: [kind: string, content: object][];
+}
+
+export interface RefusedMessage {
+  type: 'refused';
+  page: string;
+  message: string;
+}
+
+export type Message = { version: number } & (StateMessage | ReplayMessage | RefusedMessage);
+
+export type Request = { type: 'hello' | 'watch' | 'leave' | 'cancelAll' } | { type: 'cancel'; run: number };
+
+export function isFinished(run: Run): boolean {
+  return run.state !== 'queued' && run.state !== 'running' && run.state !== 'stopping';
+}
