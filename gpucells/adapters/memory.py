@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpucells.adapters import buffers
+from gpucells.model.context import on_behalf_of
 from gpucells.model.objects import Inspector, Kind
 from gpucells.model.patches import loaded
 from gpucells.model.snapshots import Holding
@@ -53,18 +55,22 @@ def with_context() -> set[int]:
 
 def cupy_pool(index: int) -> tuple[int, int] | None:
     """The bytes in use and the bytes cached. It would make a context on a device that has none."""
-    cupy = loaded("cupy")
-    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
-        # Not `with`, which on leaving would make a context on this thread's first device.
-        before = cupy.cuda.runtime.getDevice()
-        cupy.cuda.runtime.setDevice(index)
-        try:
+    cupy, figures = loaded("cupy"), []
+
+    def read() -> None:
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.runtime.setDevice(index)
             pool = cupy.get_default_memory_pool()
-            return int(pool.used_bytes()), int(pool.free_bytes())
-        finally:
-            if before != index and before in with_context():
-                cupy.cuda.runtime.setDevice(before)
-    return None
+            figures.append((int(pool.used_bytes()), int(pool.free_bytes())))
+
+    with contextlib.suppress(RuntimeError), on_behalf_of(None):
+        if cupy.cuda.runtime.getDevice() == index:
+            read()
+        else:  # switching this thread back could make a context on the device that it was on
+            thread = threading.Thread(target=read, name="gpucells pool reader", daemon=True)
+            thread.start()
+            thread.join()
+    return figures[0] if figures else None
 
 
 def outside_the_pools(index: int) -> int:

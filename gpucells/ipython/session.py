@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import atexit
 import functools
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -24,6 +26,17 @@ from gpucells.runtime.core import Runtime
 _GRACE_AT_EXIT = 2.0  # seconds for cancelled tasks to run their `finally` blocks
 
 
+class _FirstTree(threading.local):
+    """Keeps the statements of the cell that this thread runs. Later trees are those of magics in it."""
+
+    first: list[ast.stmt] | None = None
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        if self.first is None and not current_task():
+            self.first = list(tree.body)
+        return tree
+
+
 class Session:
     def __init__(self, shell: Any) -> None:
         if shell.user_ns is not shell.user_global_ns:
@@ -35,7 +48,7 @@ class Session:
         self.runtime.requesting_cell = lambda: Request.current(shell).cell_id
         self.sampler = Sampler(self.runtime)
         patches.on_undo(self.sampler.close)
-        patches.listen(shell.events, "post_run_cell", self._after_cell)
+        self._watch_cells()
         self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
@@ -58,8 +71,17 @@ class Session:
             self._holds_prints = True
             routing.route_prints(self.patches)
 
+    def _watch_cells(self) -> None:
+        shell = self.shell
+        self._trees = trees = _FirstTree()
+        shell.ast_transformers.append(trees)
+        self.patches.on_undo(lambda: shell.ast_transformers.remove(trees))
+        self.patches.listen(shell.events, "pre_execute", lambda: setattr(trees, "first", None))
+        self.patches.listen(shell.events, "post_run_cell", self._after_cell)
+
     def _after_cell(self, result: Any) -> None:
-        self.runtime.overseer.cells_run += 1
+        statements, self._trees.first = self._trees.first or [], None
+        self.runtime.note_cell(statements if result is not None and result.error_before_exec is None else [])
         self.sampler.wake()
 
     def _forget_failures_on_reset(self) -> None:

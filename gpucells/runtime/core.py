@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import time
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
-from gpucells.analysis import outlines
+from gpucells.analysis import outlines, scopes
 from gpucells.analysis.program import Program
 from gpucells.analysis.world import Notebook
 from gpucells.execution.compiler import Compiler
@@ -305,6 +306,13 @@ class Runtime:
         if unseen:
             sentences = (f"{reasons.called(failure.task)} {failure.what}." for failure in unseen)
             raise TaskFailed("\n".join(sentence[0].upper() + sentence[1:] for sentence in sentences))
+
+    def note_cell(self, statements: list[ast.stmt]) -> None:
+        """A cell has run. No task is the source of the variables that it set."""
+        self.overseer.cells_run += 1
+        if self.shared.lineage and (names := scopes.bound_names(statements)):
+            with self.shared.lock:
+                self.shared.lineage.forget(names)
 
     def forget_failures(self) -> None:
         """The namespace has been reset, so nothing in it is stale."""

@@ -42,6 +42,9 @@ class Lineage:
         self._ledger = ledger
         self._writers: dict[str, tuple[int, object]] = {}  # the last run to write each, and what it left
 
+    def __bool__(self) -> bool:
+        return bool(self._writers)
+
     def connect(self, task: Task, after: Iterable[Task]) -> None:
         """At submit. For each thing that it needs, only the last writer counts."""
         cell, claims = task.cell, task.cell.claims

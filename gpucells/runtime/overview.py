@@ -14,7 +14,7 @@ from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
 from gpucells.model.overview import MOST_PAUSES, MOST_UNFINISHED, DeviceView, Need, Overview, Pause, RunView
 from gpucells.model.patches import loaded
 from gpucells.model.snapshots import State
-from gpucells.model.spec import CPU
+from gpucells.model.spec import ANY, CPU
 from gpucells.runtime import explain
 from gpucells.runtime.census import Census
 from gpucells.runtime.state import Shared
@@ -56,7 +56,7 @@ class Overseer:
             for position, info in enumerate(shared.inventory.devices(ask_cuda=False)):
                 label = _label(info, position)
                 parts = self._parts(info, torch, pools)
-                if label in unmetered or (info.index is not None and CPU in unmetered):
+                if label in unmetered or (info.index is not None and ANY in unmetered):
                     parts = None, parts[1], parts[2]
                 devices.append(_device(info, label, parts, promised[label]))
             return Overview(at, tuple(devices), runs, omitted, self.census.largest)
@@ -82,17 +82,16 @@ class Overseer:
             may_be_ours = self._shared.cuda.in_use or loaded("cupy")
             unsure = may_be_ours and not info.unusable and not self._shared.inventory.knows_cuda
             return _UNKNOWN if unsure else (0, 0, 0)
+        if torch is None:
+            return None, self.census.bytes_on(info.index, ()), None
         if pools is None:
-            tasks = None if torch is None else self._shared.budget.meters.in_use(info.index)
-            own = (torch or {}).get(info.index, Pool()).tasks | self._cupy_blocks(info.index)
-            return tasks, self.census.bytes_on(info.index, own), None
+            cupy = self._shared.budget.meters.cupy_blocks().get(info.index, {})
+            own = torch.get(info.index, Pool()).tasks | cupy
+            return sum(own.values()), self.census.bytes_on(info.index, own), None
         pool = pools.get(info.index, Pool())
         variables = self.census.bytes_on(info.index, pool.tasks)
         # The last walk may have seen variables that have gone since.
         return sum(pool.tasks.values()), variables and min(variables, pool.others), pool.cache
-
-    def _cupy_blocks(self, index: int) -> dict[int, int]:
-        return self._shared.budget.meters.cupy_blocks().get(index, {})
 
     def _runs(self) -> tuple[RunView, ...]:
         unfinished, known = self._shared.unfinished.values(), self._finished
@@ -138,11 +137,11 @@ def _promised(seated: list[Task]) -> Counter[str]:
 
 
 def _unmetered(seated: list[Task], cuda_in_use: bool) -> set[str]:
-    """Devices that this process cannot look into, and CPU if a task has started CUDA by itself."""
+    """Devices that this process cannot look into, and ANY if a task has started CUDA by itself."""
     running = [task for task in seated if task.cell.started and task.body and not task.body.meter]
     found = {task.device for task in running if task.device != CPU and gpu_index(task.device) is None}
     if cuda_in_use and any(task.foreground and task.home is None for task in running):
-        found.add(CPU)
+        found.add(ANY)
     return found
 
 
