@@ -24,4 +24,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: actions/setup-node@v4
+        with:
+          node-version: "22"
+          cache: npm
+          cache-dependency-path: labextension/package-lock.json
+      # The runner comes with Chrome, which the browser tests accept.
       - run: .ci/run
