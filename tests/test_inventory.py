@@ -249,9 +249,14 @@ def test_doctor_lists_gpus_and_explains_the_unusable(python):
 
 
 @pytest.mark.gpu
-def test_doctor_without_a_gpu_says_that_tasks_run_on_the_cpu(python):
-    text = python("", "-m", "gpucells", "doctor")
+def test_doctor_without_a_gpu_says_that_tasks_run_on_the_cpu(python, tmp_path):
+    extension = tmp_path / "labextensions" / "gpucells"
+    extension.mkdir(parents=True)
+    (extension / "package.json").write_text('{"version": "9.8"}')
 
+    text = python("", "-m", "gpucells", "doctor", JUPYTER_PATH=str(tmp_path))
+
+    assert "(extension 9.8)" in text
     assert "driver is not loaded" in text
     assert text.count("Fix:") == 1
     assert text.endswith("tasks run on the CPU.\n")
@@ -267,7 +272,7 @@ def test_doctor_without_a_gpu_says_that_tasks_run_on_the_cpu(python):
     ],
 )
 def test_doctor_says_why_torch_cannot_use_a_gpu(torch, cause):
-    text = doctor.report(torch, Driver("550.54", (12, 4)), [DeviceInfo("NVIDIA L4", "GPU-1")])
+    text = doctor.report(torch, Driver("550.54", (12, 4)), [DeviceInfo("NVIDIA L4", "GPU-1")], "1.0")
 
     assert cause in text
     assert text.count("Fix:") == 1

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import platform
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from jupyter_core.paths import jupyter_path
 
 from gpucells.adapters.inventory import Inventory
 from gpucells.adapters.nvml import Driver
@@ -34,6 +38,16 @@ _PARTITION = (
     "An administrator can create some with `nvidia-smi mig -cgi PROFILE -C`, "
     "or turn MIG off with `nvidia-smi -i GPU -mig 0`."
 )
+_NO_EXTENSION = (
+    (
+        "The JupyterLab extension is not installed, so cells have no badges and there is no sidebar. "
+        "%gpudash works without it."
+    ),
+    (
+        "Building it needs Node.js 20.19+ or 22.12+ and npm. With those, install gpucells again in "
+        "JupyterLab's environment; `pip install -v .` shows the build's messages."
+    ),
+)
 
 Problem = tuple[str, str]  # the cause, and the fix
 
@@ -52,15 +66,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     torch = _start_torch()
     with contextlib.closing(Inventory()) as inventory:
-        print(report(torch, inventory.driver(), inventory.devices()))
+        print(report(torch, inventory.driver(), inventory.devices(), _extension_version()))
     return 0
 
 
-def report(torch: Torch, driver: Driver, devices: Sequence[DeviceInfo]) -> str:
+def report(torch: Torch, driver: Driver, devices: Sequence[DeviceInfo], extension: str | None) -> str:
+    problems = [*_problems(torch, driver, devices), *([] if extension else [_NO_EXTENSION])]
     sections = [
-        "\n".join(f"{name:<10} {version}" for name, version in _versions(torch, driver).items()),
+        "\n".join(f"{name:<10} {version}" for name, version in _versions(torch, driver, extension).items()),
         *("\n".join(_describe(device, devices)) for device in devices),
-        *(f"{cause}\n  Fix: {fix}" for cause, fix in _problems(torch, driver, devices)),
+        *(f"{cause}\n  Fix: {fix}" for cause, fix in problems),
         _verdict(torch, devices),
     ]
     return "\n\n".join(sections)
@@ -84,7 +99,15 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _versions(torch: Torch, driver: Driver) -> dict[str, str]:
+def _extension_version() -> str | None:
+    """pip hides the build's warning that it left the extension out, so this is where users learn of it."""
+    for folder in jupyter_path("labextensions", "gpucells"):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return str(json.loads(Path(folder, "package.json").read_bytes())["version"])
+    return None
+
+
+def _versions(torch: Torch, driver: Driver, extension: str | None) -> dict[str, str]:
     build = f"CUDA {torch.cuda}" if torch.cuda else "without CUDA"
     supports = f" (up to CUDA {driver.cuda[0]}.{driver.cuda[1]})" if driver.cuda else ""
     return {
@@ -94,6 +117,7 @@ def _versions(torch: Torch, driver: Driver) -> dict[str, str]:
         "CuPy": installed(*_CUPY) or "not installed (optional)",
         "IPython": installed("ipython") or "not installed",
         "ipykernel": installed("ipykernel") or "not installed",
+        "JupyterLab": f"{installed('jupyterlab') or 'not installed'} (extension {extension or 'missing'})",
         "driver": (driver.version or "unknown") + supports,
     }
 
