@@ -227,3 +227,26 @@ def test_finished_cells_make_room_before_running_ones(fresh_kernel):
     for cell_id in "abc":
         kernel.run("%%gputask --wait\nprint('x' * 10_000)", cell_id=cell_id)
     assert list(extension.hello()) == ["running", "b", "c"]
+
+
+def test_a_replay_and_the_output_after_it_neither_overlap_nor_leave_a_gap(kernel, connected):
+    source = """
+        %%gputask a
+        import itertools, pathlib
+        for i in itertools.count():
+            display(i)
+            if pathlib.Path('enough').exists(): break
+    """
+    cell = kernel.run(source, cell_id="one")
+    kernel.until(lambda: len(cell.texts) > 5, "some output")
+    replayed = connected.replayed("one").texts
+    (kernel.folder / "enough").touch()
+    connected.until_state("a", "done")
+    (kernel.folder / "enough").unlink()
+
+    kinds = [each["content"].get("data", {}).get("type") for each in connected.messages]
+    later = connected.messages[kinds.index("replay") :]
+    texts = replayed + [
+        each["content"]["data"]["text/plain"] for each in later if each["msg_type"] == "display_data"
+    ]
+    assert list(filter(str.isdigit, texts)) == list(filter(str.isdigit, cell.texts))

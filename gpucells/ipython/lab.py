@@ -7,16 +7,15 @@ it, where they would queue behind a waiting cell, and runs the hooks of a cell a
 
 from __future__ import annotations
 
-import os
 import threading
-import time
 from typing import Any
 
 from gpucells.ipython import lab_schema as schema
 from gpucells.ipython.client import Request
 from gpucells.ipython.lab_leases import Leases
+from gpucells.ipython.lab_tap import Tap, request_id
 from gpucells.ipython.output import TaskOutput
-from gpucells.ipython.replay import MOST_CELLS, Recorder
+from gpucells.ipython.replay import MOST_CELLS
 from gpucells.ipython.session import Session
 from gpucells.model.context import current_task
 from gpucells.model.overview import Overview
@@ -26,14 +25,6 @@ from gpucells.runtime.task import Task
 LEASE = 30.0  # seconds of sampling that a page's request buys
 NUDGE = 3.0  # seconds of sampling after a submit, from which pages learn that there is something to see
 GRACE = 10.0  # seconds for a page to answer the marker. Run All does not wait for that
-_RECORDED = frozenset(
-    {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output", "comm_msg"}
-)
-
-
-def _request_id(parent: Any) -> str:
-    """Of a message or a header."""
-    return str((parent or {}).get("header", parent or {}).get("msg_id", ""))
 
 
 class LabLink:
@@ -42,12 +33,10 @@ class LabLink:
         self._kernel = shell.kernel
         self._runtime = session.runtime
         self._leases = Leases(session.sampler, self._publish, self._can_hear)
-        self._lock = threading.RLock()  # keeps a replay in order with the output around it
+        self._lock = threading.Lock()
         self._marker: Any = None
         self._connected = False
-        self._grace_ends = 0.0
-        self._recorder: Recorder | None = None
-        self._tap = Patches()
+        self._tap = Tap(shell.kernel.session)
         self._current: dict[str, int] = {}  # the run whose output each cell shows
         self._sent: dict[int, dict[str, Any]] | None = None
         self._in_cell = self._on_subshell = False
@@ -68,16 +57,15 @@ class LabLink:
 
         manager = self._kernel.comm_manager
         manager.register_target(schema.TARGET, self._on_request)
-        self._grace_ends = time.monotonic() + GRACE
         self._marker = marker = comm.create_comm(target_name=schema.TARGET, data={"version": schema.VERSION})
         # A front end without the extension closes it, and a later one with it must still find it.
         marker.on_close(lambda _: manager.register_comm(marker))
-        self._start_recording()
+        self._tap.start(GRACE)
 
     def _close(self) -> None:
         self._leases.end_all()
         self._connected = False
-        self._stop_recording()
+        self._tap.stop()
         if self._marker:
             manager = self._kernel.comm_manager
             manager.unregister_target(schema.TARGET, self._on_request)
@@ -99,9 +87,7 @@ class LabLink:
         request = Request.current(self._shell)
         self._open_marker(request)
         if request.cell_id and self._current.pop(request.cell_id, None) is not None:
-            with self._lock:
-                if self._recorder:
-                    self._recorder.forget(request.cell_id)
+            self._tap.forget(request.cell_id)
             self._nudge()
 
     def _after_cell(self, _: object) -> None:
@@ -113,9 +99,7 @@ class LabLink:
             self._current[cell_id] = task.number
             if len(self._current) > MOST_CELLS:
                 del self._current[next(iter(self._current))]
-            with self._lock:
-                if self._recorder:
-                    self._recorder.begin(_request_id(output.header), cell_id, task)
+            self._tap.begin(request_id(output.header), cell_id, task)
         self._nudge()
 
     def _nudge(self) -> None:
@@ -133,7 +117,7 @@ class LabLink:
         set_parent = self._shell.set_parent
 
         def set_unless_ours(parent: Any) -> None:
-            if not _request_id(parent).startswith(schema.REQUEST_PREFIX):
+            if not request_id(parent).startswith(schema.REQUEST_PREFIX):
                 set_parent(parent)
 
         patches.set(self._shell, "set_parent", set_unless_ours)
@@ -168,10 +152,12 @@ class LabLink:
         self._send("refused", page=data.get("page"), message=problem)
 
     def _greet(self, page: str) -> None:
+        self._tap.start()
+        with self._tap.paused() as recordings:
+            for request, recording in recordings:
+                self._send("replay", page=page, **schema.replay(request, recording))
         with self._lock:
             self._connected, self._sent = True, None
-            for request_id, recording in list(self._start_recording().recordings.items()):
-                self._send("replay", page=page, **schema.replay(request_id, recording))
         self._leases.grant(page, LEASE)
 
     def _publish(self, overview: Overview) -> None:
@@ -188,43 +174,8 @@ class LabLink:
                 runs=[run for number, run in runs.items() if not before or before.get(number) != run],
                 gone=[number for number in before or () if number not in runs],
                 omitted=overview.omitted,
-                devices=list(map(schema.device, overview.devices)),
+                devices=[schema.device(device, overview) for device in overview.devices],
             )
-
-    # Recording
-
-    def _start_recording(self) -> Recorder:
-        """Output is copied as it leaves, when ipykernel has already gathered small writes."""
-        if self._recorder:
-            return self._recorder
-        self._recorder = recorder = Recorder()
-        send, pid = self._kernel.session.send, os.getpid()
-
-        def send_and_record(
-            stream: Any, msg_or_type: Any, content: Any = None, parent: Any = None, *args: Any, **options: Any
-        ) -> Any:
-            whole = msg_or_type if isinstance(msg_or_type, dict) else {}
-            kind = whole.get("header", {}).get("msg_type") if whole else msg_or_type
-            request_id = _request_id(whole.get("parent_header", parent))
-            if kind == "status" and request_id.startswith(schema.REQUEST_PREFIX):
-                return None  # pages would take a subshell's "idle" to mean that the running cell has ended
-            if kind not in _RECORDED or os.getpid() != pid:  # a fork may have copied the lock while held
-                return send(stream, msg_or_type, content, parent, *args, **options)
-            with self._lock:
-                sent = send(stream, msg_or_type, content, parent, *args, **options)
-                if not self._connected and time.monotonic() > self._grace_ends:
-                    self._stop_recording()
-                elif sent and self._recorder is recorder and isinstance(sent["content"], dict):
-                    recorder.note(request_id, kind, sent["content"])
-                return sent
-
-        self._tap.set(self._kernel.session, "send", send_and_record)
-        return recorder
-
-    def _stop_recording(self) -> None:
-        with self._lock:
-            self._recorder = None
-            self._tap.undo()
 
 
 def link(session: Session) -> None:

@@ -89,7 +89,7 @@ class Recording:
         self._trim()
 
     def _trim(self) -> None:
-        while self.size > MOST_PER_CELL:
+        while self._outputs and self.size > MOST_PER_CELL:
             oldest = self._outputs.popleft()
             self.size -= oldest.size
             self._dropped = True
@@ -157,6 +157,6 @@ class Recorder:
 
     def _evict(self) -> None:
         recordings = self.recordings
-        while self._size > MOST_IN_ALL or len(recordings) > MOST_CELLS:
+        while recordings and (self._size > MOST_IN_ALL or len(recordings) > MOST_CELLS):
             finished = (key for key, each in recordings.items() if each.task.state.finished)
             self._size -= recordings.pop(next(finished, None) or next(iter(recordings))).size

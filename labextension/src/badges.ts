@@ -10,6 +10,7 @@ const BADGED = 'gpucells-badged';
 /** A badge between each task cell's source and its output. Badges are no part of the document. */
 export class Badges {
   private readonly shown = new Map<Cell, { view: RunView; widget: Widget }>();
+  private readonly awaited = new WeakSet<Cell>();
 
   constructor(private readonly link: Link) {
     link.changed.connect(this.update, this);
@@ -44,8 +45,6 @@ export class Badges {
       }
     }
   }
-
-  private readonly awaited = new WeakSet<Cell>();
 
   /** A cell that has not been on screen yet has no layout to hold a badge. */
   private updateOnceRendered(cell: Cell): void {

@@ -31,13 +31,13 @@ function line(name: string, left: string, right: string): HTMLElement {
 
 function tenants(device: Device, runs: Run[]): string {
   const here = runs.filter(run => run.device === device.label && run.state !== 'queued');
-  return here.map(run => run.name).join(', ');
+  return here.length ? `runs ${here.map(run => run.name).join(', ')}` : '';
 }
 
 function body(device: Device, runs: Run[]): HTMLElement[] {
   const busy = device.utilization === null ? 'load unknown' : `${device.utilization}% busy`;
   const nodes = [bar(device), line('figures', usage(device), busy)];
-  const remark = device.unusable ? `Unavailable: ${device.unusable}` : tenants(device, runs);
+  const remark = device.unreachable ? `⊘ unreachable: ${device.unreachable}` : tenants(device, runs);
   return remark ? [...nodes, element('div', 'remark', remark)] : nodes;
 }
 

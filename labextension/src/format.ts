@@ -75,7 +75,10 @@ export function note(run: Run): string {
   if (run.state === 'stopping') {
     return 'stops at its next Python instruction';
   }
-  return run.waitingFor ? `waiting for ${run.waitingFor}` : run.state === 'cancelled' ? '' : (run.error ?? '');
+  if (run.waitingFor) {
+    return `waiting for ${run.waitingFor.replaceAll('`', '')}`;
+  }
+  return run.state === 'cancelled' ? '' : (run.error ?? '');
 }
 
 export function usage({ usedBytes, totalBytes }: Device): string {

@@ -94,7 +94,7 @@ export class Link {
 
   private async discover(): Promise<void> {
     await this.panel.context.ready;
-    if (!this.kernel || this.channel || this.panel.isDisposed) {
+    if (this.kernel?.connectionStatus !== 'connected' || this.channel || this.panel.isDisposed) {
       return;
     }
     const channel = (this.channel = new Channel(this.kernel));

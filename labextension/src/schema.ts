@@ -36,7 +36,8 @@ export interface Device {
   parent: string | null;
   profile: string | null;
   partitioned: boolean;
-  unusable: string | null;
+  /** Why no task can run on it. */
+  unreachable: string | null;
   utilization: number | null;
   totalBytes: number | null;
   usedBytes: number | null;
