@@ -19,8 +19,6 @@ from gpucells.views import graph, history, memory, tasks, timeline, wording
 from gpucells.views.style import STYLESHEET
 
 MOST_OPEN = 4
-# The front end typesets whatever looks like TeX in an HTML widget, such as an error with two dollar signs.
-_CLASSES = ("gc-dash", "mathjax_ignore", "tex2jax_ignore")
 
 
 class _Root(ipywidgets.VBox):  # type: ignore[misc]
@@ -75,7 +73,7 @@ class Dashboard:
         style.value = f"<style>{STYLESHEET}</style>"
         self._unfinished = ipywidgets.VBox(layout=layout)
         pair = ipywidgets.HBox([self._graph, self._variables], layout=layout, _dom_classes=["gc-pair"])
-        self.root = _Root(layout=layout, _dom_classes=_CLASSES)
+        self.root = _Root(layout=layout, _dom_classes=["gc-dash"])
         self._audience = Audience(session.shell, self.root, self._patches, self.set_live)
         table = self._header, self._unfinished, self._finished
         self.root.children = (style, self._audience.holder, self._devices, *table, self._timeline, pair)
