@@ -50,7 +50,7 @@ export function memory(run: Run): string {
   if (isFinished(run)) {
     return run.peakBytes ? `peak ${size(run.peakBytes)}` : '';
   }
-  return run.bytes === null ? '' : size(run.bytes);
+  return run.bytes ? size(run.bytes) : '';
 }
 
 export function place(label: string, devices: Device[]): string {

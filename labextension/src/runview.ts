@@ -33,6 +33,7 @@ export class RunView {
     setText(this.state, state);
     setText(this.name, run.name);
     setText(this.facts, facts(run, this.link.devices, this.link.now));
+    this.facts.title = this.facts.textContent;
     setText(this.note, note(run));
     this.note.title = note(run) + (run.hint ? `. To avoid it: ${run.hint}` : '');
     this.progress.hidden = !total || isFinished(run);

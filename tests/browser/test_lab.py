@@ -140,6 +140,7 @@ def test_two_notebooks_keep_apart_through_a_restart(lab):
     first = lab.open(LOAD, "%%gputask one\ngate()")
     first.run_all()
     expect_states(first, {1: "running"})
+    expect(first.cell(1).locator(".jp-Cell-outputWrapper")).to_be_hidden()  # it holds only the status line
     second = lab.open(LOAD, "%%gputask two\ngate()", name="second.ipynb")
     second.run_all()
     side = sidebar(lab)
