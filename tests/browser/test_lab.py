@@ -80,7 +80,10 @@ def test_mig_slices_and_cancel_while_a_plain_cell_waits(lab):
     expect(side.locator(".gpucells-slice")).to_contain_text(
         [re.compile("1g.5gb.*load unknown.*small"), re.compile("2g.10gb.*unreachable"), "3g.20gb"]
     )
-    widths = side.locator(".gpucells-piece").evaluate_all("all => all.map(each => each.offsetWidth)")
+    # Found and measured in one step, because every sample draws the pieces anew.
+    widths = side.evaluate(
+        "side => [...side.querySelectorAll('.gpucells-piece')].map(each => each.offsetWidth)"
+    )
     assert [round(width / widths[0]) for width in widths] == [1, 2, 4]
     assert notebook.evaluate("panel.sessionContext.session.kernel.status") == "busy"
 
