@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import pickle
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,6 +71,10 @@ class Ambient:
         self._torch = torch and _TorchSettings.read(torch)
         sklearn = loaded("sklearn")
         self._sklearn = sklearn and sklearn.get_config()
+
+    def for_worker(self) -> bytes | None:
+        """torch's settings, to be unpickled and applied once the worker has torch."""
+        return pickle.dumps(self._torch) if self._torch else None
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

@@ -86,16 +86,27 @@ class Meter:
         self.complete = True  # no allocation can have gone unseen
         self.shared = False  # another task has used one of its streams meanwhile
         self.uses_cupy = False
+        self._in_worker: tuple[int, int | None] = 0, None  # bytes, and the GPU if this process sees it
         self._cupy: dict[int, int] = {}
         self._cupy_current = self._cupy_least = self._cupy_most = 0
 
     @property
     def current(self) -> int:
-        return max(account.current for account in self.accounts.values()) + self._cupy_current
+        return (
+            max(account.current for account in self.accounts.values())
+            + self._cupy_current
+            + self._in_worker[0]
+        )
 
     def current_on(self, index: int) -> int:
         held = [account.current for (device, _), account in self.accounts.items() if device == index]
-        return sum(held) + self._cupy_current if held else 0
+        elsewhere = self._in_worker[0] if self._in_worker[1] == index else 0
+        return sum(held) + self._cupy_current + elsewhere if held else 0
+
+    def report(self, current: int, peak: int, index: int | None) -> None:
+        """What the task holds in its worker."""
+        self._in_worker = current, index
+        self.peak, self.certain_peak = max(self.peak, peak), max(self.certain_peak, peak)
 
     def cupy_blocks(self) -> dict[int, int]:
         return self._cupy.copy()

@@ -20,6 +20,7 @@ class Notebook:
     inspector: Inspector
     to_python: Callable[[str], str]  # turns IPython's syntax into calls
     sources: Sources = field(default_factory=Sources)
+    count_of: Callable[[str], int | None] = lambda filename: None  # the execution count of a cell's code
 
 
 @dataclass(slots=True)

@@ -15,11 +15,14 @@ T = TypeVar("T")
 class Interrupter:
     def __init__(self) -> None:
         self.wake: Callable[[], object] | None = None  # gets the thread out of an event loop's sleep
+        self.relay: Callable[[], object] | None = None  # passes a request on to where the code runs
         self._lock = threading.Lock()
         self._thread: int | None = None  # set only while it runs the user's code
         self._owed = False
 
     def request(self) -> None:
+        if relay := self.relay:
+            relay()
         with self._lock:
             thread = self._thread
             self._owed = thread is None

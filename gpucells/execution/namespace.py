@@ -46,6 +46,15 @@ class Namespace(dict[str, Any]):
         """Let the task see this in place of an input, without having bound the name."""
         self[name] = self._fetched[name] = value
 
+    def bind(self, name: str, value: Any) -> None:
+        """As the task's own code would. ABSENT deletes the name."""
+        self._fetched.pop(name, None)
+        if value is ABSENT:
+            self.pop(name, None)
+            self._deleted.add(name)
+        else:
+            self[name] = value
+
     def __delitem__(self, name: str) -> None:
         self[name]  # an input must be there to be deleted
         super().__delitem__(name)

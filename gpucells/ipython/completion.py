@@ -9,6 +9,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, context_
 
 from gpucells.ipython import options
 from gpucells.model.patches import Patches
+from gpucells.model.spec import BACKENDS
 from gpucells.runtime.core import Runtime
 
 _MAGIC_LINE = re.compile(r"\s*%%?(gpu\w+)\s+(.*)")
@@ -20,6 +21,8 @@ def complete_magics(shell: Any, runtime: Runtime, patches: Patches) -> None:
             return options.BY_MAGIC[magic].flags
         if before[-1:] == ["--priority"]:
             return list(options.PRIORITIES)
+        if before[-1:] == ["--backend"]:
+            return list(BACKENDS)
         if magic != "gputask" or before[-1:] == ["--after"]:
             return [name for name in runtime.names() if not name.startswith("[")]
         return []

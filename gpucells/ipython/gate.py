@@ -28,6 +28,10 @@ class TaskFailed(errors.TaskFailed, InputRejected):
     """IPython drops a transformer that raises anything but InputRejected."""
 
 
+class VariableLost(errors.VariableLost, InputRejected):
+    pass
+
+
 class Interrupted(errors.GPUCellsError, InputRejected):
     pass
 
@@ -88,6 +92,8 @@ class Gate:
                     self._runtime.randomness.rest()
         except errors.TaskFailed as failure:
             raise TaskFailed(str(failure)) from None
+        except errors.VariableLost as loss:
+            raise VariableLost(f"This cell did not run: {loss}") from None
         except KeyboardInterrupt:
             raise Interrupted(
                 "This cell was stopped while it waited, and did not run. The tasks go on."

@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 
 from gpucells.model.devices import profile_of
 from gpucells.model.errors import BadRequest
-from gpucells.model.spec import FILE_PREFIX, Mapping
+from gpucells.model.spec import BACKENDS, FILE_PREFIX, Mapping
 from gpucells.model.units import parse_seconds, parse_size
 
 T = TypeVar("T")
@@ -218,6 +218,11 @@ def _task_parser() -> Parser:
         help="run the body once per item, concurrently",
     )
     add("--priority", choices=list(PRIORITIES), default="normal", help="queue order and stream priority")
+    add(
+        "--backend",
+        choices=BACKENDS,
+        help="where it runs. Default: a thread of the kernel, or a process if its MIG slice needs one",
+    )
     add("--wait", action="store_true", help="block until the task ends")
     add("--replace", action="store_true", help="first cancel this task's earlier run, if it is unfinished")
     return parser

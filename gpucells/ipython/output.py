@@ -10,8 +10,8 @@ from typing import Any
 from ipykernel.jsonutil import encode_images, json_clean
 from IPython.display import display
 
-from gpucells.ipython import tracebacks
 from gpucells.ipython.client import Request, send
+from gpucells.model import tracebacks
 from gpucells.model.context import Surroundings, on_behalf_of
 from gpucells.model.errors import describe
 
@@ -43,11 +43,29 @@ class TaskOutput:
         pass
 
     def show_result(self, value: object) -> None:
+        data, metadata = self._shell.display_formatter.format(value)
+        self.keep_result(value)
+        self._publish_result(data, metadata)
+
+    def keep_result(self, value: object) -> None:
         shell = self._shell
-        data, metadata = shell.display_formatter.format(value)
         if shell.displayhook.do_full_cache:
             shell.user_ns["_oh"][self._count] = value
             shell.push({f"_{self._count}": value}, interactive=False)
+
+    def relay(self, kind: str, content: dict[str, Any]) -> None:
+        publisher = self._shell.display_pub
+        if kind == "stream":
+            print(content["text"], end="", file=getattr(sys, content["name"]))
+        elif kind == "execute_result":
+            self._publish_result(content["data"], content["metadata"])
+        elif kind == "clear_output":
+            publisher.clear_output(content["wait"])
+        else:
+            update, transient = kind == "update_display_data", content.get("transient") or {}
+            publisher.publish(content["data"], content["metadata"], transient=transient, update=update)
+
+    def _publish_result(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
         if not data:  # it displayed itself
             return
         if not self.request.message:
@@ -170,6 +188,10 @@ class ItemOutput(TaskOutput):
 
     def show_result(self, value: object) -> None:
         display(value)
+
+    def _publish_result(self, data: dict[str, Any], metadata: dict[str, Any]) -> None:
+        if data:
+            display(data, metadata=metadata, raw=True)
 
     def show_error(self, error: BaseException) -> None:
         """The map shows the error that ends it."""

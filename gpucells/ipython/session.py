@@ -44,6 +44,7 @@ class Session:
         self.shell = shell
         self.patches = patches = Patches()
         self.runtime = Runtime(shell.user_ns, shell.transform_cell, patches)
+        self.runtime.shared.notebook.count_of = getattr(shell.compile, "_filename_map", {}).get
         self.runtime.shared.notice = functools.partial(wait_with_notice, shell)
         self.runtime.requesting_cell = lambda: Request.current(shell).cell_id
         self.sampler = Sampler(self.runtime)

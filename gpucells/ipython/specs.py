@@ -9,7 +9,7 @@ from fractions import Fraction
 
 from gpucells.ipython.options import PRIORITIES
 from gpucells.model.errors import BadRequest
-from gpucells.model.spec import ANY, CPU, DEFAULT_SHARE, Hints, Resources, TaskSpec
+from gpucells.model.spec import ANY, CPU, DEFAULT_SHARE, PROCESS, RAY, Hints, Resources, TaskSpec
 
 
 def build(
@@ -44,6 +44,7 @@ def build(
         collect=_once(given.collect),
         timeout=given.timeout,
         retries=given.retries or 0,
+        backend=given.backend,
     )
 
 
@@ -62,6 +63,14 @@ def _contradictions(given: argparse.Namespace) -> Iterator[str]:
         (
             given.concurrency and not given.map,
             "--concurrency needs --map. To limit all tasks, set GPUCells.max_parallel.",
+        ),
+        (
+            given.sms and given.backend in (PROCESS, RAY),
+            "--sms confines a stream of the kernel, so it needs `--backend thread`.",
+        ),
+        (
+            given.backend == RAY and (given.mig or given.device not in (None, ANY, CPU) or several),
+            "Ray chooses the GPU, so `--backend ray` takes no --mig, named --device or --gpus above 1.",
         ),
         (given.device and given.mig, "--device and --mig both name a place. Give one of them."),
         (

@@ -15,6 +15,12 @@ class CellOutput(Protocol):
 
     def show_result(self, value: object) -> None: ...
 
+    def keep_result(self, value: object) -> None:
+        """As `Out[n]`, without showing it."""
+
+    def relay(self, kind: str, content: dict[str, Any]) -> None:
+        """On the task's thread: show what was formatted elsewhere, given as in Jupyter's messages."""
+
     def show_error(self, error: BaseException) -> None:
         """The traceback is still on the error, and must not be kept."""
 

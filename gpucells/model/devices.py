@@ -49,3 +49,7 @@ def gpu_label(index: int | None) -> str:
 def gpu_index(label: str) -> int | None:
     """None for the CPU, and for a device that this process's CUDA does not see."""
     return int(label.removeprefix("cuda:")) if label.startswith("cuda:") else None
+
+
+def needs_worker(label: str) -> bool:
+    return label not in ("cpu", "any") and gpu_index(label) is None

@@ -42,6 +42,14 @@ class DeviceLost(GPUCellsError):
     """CUDA reported an error from which the process cannot recover."""
 
 
+class WorkerDied(GPUCellsError):
+    """The process in which this task ran has gone."""
+
+
+class VariableLost(GPUCellsError):
+    """This object was in a worker, and cannot be had from there."""
+
+
 class Interruption(KeyboardInterrupt):
     """Unwinds a task that must stop. To its code it looks like the Stop button."""
 

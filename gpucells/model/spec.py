@@ -9,6 +9,7 @@ from gpucells.model.units import Size
 
 ANY = "any"
 CPU = "cpu"
+BACKENDS = THREAD, PROCESS, RAY = "thread", "process", "ray"
 DEFAULT_SHARE = Fraction(1, 8)
 FILE_PREFIX = "file:"
 
@@ -58,6 +59,7 @@ class TaskSpec:
     collect: tuple[str, ...] = ()
     timeout: float | None = None
     retries: int = 0
+    backend: str | None = None
     item_name: str = ""  # in an item of a map, the variable that holds it
 
     @property
@@ -74,6 +76,7 @@ class TaskSpec:
             "--copy": self.copy,
             "--collect": self.collect,
             "--sms": self.resources.sms,
+            "--backend ray": self.backend == RAY,
         }
         return next((option for option, given in options.items() if given), None)
 

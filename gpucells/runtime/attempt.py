@@ -47,6 +47,8 @@ class Attempt:
         body, program = self._body, self._body.program
         runner = Runner(program, body.compiler, self._shared.ledger.namespace, body.namespace)
         try:
+            if inputs:
+                self._fetch(len(program.statements))
             replicas = (
                 [(name, copy, buffers.version(copy)) for name, copy in inputs.bring()] if inputs else []
             )
@@ -80,8 +82,16 @@ class Attempt:
 
     def _clear_way(self, index: int) -> None:
         self._turns.clear_way(index)
+        self._fetch(index)
         if (needs := self._task.cell.needs) and not self._task.foreground:
             self._randomness.prepare(needs.steps[index].libraries)
+
+    def _fetch(self, index: int) -> None:
+        """What the statements up to this one need from workers."""
+        task, residents = self._task, self._shared.remote.residents
+        if residents and (needs := task.cell.needs):
+            for step in needs.steps[: index + 1]:
+                residents.prepare(step, task.add_transfer)
 
     def _check_limit(self) -> None:
         if self._task.spec.resources.memory_limit and self._body.meter:

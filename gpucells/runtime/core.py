@@ -22,7 +22,7 @@ from gpucells.model.errors import BadRequest, TaskFailed
 from gpucells.model.overview import Overview
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
-from gpucells.model.spec import CPU, Resources, TaskSpec
+from gpucells.model.spec import CPU, PROCESS, RAY, Resources, TaskSpec
 from gpucells.runtime import explain, reasons
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.endings import cancellation
@@ -56,7 +56,10 @@ class Runtime:
     @property
     def busy(self) -> bool:
         """Whether a plain cell has anything to look out for."""
-        return bool(self.shared.unfinished or self.shared.ledger.wrecks or self.shared.budget.replicas)
+        shared = self.shared
+        return bool(
+            shared.unfinished or shared.ledger.wrecks or shared.budget.replicas or shared.remote.residents
+        )
 
     @property
     def tasks_run(self) -> bool:
@@ -82,12 +85,15 @@ class Runtime:
             if not spec.fans_out:
                 compiler.warm_up(cell.shared)
         home, why_foreground = self._find_home(spec, cell)
-        demand = shared.placement.demand(spec, home)
+        demand = shared.placement.demand(spec, home, why_foreground)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
         task = Task(spec, cell, body, demand, home, surroundings.foreground, self.requesting_cell())
         if why_foreground:
-            task.notes.append(f"It ran in the foreground, after all earlier tasks, because {why_foreground}.")
+            instead = " and not in a worker" if spec.backend == PROCESS else ""
+            task.note(
+                f"It ran in the foreground{instead}, after all earlier tasks, because {why_foreground}."
+            )
         announce(task)
         with shared.lock:
             self._supersede(spec, cell.number)
@@ -108,7 +114,14 @@ class Runtime:
         # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
         may_start = not why_foreground or wanted != Resources(required=wanted.required)
         on_gpu = cuda.start() if may_start or cuda.in_use else cuda.started
-        if may_start and not on_gpu and wanted.required and wanted.gpus and wanted.device != CPU:
+        if (
+            may_start
+            and not on_gpu
+            and wanted.required
+            and wanted.gpus
+            and wanted.device != CPU
+            and spec.backend != RAY
+        ):
             raise BadRequest(
                 "GPUCells.require_gpu is set, and torch sees no GPU. Run `gpucells doctor` to learn why."
             )
@@ -239,6 +252,18 @@ class Runtime:
     def peek(self, variable: str, name: str | None) -> Any:
         shared = self.shared
         with shared.lock:
+            tasks = [self.find(name)] if name is not None else list(reversed(shared.unfinished.values()))
+            binding = (task for task in tasks if variable in task.cell.claims.binds or name is not None)
+            newest = next(binding, None) or next((t for t in tasks if _changes(t, variable)), None)
+            peeks = [each.body.peek for each in _with_items(newest) if each.body] if newest else []
+        for peek in filter(None, peeks):
+            if (value := peek(variable)) is not ABSENT:
+                return value
+        return self._peek_here(variable, name)
+
+    def _peek_here(self, variable: str, name: str | None) -> Any:
+        shared = self.shared
+        with shared.lock:
             tasks = [self.find(name)] if name is not None else reversed(shared.unfinished.values())
             for task in (each for whole in tasks for each in _with_items(whole)):
                 if task.body and task.body.namespace is not None:
@@ -341,3 +366,7 @@ class Runtime:
 
 def _with_items(task: Task) -> list[Task]:
     return [*reversed(task.body.items.values()), task] if task.body else [task]
+
+
+def _changes(task: Task, variable: str) -> bool:
+    return any(touch.variable == variable for touch in task.cell.claims.changes)

@@ -33,6 +33,7 @@ def note_error(shared: Shared, task: Task, error: BaseException) -> None:
             return
         frames = traceback.walk_tb(error.__traceback__)
         line = next((n for frame, n in frames if frame.f_code.co_filename == body.program.filename), None)
+        line = getattr(type(error), "_cell_line", line)  # a worker's error has no frames
         what = f"failed{f' at line {line}' if line else ''} ({describe(error)})"
         body.ending = Ending(State.FAILED, error, Failure(task.spec.name, what))
 

@@ -8,18 +8,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpucells.adapters import buffers, copies
+from gpucells.adapters import absent, buffers, copies
 from gpucells.adapters.rebuild import Graph
 from gpucells.analysis.outlines import ITEM
 from gpucells.execution.namespace import ABSENT
 from gpucells.model.claims import Claims
-from gpucells.model.devices import gpu_index, gpu_label
+from gpucells.model.devices import gpu_index, gpu_label, needs_worker
 from gpucells.model.errors import CannotPlace, describe
 from gpucells.model.snapshots import Transfer
-from gpucells.model.spec import CPU
+from gpucells.model.spec import CPU, PROCESS, RAY
+from gpucells.model.units import MIB
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Task
-from gpucells.scheduler.messages import Demand
+from gpucells.scheduler.messages import Demand, Seat
 
 
 def to_be_copied(claims: Claims) -> Claims:
@@ -41,6 +42,15 @@ class _Variable:
             sizes[gpu_label(buffers.gpu_of(buffer))] += copies.nbytes(buffer)
         return sizes
 
+    def cost(self, seat: Seat) -> int:
+        """The bytes to copy there. Any large copy outweighs the size of a slice."""
+        away = 0
+        for buffer in self.on_gpus.values():
+            absence = absent.absence_of(buffer)
+            places = absence.source.places if absence else {gpu_label(buffers.gpu_of(buffer))}
+            away += copies.nbytes(buffer) if places.isdisjoint(seat.devices) else 0
+        return away + (away // MIB << 50)
+
 
 class Inputs:
     def __init__(self, shared: Shared, task: Task) -> None:
@@ -51,9 +61,9 @@ class Inputs:
         self._body = task.body
         self._variables: dict[str, _Variable] = {}
         claims = task.cell.claims
-        for touch in claims.uses if task.spec.is_placed else ():
+        for touch in claims.uses if task.spec.is_placed or task.spec.backend == RAY else ():
             if touch.variable not in task.spec.copy:
-                found = {id(b): b for b in buffers.in_region(touch.region) if buffers.gpu_of(b) is not None}
+                found = {id(b): b for b in buffers.in_region(touch.region) if self._is_placed(b)}
                 if found or touch.variable in task.body.from_host:
                     variable = self._variables.setdefault(touch.variable, _Variable())
                     variable.on_gpus |= found
@@ -63,6 +73,10 @@ class Inputs:
         for name, variable in self._variables.items():
             variable.fixed = variable.fixed or self._why_not_private(name)
 
+    def _is_placed(self, buffer: Any) -> bool:
+        in_cluster = self._task.spec.backend == RAY and absent.absence_of(buffer) is not None
+        return in_cluster or buffers.gpu_of(buffer) is not None
+
     def _why_changed(self, name: str, assumed: bool) -> str:
         if assumed:
             return f"it may be changed in place. If it is only read, add `--readonly {self._shown(name)}`"
@@ -71,7 +85,7 @@ class Inputs:
     def _why_not_private(self, name: str) -> str | None:
         if self._body.namespace is None:
             return "this cell runs in the foreground, in the notebook's own variables. Move it yourself"
-        if name in self._task.cell.claims.globals:
+        if name in self._task.cell.claims.globals and self._task.spec.backend != PROCESS:
             return "a function reads it as a global. Pass it as an argument"
         return None
 
@@ -84,17 +98,16 @@ class Inputs:
         for name, variable in self._variables.items():
             devices = variable.devices
             if variable.fixed and devices:
-                allowed = [seat for seat in seats if not devices.keys().isdisjoint(seat.devices)]
+                allowed = [s for s in seats if needs_worker(s.devices[0]) or devices.keys() & s.devices]
                 if not allowed:
                     raise CannotPlace(
                         f"`{self._shown(name)}` is on {', '.join(devices)}, so this task cannot run on "
                         f"{seats[0].devices[0]}: {variable.fixed}."
                     )
                 seats = allowed
-            elif len(seats) > 1 and (self._task.cell.parent is None or name == ITEM):
+            if len(seats) > 1 and (self._task.cell.parent is None or name == ITEM):
                 # What all items read is copied once, which is a small price for using every GPU.
-                away = [sum(size for at, size in devices.items() if at not in s.devices) for s in seats]
-                seats = [dataclasses.replace(s, cost=s.cost + n) for s, n in zip(seats, away, strict=True)]
+                seats = [dataclasses.replace(seat, cost=seat.cost + variable.cost(seat)) for seat in seats]
         return dataclasses.replace(demand, seats=tuple(self._shared.budget.roomy(seats)))
 
     def bring(self) -> list[tuple[str, Any]]:

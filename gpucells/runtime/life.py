@@ -98,7 +98,12 @@ class Life:
             inputs.narrow(dataclasses.replace(task.demand, seats=(task.seat,)))
         began = time.thread_time()
         try:
-            Attempt(self._shared, self._randomness, task, self._turns).run(inputs)
+            if task.in_worker:
+                from gpucells.runtime.remote.attempt import RemoteAttempt  # which imports cloudpickle
+
+                RemoteAttempt(self._shared, self._randomness, task, self._turns).run()
+            else:
+                Attempt(self._shared, self._randomness, task, self._turns).run(inputs)
         finally:
             task.usage.processor += time.thread_time() - began
             task.usage.python += self._body.clock.seconds

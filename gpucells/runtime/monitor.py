@@ -68,7 +68,7 @@ class Monitor:
     def _poll_streams(self, tasks: list[Task]) -> None:
         in_use: set[int] = set()
         for task in tasks:
-            if (body := task.body) and body.lanes and body.clock.running:
+            if (body := task.body) and body.lanes and body.clock.running and not task.in_worker:
                 in_use.update(lane.index for lane in body.lanes)
                 task.usage.polls += 1
                 task.usage.busy_polls += not all(lane.stream.query() for lane in body.lanes)

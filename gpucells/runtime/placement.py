@@ -6,17 +6,20 @@ from fractions import Fraction
 
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.inventory import Inventory
-from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
+from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label, needs_worker
 from gpucells.model.errors import BadRequest
-from gpucells.model.spec import ANY, CPU, Resources, TaskSpec
+from gpucells.model.spec import ANY, CPU, PROCESS, RAY, THREAD, Resources, TaskSpec
 from gpucells.model.units import MIB, size_text
+from gpucells.runtime.remote.fleet import Fleet
+from gpucells.runtime.remote.workers import MOST_AT_ONCE
 from gpucells.scheduler.messages import Demand, Seat
 
 _WORTH_RESERVING = 16 * MIB  # a smaller peak is not worth a measurement at every admission
 
 
 class Placement:
-    def __init__(self, cuda: Cuda, inventory: Inventory) -> None:
+    def __init__(self, cuda: Cuda, inventory: Inventory, remote: Fleet) -> None:
+        self._remote = remote
         self._cuda = cuda
         self._inventory = inventory
         self._peaks: dict[str, int] = {}  # by the task's identity
@@ -27,12 +30,19 @@ class Placement:
     def forget(self, identity: str) -> None:
         self._peaks.pop(identity, None)
 
-    def demand(self, spec: TaskSpec, home: int | None) -> Demand:
+    def demand(self, spec: TaskSpec, home: int | None, why_foreground: str | None) -> Demand:
         wanted = spec.resources
         share = min(wanted.gpus, Fraction(1))
+        if share and spec.backend in (PROCESS, RAY):
+            share = max(share, Fraction(1, MOST_AT_ONCE))
+        if spec.backend == RAY:
+            seats = [Seat((device,)) for device in self._remote.cluster.devices(spec)]
+            return Demand(share, tuple(seats), wanted.priority)
         if home is None or wanted.device == CPU:
             return Demand(share, (Seat((CPU,)),), wanted.priority)
-        groups = self._groups(spec, home)
+        groups = self._within_reach(self._groups(spec, home), spec, why_foreground)
+        if share and any(needs_worker(group[0]) for group in groups):
+            share = max(share, Fraction(1, MOST_AT_ONCE))
         seats = [self._seat(spec, group) for group in groups]
         fitting = tuple(
             seat for seat in seats if seat.memory <= min(map(self.total, seat.devices)) and seat.sms <= 1
@@ -80,16 +90,24 @@ class Placement:
             raise self._refusal(f"{'Several devices have' if found else 'No device has'} the UUID {prefix}.")
         if found[0].unusable:
             raise self._refusal(f"{prefix} cannot be used: {found[0].unusable}.")
-        return self._within_reach(found)[0]
+        return found[0]
 
-    def _within_reach(self, devices: list[DeviceInfo]) -> list[DeviceInfo]:
+    def _within_reach(
+        self, groups: list[tuple[str, ...]], spec: TaskSpec, why_foreground: str | None
+    ) -> list[tuple[str, ...]]:
         """A thread can work only on the devices that this process's CUDA has enumerated."""
-        if reachable := [each for each in devices if each.index is not None]:
+        if why_foreground:
+            obstacle = (
+                f"this cell must run in the kernel because {why_foreground}. Move that part to a plain cell"
+            )
+        elif spec.backend == THREAD or spec.resources.sms:
+            option = "--sms" if spec.resources.sms else "--backend thread"
+            obstacle = f"{option} keeps the task in the kernel. Remove it"
+        else:
+            return groups
+        if reachable := [group for group in groups if not needs_worker(group[0])]:
             return reachable
-        raise self._refusal(
-            f"This kernel's CUDA does not see {devices[0].uuid}. Restart it with "
-            f"CUDA_VISIBLE_DEVICES={devices[0].uuid}."
-        )
+        raise self._refusal(f"Only a worker can use {groups[0][0]}, and {obstacle}.")
 
     def _slices(self, name: str) -> list[DeviceInfo]:
         if name.startswith("MIG-"):
@@ -100,7 +118,7 @@ class Placement:
             raise self._refusal(
                 f"There is no MIG slice{'' if name == ANY else f' of profile {name}'} to use."
             )
-        return self._within_reach(found)
+        return found
 
     def _seat(self, spec: TaskSpec, group: tuple[str, ...]) -> Seat:
         wanted, total = spec.resources, min(map(self.total, group))

@@ -40,7 +40,10 @@ class PlainCell:
                 if (contested or name in doubtful) and not any(name in claims.globals for claims in running):
                     ledger.aside[name] = ledger.namespace.pop(name, ABSENT)
                     self._aside.add(name)
-            return (doubtful | cell.needs.deleted) & self._aside
+            through_gate = (doubtful | cell.needs.deleted) & self._aside
+        if residents := self._shared.remote.residents:
+            residents.prepare(cell.needs.total)
+        return through_gate
 
     @property
     def libraries(self) -> set[str]:

@@ -13,6 +13,7 @@ from gpucells.adapters.generators.diversion import Diversion
 from gpucells.adapters.generators.family import Family
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import current_task
+from gpucells.model.errors import Interruption
 from gpucells.model.patches import Patches, loaded
 from gpucells.runtime import reasons
 from gpucells.runtime.cells import Obstacle
@@ -110,6 +111,30 @@ class Randomness:
                 self.diversion.end()
         self.diversion.follow()
 
+    # A worker's side
+
+    def origin_for_worker(self, task: Task, name: str) -> tuple[int | None, Any]:
+        """On the task's thread: a key, and the state if there is one to send."""
+        streams, family = _streams(task), self.diversion.families.get(name)
+        stream = streams.get(name) or streams.get(name.partition(".")[0])  # the kernel may have no GPU
+        origin = self._await(name, lambda: stream.before) if stream else UNSEEDED
+        if origin is None:
+            raise Interruption
+        return origin.key, family.to_plain(origin.state) if family and origin.state is not None else None
+
+    def seeded_in_worker(self, task: Task, name: str, digest: int) -> None:
+        with self._shared.lock:
+            if (stream := _streams(task).get(name)) and stream.undecided and not stream.exact:
+                stream.handed_on = Origin(digest).next()
+                self._shared.nudge(stream.task)
+
+    def ended_in_worker(self, task: Task, name: str, digest: int, plain: Any) -> None:
+        if (stream := _streams(task).get(name)) and stream.exact:
+            family = self.diversion.families.get(name)
+            stream.handed_on = Origin(
+                digest, family.from_plain(plain) if family and plain is not None else None
+            )
+
     # The libraries' side
 
     def to_draw(self, family: Family) -> Any:
@@ -165,7 +190,7 @@ class Randomness:
 
     def _start(self, family: Family, stream: Stream) -> Any:
         generator = family.new()
-        if origin := self._await(family, lambda: stream.before):
+        if origin := self._await(family.name, lambda: stream.before):
             origin.load(family, generator)
             if stream.generator is None:  # unless another of its threads came first
                 stream.generator = generator
@@ -173,7 +198,7 @@ class Randomness:
         return generator
 
     def _settle(self, family: Family) -> Any:
-        origin = self._await(family, lambda: self._tails.get(family.name, UNSEEDED))
+        origin = self._await(family.name, lambda: self._tails.get(family.name, UNSEEDED))
         if origin is None:
             return family.new()
         if self._tails.pop(family.name, None) and origin.key is not None:
@@ -181,13 +206,13 @@ class Randomness:
             self._settled[family.name] = family.digest(family.state(family.real)), origin.key
         return family.real
 
-    def _await(self, family: Family, source: Callable[[], Source]) -> Origin | None:
+    def _await(self, name: str, source: Callable[[], Source]) -> Origin | None:
         """None if it would have to wait, and may not."""
         shared = self._shared
         if os.getpid() != self._pid:  # a forked child has no other threads, and must not touch the lock
             return found if isinstance(found := resolve(source()), Origin) else None
         body = shared.callers_body()
-        conflict = Conflict(Cause.RANDOM, family.name.partition(":")[0])
+        conflict = Conflict(Cause.RANDOM, name.partition(":")[0])
         while True:
             with shared.lock:
                 found = resolve(source())
@@ -201,6 +226,11 @@ class Randomness:
                     continue
                 woken = shared.watch([decider])
             shared.notice(woken, reasons.waiting_for(conflict, decider.name), reasons.hint(conflict))
+
+
+def _streams(task: Task) -> dict[str, Stream]:
+    assert task.body is not None
+    return task.body.surroundings.generators or {}
 
 
 def _holds_a_lock() -> bool:

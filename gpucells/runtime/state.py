@@ -13,6 +13,7 @@ from gpucells.adapters.figures import Figures
 from gpucells.adapters.inventory import Inventory
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
+from gpucells.model.claims import Claims
 from gpucells.model.context import current_task
 from gpucells.model.errors import describe
 from gpucells.model.overview import MOST_FINISHED
@@ -24,6 +25,7 @@ from gpucells.runtime.cells import Cell
 from gpucells.runtime.ledger import Ledger
 from gpucells.runtime.lineage import Lineage
 from gpucells.runtime.placement import Placement
+from gpucells.runtime.remote.fleet import Fleet
 from gpucells.runtime.task import Body, Ending, Task
 from gpucells.scheduler.entries import Phase
 from gpucells.scheduler.machine import Scheduler
@@ -58,7 +60,8 @@ class Shared:
         self.lineage = Lineage(self.ledger)
         self.scheduler = Scheduler()
         self.inventory = Inventory()
-        self.placement = Placement(self.cuda, self.inventory)
+        self.remote = Fleet(self._open_claims)
+        self.placement = Placement(self.cuda, self.inventory, self.remote)
         self.budget = Budget(self.cuda, self.inventory, patches)
         self.pool = ThreadPool()
         self.unfinished: dict[int, Task] = {}
@@ -74,6 +77,11 @@ class Shared:
         self._live = live
         patches.on_undo(self.pool.close)
         patches.on_undo(self.inventory.close)
+        patches.on_undo(self.remote.close)
+
+    def _open_claims(self) -> list[Claims]:
+        with self.lock:
+            return [task.cell.claims for task in self.live.values()]
 
     def callers_body(self) -> Body | None:
         """Of the task that this thread works for. It needs no lock."""

@@ -18,9 +18,10 @@ from gpucells.execution.compiler import Compiler
 from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import Namespace
 from gpucells.model.context import Surroundings
+from gpucells.model.devices import needs_worker
 from gpucells.model.overview import MOST_NEEDS, MOST_SUBJECTS
 from gpucells.model.snapshots import State, Transfer
-from gpucells.model.spec import ANY, TaskSpec
+from gpucells.model.spec import ANY, PROCESS, RAY, TaskSpec
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.usage import Stopwatch, Usage
@@ -77,6 +78,7 @@ class Body:
     revision: int = 0  # of the trace that its earlier statements waited by
     published: set[str] = field(default_factory=set)  # names that it may have bound in the real namespace
     overwritten: dict[str, object] = field(default_factory=dict)  # their earlier values, for a retry
+    peek: Callable[[str], object] | None = None  # while it runs in a worker: a copy of a variable there
     concluded: bool = False  # too late to stop it
     fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
     ending: Ending | None = None
@@ -128,6 +130,13 @@ class Task:
     def chooses_later(self) -> bool:
         """Whether it asks for room only once it has seen its inputs, or leaves that to its items."""
         return self.spec.fans_out or len(self.demand.seats) > 1
+
+    @property
+    def in_worker(self) -> bool:
+        """Of a task that has its seat."""
+        if self.foreground or self.spec.fans_out:
+            return False
+        return self.spec.backend in (PROCESS, RAY) or needs_worker(self.device)
 
     def begin(self) -> None:
         """An attempt has cleared the way for its first statement."""

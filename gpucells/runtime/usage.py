@@ -40,7 +40,7 @@ class Usage:
     polls: int = 0
     busy_polls: int = 0  # at which its stream had work
     item_waits: int = 0  # how many items waited
-    stream: str | None = None  # its row in a timeline: "stream 2", "thread 1" or "notebook"
+    stream: str | None = None  # its row in a timeline: "stream 2", "thread 1", "worker 1", "notebook"
     devices: dict[str, None] = field(default_factory=dict)
 
     def absorb(self, item: Usage) -> None:

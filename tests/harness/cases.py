@@ -20,9 +20,8 @@ class CaseCell:
     def body(self) -> str:
         return "\n".join(self.lines)
 
-    @property
-    def source(self) -> str:
-        return self.body if self.options is None else f"%%gputask{self.options}\n{self.body}"
+    def source(self, more_options: str = "") -> str:
+        return self.body if self.options is None else f"%%gputask{self.options}{more_options}\n{self.body}"
 
 
 @dataclass
@@ -54,3 +53,35 @@ def read_cases(path: Path) -> list[Case]:
         elif cases:
             cases[-1].cells[-1].lines.append(line)
     return cases
+
+
+def run_all(kernel, sources):
+    cells = [kernel.send(source) for source in sources]
+    return [kernel.wait(cell, seconds=120) for cell in cells]
+
+
+def run_case(kernel, case, more_options=""):
+    if "config" in case.settings:
+        kernel.run(f"%config GPUCells.{case.settings['config']}")
+    return run_all(kernel, [*(cell.source(more_options) for cell in case.cells), "%gpuwait"])[:-1]
+
+
+def visible(cell):
+    """What must not depend on gpucells: the prints, and the text and mime types of each display."""
+    displays = [(bundle.get("text/plain"), sorted(bundle)) for bundle in cell.displays]
+    return [re.sub(r"0x[0-9a-f]{6,}", "0x", text) for text in (cell.stdout, repr(displays))]
+
+
+def judge(case, shown, machine, kernels):
+    for cell, ours in zip(case.cells, shown, strict=True):
+        if cell.error is None:
+            assert not ours.error, f"{ours.source}\n{ours.traceback}"
+        else:
+            assert ours.error, f"{ours.source}\nshould have raised {cell.error}"
+            assert re.search(cell.error, ours.error, re.S), ours.source
+
+    if "asserts" not in case.settings:
+        with kernels.lend(machine, fresh="fresh" in case.settings, plain=True) as kernel:
+            expected = run_all(kernel, [cell.body for cell in case.cells])
+        for ours, plain in zip(shown, expected, strict=True):
+            assert visible(ours) == visible(plain), f"{ours.source}\n{plain.error}"

@@ -63,3 +63,6 @@ class Cupy(Family):
 
     def digest(self, state: Any) -> int:
         return digest(repr(sorted(int(each._rk_seed) for each in state.values())).encode())
+
+    def to_plain(self, state: Any) -> Any:
+        return None

@@ -33,6 +33,13 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def digest(self, state: Any) -> int: ...
 
+    def to_plain(self, state: Any) -> Any:
+        """For another process. None if it cannot be read."""
+        return state
+
+    def from_plain(self, plain: Any) -> Any:
+        return plain
+
 
 class Dealer(Protocol):
     """Gives the generator of whichever cell is asking."""

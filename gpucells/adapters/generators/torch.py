@@ -48,8 +48,17 @@ class TorchFamily(Family):
             generator.set_state(state.get_state())
 
     def digest(self, state: Any) -> int:
+        return digest(self.to_plain(state))
+
+    def to_plain(self, state: Any) -> bytes:
         raw = state.get_state()
-        return digest(ctypes.string_at(raw.data_ptr(), raw.numel()))
+        return ctypes.string_at(raw.data_ptr(), raw.numel())
+
+    def from_plain(self, plain: bytes) -> Any:
+        torch = self._torch
+        return torch.Generator(self.real.device).set_state(
+            torch.frombuffer(bytearray(plain), dtype=torch.uint8)
+        )
 
     def lend(self, generator: Any, draw: Callable[[], Any]) -> Any:
         """Draw from the default generator as if it were this one."""

@@ -3,25 +3,29 @@
 import json
 import operator
 import os
-import threading
 import time
 from functools import partial
 from pathlib import Path
 
 __all__ = ["busy", "calls", "gate", "meet", "stuck"]
 
-_barriers: dict[str, threading.Barrier] = {}
 _trace_position = 0
 
 
-def meet(place: str = "here", parties: int = 2, seconds: float = 15) -> None:
-    """Return once `parties` cells are at this place together; raise if they never are."""
+def meet(place: str = "here", parties: int = 2, seconds: float = 40) -> None:
+    """Return once `parties` cells are at this place together, in any processes; raise if they never are."""
     if os.environ.get("PROBE_SEQUENTIAL"):
         return
-    try:
-        _barriers.setdefault(place, threading.Barrier(parties)).wait(seconds)
-    except threading.BrokenBarrierError:
-        raise TimeoutError(f"cells did not overlap at {place!r}") from None
+    arrivals = Path(os.environ["PROBE_GATES"], f"{place}.meeting")
+    deadline = time.monotonic() + seconds
+    with open(arrivals, "ab", buffering=0) as file:
+        file.write(b".")
+        needed = -(-file.tell() // parties) * parties
+        while (status := os.fstat(file.fileno())).st_size < needed:
+            if time.monotonic() > deadline or not status.st_nlink:
+                arrivals.unlink(missing_ok=True)  # whoever comes later has not met this cell
+                raise TimeoutError(f"cells did not overlap at {place!r}")
+            time.sleep(0.002)
 
 
 def gate(name: str = "gate", seconds: float = 90) -> None:
@@ -67,6 +71,6 @@ def calls() -> list[dict]:
 
 def forget() -> None:
     """Release whoever is still at a meeting place, and drop the calls seen so far."""
-    while _barriers:
-        _barriers.popitem()[1].abort()
+    for arrivals in Path(os.environ["PROBE_GATES"]).glob("*.meeting"):
+        arrivals.unlink(missing_ok=True)
     calls()

@@ -8,8 +8,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
-
-from IPython.core.interactiveshell import InteractiveShell
+from typing import Any
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _formatting = threading.Lock()  # IPython's formatter keeps state
@@ -45,7 +44,7 @@ def trim(error: BaseException, filename: str) -> None:
     error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
 
 
-def render(shell: InteractiveShell, error: BaseException) -> list[str]:
+def render(shell: Any, error: BaseException) -> list[str]:
     try:
         if own := getattr(error, "_render_traceback_", None):
             return [*own(), *getattr(error, "__notes__", ())]

@@ -1,0 +1,157 @@
+"""Tensors whose memory is still in a worker.
+
+Such a tensor has its true shape, type and device, over a few bytes of its own. A cell that is seen to
+need it has it filled in first. Any other use fills it in too, through `__torch_function__`. The object stays
+the same throughout, as torch's uninitialised parameters do.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from gpucells.adapters import blocks, buffers
+from gpucells.adapters.blocks import Block, Extent
+from gpucells.model.objects import Region
+
+_STUB_BYTES = 16  # one element of any type
+_NEED_NO_VALUES = frozenset(
+    """shape dtype device ndim nbytes itemsize layout requires_grad grad_fn is_leaf is_cuda is_cpu is_sparse
+    _version size dim numel element_size get_device is_floating_point is_inference __len__ __hash__""".split()
+)
+
+
+class Layout(NamedTuple):
+    dtype: Any
+    offset: int  # in elements
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def over(self, storage: Any) -> Any:
+        empty = importlib.import_module("torch").empty(0, dtype=self.dtype, device=storage.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
+
+
+class Source(Protocol):
+    @property
+    def places(self) -> set[str]:
+        """The devices of the workers that have it."""
+
+    @property
+    def place(self) -> str | None:
+        """The GPU that has it."""
+
+    def bring(self, absence: Absence) -> Block: ...
+
+    def arrived(self, absence: Absence, tensors: list[Any]) -> None: ...
+
+
+@dataclass(slots=True)
+class _Promise:
+    tensor: weakref.ref[Any]
+    cls: type
+    absence: Absence
+    offset: int
+    nbytes: int
+    layout: Layout
+
+
+_promises: dict[int, _Promise] = {}  # by the tensor's id
+
+
+class Absence:
+    """One block in a worker. It lives as long as some tensor waits for it."""
+
+    def __init__(self, source: Source, nbytes: int, gpu: int | None) -> None:
+        self.source = source
+        self.nbytes = nbytes
+        self.gpu = gpu
+        self.arrived: Block | None = None
+        # Shared by its tensors, so that they count as aliases. All ones is NaN, should anything read it.
+        self.stub = blocks.clone(blocks.around(b"\xff" * _STUB_BYTES), gpu, for_torch=True)
+        self.lock = threading.RLock()
+        self._tensors: set[int] = set()
+
+    @property
+    def block(self) -> Block:
+        return Block(0, self.nbytes, self.gpu, absence=self)
+
+    def promise(self, tensor: Any, extent: Extent, layout: Layout) -> None:
+        key = id(tensor)
+        cls: type = type(tensor)
+        stub = layout._replace(offset=0, strides=(0,) * len(layout.shape))
+        tensor.data = stub.over(self.stub.storage(0, _STUB_BYTES))
+        reference = weakref.ref(tensor, lambda _, table=_promises: table.pop(key, None))  # type: ignore[misc]
+        _promises[key] = _Promise(reference, cls, self, extent.offset, extent.nbytes, layout)
+        self._tensors.add(key)
+        tensor.__class__ = _absent_class(cls)
+
+    def fetch(self, bring: Callable[[Absence], Block] | None = None) -> Block:
+        with self.lock, blocks.plainly():
+            block = self.arrived = self.arrived or (bring or self.source.bring)(self)
+            filled = []
+            for key in list(self._tensors):
+                promise = _promises.get(key)
+                if promise and promise.absence is self and (tensor := promise.tensor()) is not None:
+                    tensor.data = promise.layout.over(block.storage(promise.offset, promise.nbytes))
+                    release(tensor)
+                    filled.append(tensor)
+            self._tensors.clear()
+        if filled:
+            self.source.arrived(self, filled)
+        return block
+
+
+def release(tensor: Any) -> None:
+    if promise := _promises.pop(id(tensor), None):
+        tensor.__class__ = promise.cls
+
+
+def promised(tensor: Any) -> tuple[type, Extent, Layout] | None:
+    """What an absent tensor will be."""
+    if (promise := _promises.get(id(tensor))) is None:
+        return None
+    return promise.cls, Extent(promise.absence.block, promise.offset, promise.nbytes, tensor), promise.layout
+
+
+def absence_of(thing: object) -> Absence | None:
+    return promise.absence if (promise := _promises.get(id(thing))) else None
+
+
+def everything() -> set[Absence]:
+    return {promise.absence for promise in _promises.copy().values()}
+
+
+def any_absent() -> bool:
+    return bool(_promises)
+
+
+def in_region(region: Region) -> Iterator[Absence]:
+    return filter(None, map(absence_of, buffers.in_region(region))) if _promises else iter(())
+
+
+@functools.cache
+def _absent_class(cls: type) -> type:
+    def fill_in(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(getattr(function, "__self__", function), "__name__", None) in _NEED_NO_VALUES:
+            with buffers.without_overrides():
+                return function(*args, **(kwargs or {}))
+        pending = [args, kwargs or {}]
+        while pending:
+            each = pending.pop()
+            if isinstance(each, list | tuple | dict):
+                pending += each.values() if isinstance(each, dict) else each
+            elif absence := absence_of(each):
+                absence.fetch()
+            elif type(each) is absent:  # made from an absent one, behind torch's back
+                raise RuntimeError("This tensor was made from one that was still in a worker. Make it again.")
+        return function(*args, **(kwargs or {}))
+
+    members = {"__torch_function__": classmethod(fill_in), "__module__": cls.__module__, "__slots__": ()}
+    absent: type = type(cls)(cls.__name__, (cls,), members)
+    return absent

@@ -1,0 +1,129 @@
+"""Process-wide settings of libraries, carried from the kernel to a worker."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from gpucells.model.patches import Patches, loaded
+
+_TORCH_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.conv.fp32_precision")
+_PRINTING = ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")
+_OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES",)  # of the environment
+
+
+def _flag(torch: Any, path: str) -> tuple[Any, str]:
+    *owners, name = path.split(".")
+    return functools.reduce(getattr, owners, torch.backends), name
+
+
+def _read_torch(torch: Any) -> Any:
+    printing = {name: getattr(torch._tensor_str.PRINT_OPTS, name) for name in _PRINTING}
+    flags = {path: getattr(*_flag(torch, path)) for path in (*_TORCH_FLAGS, "cuda.matmul.fp32_precision")}
+    deterministic = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    return str(torch.get_default_dtype()).removeprefix("torch."), printing, flags, deterministic
+
+
+def _write_torch(torch: Any, settings: Any) -> None:
+    if settings == _read_torch(torch):
+        return
+    dtype, printing, flags, (deterministic, warn_only) = settings
+    torch.set_default_dtype(getattr(torch, dtype))
+    torch.set_printoptions(**printing)
+    for path, value in flags.items():
+        setattr(*_flag(torch, path), value)
+    if deterministic or torch.are_deterministic_algorithms_enabled():  # it imports the compiler
+        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+
+
+def _write_numpy(numpy: Any, settings: Any) -> None:
+    printing, errors = settings
+    numpy.set_printoptions(**printing)
+    numpy.seterr(**errors)
+
+
+def _read_numpy(numpy: Any) -> Any:
+    printing = numpy.get_printoptions()
+    return {k: v for k, v in printing.items() if k not in ("formatter", "override_repr")}, numpy.geterr()
+
+
+def _read_style(matplotlib: Any) -> Any:
+    style = dict(dict.items(matplotlib.rcParams))
+    return {key: value for key, value in style.items() if key != "backend" or isinstance(value, str)}
+
+
+def _read_display(pandas: Any) -> Any:
+    names = ("max_rows", "min_rows", "max_columns", "max_colwidth", "width", "precision")
+    return {f"display.{name}": pandas.get_option(f"display.{name}") for name in names}
+
+
+def _write_display(pandas: Any, settings: Any) -> None:
+    for name, value in settings.items():
+        pandas.set_option(name, value)
+
+
+def _read_levels(logging: Any) -> Any:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {each.name: each.level for each in loggers if getattr(each, "level", 0) or each is logging.root}
+
+
+def _write_levels(logging: Any, levels: Any) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+def _read_filters(warnings: Any) -> Any:
+    return [each for each in warnings.filters if each[2].__module__ == "builtins"]
+
+
+def _write_filters(warnings: Any, filters: Any) -> None:
+    theirs = [each for each in warnings.filters if each[2].__module__ != "builtins"]
+    warnings.resetwarnings()
+    warnings.filters[:] = filters + theirs
+
+
+_LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "torch": (_read_torch, _write_torch),
+    "numpy": (_read_numpy, _write_numpy),
+    "pandas": (_read_display, _write_display),
+    "sklearn": (lambda sklearn: sklearn.get_config(), lambda sklearn, config: sklearn.set_config(**config)),
+    "matplotlib": (_read_style, lambda matplotlib, style: dict.update(matplotlib.rcParams, style)),
+    "logging": (_read_levels, _write_levels),
+    "warnings": (_read_filters, _write_filters),
+    "decimal": (lambda decimal: decimal.getcontext(), lambda decimal, context: decimal.setcontext(context)),
+}
+
+
+class Settings:
+    """Read when made. Applying them imports nothing: each library gets its own once it is there."""
+
+    def __init__(self, same_machine: bool) -> None:
+        # Pickled apart, since loading one would import its library.
+        self._libraries = {
+            name: pickle.dumps(read(module))
+            for name, (read, _) in _LIBRARIES.items()
+            if (module := loaded(name)) is not None
+        }
+        self._folder = os.getcwd()
+        self._machine = (list(sys.path), dict(os.environ)) if same_machine else None
+
+    def apply(self, patches: Patches) -> None:
+        if os.path.isdir(self._folder):
+            os.chdir(self._folder)
+        if self._machine:
+            sys.path[:], environment = self._machine
+            for name in os.environ.keys() - environment.keys() - {*_OWN_VARIABLES}:
+                del os.environ[name]
+            os.environ.update({k: v for k, v in environment.items() if k not in _OWN_VARIABLES})
+        for name in self._libraries:
+            patches.when_imported(name, functools.partial(self._write, name))
+
+    def _write(self, name: str, module: Any) -> None:
+        _LIBRARIES[name][1](module, pickle.loads(self._libraries[name]))

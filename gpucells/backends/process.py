@@ -1,0 +1,130 @@
+"""The link to a worker that is a child process of the kernel. The two talk over a socket pair."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from gpucells.adapters.blocks import Block
+from gpucells.backends import parcels
+from gpucells.backends.messages import Call, Died, Receiver, Reply
+from gpucells.model.context import on_behalf_of
+from gpucells.model.errors import describe
+
+_START = "import sys; sys.path[:] = sys.argv[3:]; from gpucells.backends.worker.child import main; main()"
+
+
+class ProcessLink:
+    local = True
+
+    def __init__(self, visible_device: str | None, receive: Receiver) -> None:
+        """With no `visible_device`, the worker sees the GPUs that the kernel sees."""
+        self._receive = receive
+        self._outbox: SimpleQueue[Call | Reply | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._pid: int | None = None  # while it has not been reaped, and so cannot be another's
+        self._ended = False
+        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": visible_device} if visible_device else {})
+        with on_behalf_of(None):
+            threading.Thread(
+                target=self._live, args=(environment,), name="gpucells link", daemon=True
+            ).start()
+
+    def send(self, message: Call | Reply) -> None:
+        self._outbox.put(message)
+
+    def pack(self, block: Block) -> tuple[parcels.Parcel, object]:
+        return parcels.through_shared_memory(block)
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+            if self._pid is not None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._pid, signal.SIGKILL)
+
+    def _live(self, environment: dict[str, str]) -> None:
+        """Linux kills the worker when the thread that started it ends, so this one outlasts it."""
+        try:
+            with contextlib.ExitStack() as cleanup:
+                how = self._supervise(environment, cleanup)
+        except OSError as error:
+            how = f"could not be started ({describe(error)})"
+        self._receive(Died(how))
+
+    def _supervise(self, environment: dict[str, str], cleanup: contextlib.ExitStack) -> str:
+        ours, theirs = socket.socketpair()
+        lifeline, held = socket.socketpair()
+        for end in (ours, theirs, lifeline, held):
+            cleanup.enter_context(end)
+        descriptors = theirs.fileno(), lifeline.fileno()
+        process = subprocess.Popen(
+            [sys.executable, "-c", _START, *map(str, descriptors), *map(str, sys.path)],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            start_new_session=True,  # so that Stop, meant for a plain cell, does not reach it
+        )
+        theirs.close()
+        lifeline.close()
+        with self._lock:
+            self._pid = process.pid
+        if self._ended:
+            self.end()
+        connection = cleanup.enter_context(Connection(os.dup(ours.fileno())))
+        threads = [
+            threading.Thread(target=work, args=(connection,), daemon=True)
+            for work in (self._read, self._write)
+        ]
+        for thread in threads:
+            thread.start()
+        with contextlib.suppress(AttributeError, ChildProcessError):
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            self.end()  # and with it, the processes that it started
+            with self._lock:
+                self._pid = None
+        code, self._pid = process.wait(), None
+        with contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
+        self._outbox.put(None)
+        for thread in threads:
+            thread.join()
+        return _how_it_ended(code)
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            while True:
+                self._receive(connection.recv())
+        except (EOFError, OSError):
+            pass
+        except BaseException:
+            self.end()
+            raise
+
+    def _write(self, connection: Connection) -> None:
+        try:
+            while (message := self._outbox.get()) is not None:
+                connection.send(message)
+                del message
+        except OSError:
+            pass
+        except BaseException:
+            self.end()
+            raise
+
+
+def _how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    with contextlib.suppress(ValueError):
+        number = signal.Signals(-code)
+        cause = ", as happens when the machine runs out of memory" if number is signal.SIGKILL else ""
+        return f"was killed by {number.name} ({signal.strsignal(number)}){cause}"
+    return f"was killed by signal {-code}"

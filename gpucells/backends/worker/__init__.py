@@ -1,0 +1,1 @@
+"""What runs inside a worker. It runs one task at a time, so the task has the process to itself."""

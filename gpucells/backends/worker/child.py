@@ -1,0 +1,60 @@
+"""The start of a worker that is a child process of the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+from gpucells.backends.messages import Call, Reply
+from gpucells.backends.parcels import through_shared_memory
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    channel, lifeline = map(int, sys.argv[1:3])
+    del sys.argv[1:]
+    for descriptor in (channel, lifeline):
+        os.set_inheritable(descriptor, False)
+    _die_with_the_kernel(lifeline)
+    connection, sending, this_thread = Connection(channel), threading.Lock(), threading.get_ident()
+
+    def send(message: Call | Reply) -> None:
+        with sending, contextlib.suppress(OSError):
+            connection.send(message)
+
+    from gpucells.backends.worker.server import Server
+
+    # A signal gets the task out of a sleep, so that it sees a cancellation.
+    signal.signal(signal.SIGUSR2, lambda number, frame: None)
+    server = Server(send, through_shared_memory, lambda: signal.pthread_kill(this_thread, signal.SIGUSR2))
+
+    def listen() -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    server.receive(connection.recv())
+        except BaseException:
+            sys.__excepthook__(*sys.exc_info())
+            os._exit(1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=listen, name="gpucells link", daemon=True).start()
+    server.serve()
+
+
+def _die_with_the_kernel(lifeline: int) -> None:
+    """Without running any code, since a task may never give up the GIL."""
+    if sys.platform == "linux":
+        # The closing of the other end kills this whole process group.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        # A child that the kernel has forked may keep that end open.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

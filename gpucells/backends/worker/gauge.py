@@ -1,0 +1,67 @@
+"""The device memory that a worker's task holds."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from gpucells.backends.messages import Memory
+from gpucells.model.patches import loaded
+
+
+def give_back_memory() -> None:
+    """Other processes cannot use an idle worker's cache."""
+    torch, cupy = loaded("torch"), loaded("cupy")
+    with contextlib.suppress(RuntimeError):
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            if cupy:
+                cupy.get_default_memory_pool().free_all_blocks()
+
+
+class Gauge:
+    def __init__(self, gpu: int, every: float, tell: Callable[[Memory], None]) -> None:
+        self._gpu = gpu
+        self._tell = tell
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._told = Memory(0, 0)
+        self._foreign = self._allocated()[0]  # its inputs, and what earlier tasks left
+        loaded("torch").cuda.reset_peak_memory_stats(gpu)
+        threading.Thread(target=self._watch, args=(every,), daemon=True).start()
+
+    def _allocated(self) -> tuple[int, int]:
+        stats = loaded("torch").cuda.memory_stats_as_nested_dict(self._gpu).get("requested_bytes", {})
+        totals, arrays = stats.get("all", {}), 0
+        if cupy := loaded("cupy"):
+            with contextlib.suppress(RuntimeError), cupy.cuda.Device(self._gpu):
+                arrays = cupy.get_default_memory_pool().used_bytes()
+        return totals.get("current", 0) + arrays, totals.get("peak", 0) + arrays
+
+    def report(self) -> None:
+        with self._lock:
+            current, peak = (max(0, size - self._foreign) for size in self._allocated())
+            reading = Memory(current, max(peak, self._told.peak))
+            if reading != self._told and not self._closed.is_set():
+                self._told = reading
+                self._tell(reading)
+
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        with self._lock:
+            self.report()
+            before = self._allocated()[0]
+            try:
+                yield
+            finally:
+                self._foreign += self._allocated()[0] - before
+                loaded("torch").cuda.reset_peak_memory_stats(self._gpu)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+
+    def _watch(self, every: float) -> None:
+        while not self._closed.wait(every):
+            self.report()

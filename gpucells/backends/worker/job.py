@@ -1,0 +1,201 @@
+"""One task in a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from gpucells.backends import messages
+from gpucells.backends.messages import Begin, Failed
+from gpucells.backends.mirror import RESULT, TravelError
+from gpucells.backends.worker.console import Console
+from gpucells.backends.worker.depot import Depot
+from gpucells.backends.worker.gauge import Gauge, give_back_memory
+from gpucells.backends.worker.seeds import Seeds
+from gpucells.execution.compiler import Compiler
+from gpucells.execution.interrupter import Interrupter
+from gpucells.execution.namespace import ABSENT, Namespace
+from gpucells.execution.runner import Runner
+from gpucells.model.context import Surroundings
+from gpucells.model.devices import gpu_label
+from gpucells.model.errors import CannotPlace, Interruption, describe
+from gpucells.model.patches import Patches, loaded
+
+
+class Job:
+    def __init__(
+        self,
+        begin: Begin,
+        console: Console,
+        seeds: Seeds,
+        kept: dict[str, Any],
+        ask: Callable[[object], Any],
+        tell: Callable[[object], None],
+        wake: Callable[[], object] | None,
+    ) -> None:
+        self.interrupter = Interrupter()
+        self._begin = begin
+        self._console = console
+        self._seeds = seeds
+        self._ask = ask
+        self._tell = tell
+        self._wake = wake
+        self._real = console.namespace
+        self._depot = Depot(self._real, kept)
+        self._namespace = Namespace(self._real, self._fetch)
+        self._runner = Runner(begin.program, Compiler(begin.program), self._real, self._namespace)
+        self._cleanup = contextlib.ExitStack()
+        self._ambient = begin.ambient
+        self._gauge: Gauge | None = None
+        self._results: dict[str, Any] = {}
+        self._processor = 0.0
+
+    def handle(self, request: Any) -> Any:
+        match request:
+            case Begin():
+                self._start()
+            case messages.Deliver():
+                self._receive(request)
+            case messages.Run():
+                return self._run(request)
+            case messages.Finish():
+                return self._finish(request)
+            case messages.Stop():
+                self.interrupter.request()
+                if self._wake:
+                    self._wake()
+            case messages.Peek():
+                value = self._variables().get(request.name, self._depot.inputs.get(request.name, ABSENT))
+                return None if value is ABSENT else cloudpickle.dumps(value)
+        return None
+
+    def _start(self) -> None:
+        begin, patches = self._begin, Patches()
+        self._console.reset()
+        self._console.learn(begin.source)
+        self._cleanup.callback(patches.undo)
+        begin.settings.apply(patches)
+        gpu = begin.gpu
+        if gpu is not None:
+            cuda = importlib.import_module("torch").cuda
+            if cuda.is_available():
+                cuda.set_device(gpu)
+                self._gauge = Gauge(gpu, begin.sample_every, self._tell)
+                self._cleanup.callback(self._gauge.close)
+            elif begin.needs_gpu:
+                raise CannotPlace("torch sees no GPU in the worker. Run `gpucells doctor` to learn why.")
+            else:
+                gpu = None
+        self._depot.has_gpu = gpu is not None or begin.needs_gpu or begin.gpu is None
+        surroundings = Surroundings(0, None, foreground=False, device=gpu_label(gpu))  # type: ignore[arg-type]
+        self._cleanup.enter_context(surroundings.entered())
+
+    def _receive(self, delivery: messages.Deliver) -> None:
+        self._console.learn(delivery.source)
+        try:
+            with self._gauge.not_counting() if self._gauge else contextlib.nullcontext():
+                self._depot.receive(delivery)
+        except TravelError as error:
+            raise CannotPlace(
+                f"`{error.name}` could not be rebuilt in the worker ({describe(error.__cause__ or error)}). "
+                "Make it inside this cell, or run the cell with `--backend thread`."
+            ) from None
+
+    def _fetch(self, name: str) -> Any:
+        if name not in self._depot.inputs and name in self._begin.program.names:
+            if not self._ask(messages.NeedVariable(name)):
+                return ABSENT
+        return self._depot.inputs[name]
+
+    def _run(self, run: messages.Run) -> Failed | None:
+        failed, began = None, time.thread_time()
+        try:
+            self._prepare(run)
+            value = self._runner.run(run.index, self.interrupter)
+            if value is not None:
+                self._results[RESULT] = value
+                self.interrupter.exposed(lambda: self._console.show_result(value))
+        except BaseException as error:
+            failed = self._console.failure(error, self._begin.program.filename)
+        self._processor += time.thread_time() - began
+        if failed or run.index == len(self._begin.program.statements) - 1:
+            failed = self._conclude(failed)
+        self._console.flush()
+        if self._gauge:
+            self._gauge.report()
+        return failed
+
+    def _prepare(self, run: messages.Run) -> None:
+        if "torch" in run.libraries:  # a thread can opt in to its diversion only once it is there
+            importlib.import_module("torch")
+        if self._ambient and (torch := loaded("torch")):
+            ambient, self._ambient = self._ambient, None
+            pickle.loads(ambient).apply(torch, self._cleanup)
+        self._seeds.diversion.begin()
+        if names := run.shared - self._namespace.shared:
+            self._namespace.share(names)
+
+    def _conclude(self, failed: Failed | None) -> Failed | None:
+        try:
+            with contextlib.suppress(Interruption):
+                self.interrupter.exposed(self._console.show_figures)
+        except Exception as error:
+            failed = failed or self._console.failure(error, self._begin.program.filename)
+        try:
+            _drain()
+        except RuntimeError as error:
+            return dataclasses.replace(failed or self._console.failure(error, ""), sticky=True)
+        return failed
+
+    def _variables(self) -> dict[str, Any]:
+        """What the task has bound, with ABSENT for what it has deleted."""
+        before, real = self._console.pristine | self._depot.lent, self._real.copy()
+        names = (name for name in {**before, **real} if not name.startswith("__"))
+        shared = {n: real.get(n, ABSENT) for n in names if real.get(n, ABSENT) is not before.get(n, ABSENT)}
+        return shared | self._namespace.written()
+
+    def _finish(self, finish: messages.Finish) -> messages.Finished:
+        self._runner.close()
+        self.interrupter.withdraw()
+        self._console.show_figures()
+        _drain()
+        values, private = self._variables(), self._namespace.written().keys()
+        if finish.survivors is not None:
+            values = {n: value for n, value in values.items() if n in finish.survivors or n not in private}
+            values |= {name: value for name, value in self._namespace.items() if name in finish.survivors}
+        generators = self._seeds.states()
+        try:
+            finished = self._depot.send_back(values | (self._results if finish.wants_result else {}), finish)
+        except TravelError as error:
+            raise CannotPlace(
+                f"`{error.name}` could not leave the worker ({describe(error.__cause__ or error)}), so the "
+                "task's results are lost. Delete it at the end of the cell, or use `--backend thread`."
+            ) from None
+        self._console.flush()
+        return dataclasses.replace(finished, generators=generators, processor=self._processor)
+
+    def close(self) -> None:
+        """Before the kernel hears of the end: its memory must not be mapped here when it frees that."""
+        self._cleanup.close()
+        self._seeds.end()
+        collect = self._depot.holds_much
+        self._namespace.forget()
+        self._console.reset()
+        vars(self).clear()
+        self.interrupter = Interrupter()
+        if collect:
+            gc.collect()
+        give_back_memory()
+
+
+def _drain() -> None:
+    if (torch := loaded("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()

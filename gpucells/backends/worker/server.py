@@ -1,0 +1,110 @@
+"""A worker's main loop. Statements run on the thread that serves; all else on the one that receives."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+from gpucells.adapters.blocks import LARGE
+from gpucells.backends import messages
+from gpucells.backends.messages import Call, Reply
+from gpucells.backends.parcels import Carrier, DeviceHandle, Inline, Parcel
+from gpucells.backends.worker.console import Console
+from gpucells.backends.worker.gauge import give_back_memory
+from gpucells.backends.worker.job import Job
+from gpucells.backends.worker.seeds import Seeds
+from gpucells.model.errors import Interruption
+
+
+class Server:
+    def __init__(
+        self, send: Callable[[Call | Reply], None], pack: Carrier, wake: Callable[[], object] | None = None
+    ) -> None:
+        """`send` must be safe on any thread. `wake` gets the serving thread out of a sleep."""
+        self._send = send
+        self._pack = pack
+        self._wake = wake
+        self._pid = os.getpid()
+        self._inbox: SimpleQueue[Call] = SimpleQueue()
+        self._tickets = itertools.count()
+        self._asking: dict[int, SimpleQueue[Any]] = {}
+        self._kept: dict[str, Any] = {}  # blocks, and what parcels depend on
+        self._job: Job | None = None
+        self._console = Console(self._tell)
+        self._seeds = Seeds(self._ask, self._tell, self._console.namespace)
+
+    def receive(self, message: Call | Reply) -> None:
+        if isinstance(message, Reply):
+            self._asking.pop(message.ticket).put(message.value)
+        elif isinstance(message.request, messages.Begin | messages.Run | messages.Finish | messages.Close):
+            if isinstance(message.request, messages.Begin):
+                self._job = Job(
+                    message.request, self._console, self._seeds, self._kept, self._ask, self._tell, self._wake
+                )
+            self._inbox.put(message)
+        else:
+            with self._seeds.set_aside():  # this thread could not receive the answer to a question
+                self._answer(message)
+
+    def serve(self) -> None:
+        while True:
+            self._answer(self._inbox.get())
+
+    def _answer(self, call: Call) -> None:
+        job = self._job
+        try:
+            value = self._handle(call.request, job)
+        except BaseException as error:
+            value = self._console.failure(error, "")
+        if job and isinstance(call.request, messages.Close):
+            self._job = None
+            job.close()
+        if call.ticket is not None:
+            self._send(Reply(call.ticket, value))
+
+    def _handle(self, request: Any, job: Job | None) -> Any:
+        match request:
+            case messages.Free():
+                self._free(request.key, job)
+            case messages.Export():
+                return self._export(request)
+            case _ if job is not None:
+                return job.handle(request)
+        return None
+
+    def _free(self, key: str, job: Job | None) -> None:
+        on_gpu = getattr(self._kept.pop(key, None), "gpu", None) is not None
+        if on_gpu and job is None:
+            give_back_memory()
+
+    def _export(self, request: messages.Export) -> Parcel:
+        block = self._kept[request.key]
+        parcel: Parcel | None = DeviceHandle.of(block) if request.by_ipc else None
+        if parcel is not None:
+            self._kept[request.receipt] = block
+        elif block.nbytes < LARGE:
+            parcel = Inline.of(block)
+        else:
+            parcel, self._kept[request.receipt] = self._pack(block)
+        return parcel
+
+    def _tell(self, request: object) -> None:
+        if os.getpid() == self._pid:  # a loader's forked worker must keep off the link
+            self._shielded(lambda: self._send(Call(request)))
+
+    def _ask(self, request: object) -> Any:
+        def ask() -> Any:
+            answers = self._asking[ticket := next(self._tickets)] = SimpleQueue()
+            self._send(Call(request, ticket))
+            return answers.get()
+
+        answer = self._shielded(ask) if os.getpid() == self._pid and self._job else None
+        if isinstance(answer, messages.Stop):
+            raise Interruption
+        return answer
+
+    def _shielded(self, work: Callable[[], Any]) -> Any:
+        return job.interrupter.shielded(work) if (job := self._job) else work()

@@ -1,0 +1,1 @@
+"""Tasks in workers, from the kernel's side."""

@@ -1,0 +1,48 @@
+"""All that the runtime keeps about workers. Nothing here is loaded or started until a task needs one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from gpucells.backends.messages import Link, Receiver
+from gpucells.model.claims import Claims
+from gpucells.model.errors import BadRequest
+from gpucells.model.spec import RAY
+from gpucells.runtime.remote.residents import Residents
+from gpucells.runtime.remote.workers import Site, Workers
+
+if TYPE_CHECKING:
+    from gpucells.backends.ray.cluster import Cluster
+
+
+class Fleet:
+    def __init__(self, claims: Callable[[], Iterable[Claims]]) -> None:
+        self.residents = Residents(claims)
+        self.workers = Workers(self._connect, lambda worker: bool(self.residents.held_only_by(worker)))
+        self._cluster: Cluster | None = None
+
+    @property
+    def cluster(self) -> Cluster:
+        """Raises BadRequest if Ray is missing, or there is no cluster to use."""
+        if self._cluster is None:
+            from gpucells.backends.ray.cluster import Cluster
+
+            self._cluster = Cluster()
+        return self._cluster
+
+    def _connect(self, site: Site, receive: Receiver) -> Link:
+        if site.backend == RAY:
+            return self.cluster.start_worker(site.device, receive)
+        if sys.platform == "win32":
+            raise BadRequest("Worker processes need Linux or macOS. Remove --backend, or use WSL.")
+        from gpucells.backends.process import ProcessLink
+
+        return ProcessLink(None if site.sees_our_gpus else site.device, receive)
+
+    def close(self) -> None:
+        self.residents.fetch_all()
+        self.workers.close()
+        if self._cluster:
+            self._cluster.close()

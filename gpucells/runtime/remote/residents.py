@@ -1,0 +1,172 @@
+"""Which workers hold a good copy of each large block, and fetching those that the kernel lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from gpucells.adapters import absent, buffers
+from gpucells.adapters.absent import Absence
+from gpucells.adapters.blocks import Block
+from gpucells.backends.messages import Export, Free
+from gpucells.backends.parcels import DeviceHandle, Parcel
+from gpucells.model.claims import Claims
+from gpucells.model.devices import gpu_label
+from gpucells.model.errors import VariableLost, WorkerDied
+from gpucells.model.objects import Buffer, Region
+from gpucells.model.snapshots import Transfer
+from gpucells.runtime.remote.workers import Worker
+
+Record = Callable[[Transfer], None]
+
+
+class Stored:
+    """One block that workers keep. They are told to free it when this is collected."""
+
+    def __init__(self, residents: Residents, key: str | None = None) -> None:
+        self.key = key or uuid.uuid4().hex
+        self.holders: dict[Worker, int | None] = {}  # and the GPU on which each has it, in its numbering
+        self.packed: dict[bool, tuple[Parcel, object]] = {}  # for the next worker, by whether it is local
+        self.stamp: object = None
+        self.name = ""  # of the variable that it first came in
+        self.record: Record = lambda transfer: None  # for the task that made it
+        self._residents = residents
+        weakref.finalize(self, _free, self.key, self.holders).atexit = False
+
+    @property
+    def alive(self) -> list[Worker]:
+        return [worker for worker in list(self.holders) if not worker.death]
+
+    @property
+    def places(self) -> set[str]:
+        return {worker.site.device for worker in self.alive}
+
+    @property
+    def place(self) -> str | None:
+        """The GPU that has it."""
+        return next((w.site.device for w in self.alive if self.holders.get(w) is not None), None)
+
+    def keep_only(self, worker: Worker | None) -> None:
+        self.packed.clear()
+        for other in [each for each in list(self.holders) if each is not worker]:
+            del self.holders[other]
+            other.tell(Free(self.key))
+
+    @contextlib.contextmanager
+    def exported(self, gpu: int | None, name: str) -> Iterator[tuple[Worker, Parcel]]:
+        """For a process that sees the kernel's GPUs and wants it on `gpu`, or with None, for any."""
+        for worker in self.alive:
+            by_ipc = worker.site.sees_our_gpus and gpu is not None and self.holders.get(worker) == gpu
+            receipt = uuid.uuid4().hex
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(worker.tell, Free(receipt))
+                try:
+                    parcel = worker.request(Export(self.key, receipt, by_ipc))
+                except WorkerDied:
+                    continue
+                yield worker, parcel
+                return
+        holder = next(iter(self.holders), None)
+        how = f"when {holder.site} {holder.death}" if holder else "with the worker that held it"
+        raise VariableLost(f"`{name}` was lost {how}. Run the cell that made it again.")
+
+    def bring(self, absence: Absence, name: str | None = None, record: Record | None = None) -> Block:
+        with self.exported(absence.gpu, name or self.name) as (worker, parcel):
+            block = parcel.open(absence.gpu, for_torch=True)
+        route = route_of(parcel, worker)
+        transfer = name or self.name, block.nbytes, route, str(worker.site), gpu_label(block.gpu)
+        (record or self.record)(Transfer(*transfer, time.time()))
+        if isinstance(parcel, DeviceHandle):  # from now on, workers on this GPU share the kernel's
+            self.keep_only(None)
+        return block
+
+    def arrived(self, absence: Absence, tensors: list[Any]) -> None:
+        self._residents.note_arrival(self, absence, tensors)
+
+
+def _free(key: str, holders: dict[Worker, int | None]) -> None:
+    for worker in holders:
+        worker.tell(Free(key))
+
+
+def route_of(parcel: Parcel | None, *workers: Worker) -> str:
+    if isinstance(parcel, DeviceHandle):
+        return "device"
+    return "host" if all(worker.link.local for worker in workers) else "network"
+
+
+def region_of(block: Block) -> Region:
+    block = block.absence.stub if isinstance(block.absence, Absence) else block
+    return Region(spans=[(block.address, block.end)], types={Buffer})
+
+
+class Residents:
+    def __init__(self, claims: Callable[[], Iterable[Claims]]) -> None:
+        """`claims` gives those of the cells that have not ended."""
+        self._claims = claims
+        self._copies: dict[tuple[int | None, int, int], tuple[weakref.ref[Any], Region, Stored]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._copies) or absent.any_absent()
+
+    def of(self, block: Block, tensors: list[Any]) -> Stored:
+        """Its record, with no holders if it is new or has changed."""
+        if isinstance(block.absence, Absence):
+            assert isinstance(block.absence.source, Stored)
+            return block.absence.source
+        found = self._copies.get((block.gpu, block.address, block.nbytes))
+        if found and found[2].stamp == _stamp(block, tensors):
+            return found[2]
+        self.remember(stored := Stored(self), block, tensors)
+        return stored
+
+    def remember(self, stored: Stored, block: Block, tensors: list[Any]) -> None:
+        """The holders' copies are as the kernel's is now. They go with it, or when it changes."""
+        key, table = (block.gpu, block.address, block.nbytes), self._copies
+        stored.stamp = _stamp(block, tensors)
+        table[key] = weakref.ref(block.owners[0], lambda _: table.pop(key, None)), region_of(block), stored
+
+    def note_arrival(self, stored: Stored, absence: Absence, tensors: list[Any]) -> None:
+        block = absence.arrived
+        assert block is not None
+        self.remember(stored, block, tensors)
+        # Cells that claimed it while it was away must conflict with views that are made of it now.
+        stub, span = (absence.stub.address, absence.stub.end), (block.address, block.end)
+        for claims in self._claims():
+            for touch in (*claims.uses, *claims.changes):
+                if stub in touch.region.spans:
+                    touch.region.spans = sorted([*touch.region.spans, span])
+
+    def drop_changed(self, claims: Claims) -> None:
+        for key, (_, region, _) in self._copies.copy().items():
+            if claims.any_name or any(region.overlaps(touch.region) for touch in claims.changes):
+                self._copies.pop(key, None)
+
+    def prepare(self, claims: Claims, record: Record | None = None) -> None:
+        """For a cell that runs in the kernel: fetch what it needs, and drop copies of what it changes."""
+        for touch in (*claims.uses, *claims.changes):
+            for absence in set(absent.in_region(touch.region)):
+                assert isinstance(absence.source, Stored)
+                absence.fetch(functools.partial(absence.source.bring, name=touch.variable, record=record))
+        self.drop_changed(claims)
+
+    def held_only_by(self, worker: Worker) -> list[Stored]:
+        sources = (absence.source for absence in absent.everything())
+        ours = (source for source in sources if isinstance(source, Stored) and worker in source.holders)
+        return [stored for stored in ours if set(stored.alive) <= {worker}]
+
+    def fetch_all(self) -> None:
+        for absence in absent.everything():
+            with contextlib.suppress(VariableLost, RuntimeError):  # it then raises by name when it is used
+                absence.fetch()
+        self._copies.clear()
+
+
+def _stamp(block: Block, tensors: list[Any]) -> object:
+    with buffers.without_overrides():
+        return max((buffers.version(tensor) or 0 for tensor in tensors), default=0), block.sample()

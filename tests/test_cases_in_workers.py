@@ -1,0 +1,53 @@
+"""The cases about results again, with `--backend process` on every task, in workers that stay warm."""
+
+from pathlib import Path
+
+import pytest
+from harness.cases import judge, read_cases, run_case
+from harness.machines import CPU
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
+
+# Each is a limit that docs/workers.md states.
+CANNOT_TRAVEL = {
+    "name-lazy-generator-binds-late": "This generator was made in a worker",
+    "mut-backward-reaches-leaf": "`loss` holds a Tensor with an autograd graph",
+    "mut-shared-iterator": "`it`, of type _SingleProcessDataLoaderIter, cannot be sent",
+    "logger-writes-a-file": "`log`, of type TextIOWrapper, cannot be sent",
+    "logging-to-a-file": "`logger`, of type Logger, cannot be sent",
+}
+DIFFERS = {"cached-value-is-changed"}  # a memoised function travels without what it remembers
+CASES = [
+    pytest.param(case, id=f"{name}-{case.name}")
+    for name in ("same-results", "notebooks")
+    for case in read_cases(Path(__file__).with_name("cases") / f"{name}.txt")
+    if case.machines == [CPU] and case.name not in DIFFERS
+]
+
+
+@pytest.fixture(scope="module")
+def warm_kernel(kernels):
+    with kernels.lend(fresh=True) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def emptied_kernel(warm_kernel, tmp_path):
+    warm_kernel.run(f"import os; os.chdir({str(tmp_path)!r})")
+    yield warm_kernel
+    warm_kernel.run("%gpucancel --all")
+    warm_kernel.run("%reset -f")
+    warm_kernel.run("%config GPUCells.rng = 'split'\nfrom probe import *\n__import__('probe').forget()")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_case(case, kernels, request):
+    if "fresh" in case.settings:
+        kernel = request.getfixturevalue("fresh_kernel")
+    else:
+        kernel = request.getfixturevalue("emptied_kernel")
+    shown = run_case(kernel, case, " --backend process")
+    if reason := CANNOT_TRAVEL.get(case.name):
+        assert any(reason in (cell.error or "") for cell in shown)
+    else:
+        judge(case, shown, CPU, kernels)
