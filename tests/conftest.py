@@ -28,6 +28,27 @@ def fresh_kernel(kernels):
         yield kernel
 
 
+@pytest.fixture(scope="module")
+def _kernel_with_workers(kernels):
+    with kernels.lend(fresh=True) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def worker_kernel(_kernel_with_workers, tmp_path):
+    """As `kernel`, but gpucells stays loaded throughout a module, so that its workers stay warm."""
+    kernel = _kernel_with_workers
+    kernel.run(f"import os; os.chdir({str(tmp_path)!r})")
+    yield kernel
+    kernel.gates.open_all()
+    kernel.run("%gpucancel --all")
+    kernel.submit("%gpuwait")
+    kernel.run("%reset -f")
+    kernel.run("%config GPUCells.rng = 'split'\nfrom probe import *\n__import__('probe').forget()")
+    kernel.gates.forget()
+    kernel.page.cells.clear()
+
+
 @pytest.fixture(params=_on(*any_gpu()))
 def gpu_machine(request):
     """Runs the test on the stand-in, and again on a real GPU where there is one."""

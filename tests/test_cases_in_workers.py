@@ -25,27 +25,9 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def warm_kernel(kernels):
-    with kernels.lend(fresh=True) as kernel:
-        yield kernel
-
-
-@pytest.fixture
-def emptied_kernel(warm_kernel, tmp_path):
-    warm_kernel.run(f"import os; os.chdir({str(tmp_path)!r})")
-    yield warm_kernel
-    warm_kernel.run("%gpucancel --all")
-    warm_kernel.run("%reset -f")
-    warm_kernel.run("%config GPUCells.rng = 'split'\nfrom probe import *\n__import__('probe').forget()")
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_case(case, kernels, request):
-    if "fresh" in case.settings:
-        kernel = request.getfixturevalue("fresh_kernel")
-    else:
-        kernel = request.getfixturevalue("emptied_kernel")
+    kernel = request.getfixturevalue("fresh_kernel" if "fresh" in case.settings else "worker_kernel")
     shown = run_case(kernel, case, " --backend process")
     if reason := CANNOT_TRAVEL.get(case.name):
         assert any(reason in (cell.error or "") for cell in shown)

@@ -1,0 +1,100 @@
+"""Which variables a task in a worker needs, and when each may be taken from the notebook."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from gpucells.analysis.outlines import ITEM
+from gpucells.backends.mirror import Mirror, TravelError
+from gpucells.execution.namespace import ABSENT
+from gpucells.model.claims import Cause, Claims, Touch
+from gpucells.runtime.remote.courier import refusal
+from gpucells.runtime.state import Shared
+from gpucells.runtime.task import Task
+from gpucells.runtime.turns import Turns
+
+
+class Feed:
+    """Each variable is given once. It is then the worker's copy that counts."""
+
+    def __init__(self, shared: Shared, task: Task, turns: Turns) -> None:
+        assert task.body is not None
+        self._shared = shared
+        self._task = task
+        self._body = task.body
+        self._turns = turns
+        self._given: set[str] = set()
+
+    def copies(self) -> dict[str, Any]:
+        """The inputs that the task is to have its own copies of."""
+        if names := {*self._task.spec.copy, *self._body.from_host}:
+            self._turns.await_claims(lambda _: Claims(reads=names))
+        return self._values(names)
+
+    def at_start(self) -> dict[str, Any]:
+        """The inputs that need no wait. The others are checked now, so that nothing runs in vain."""
+        cell, ledger, found = self._task.cell, self._shared.ledger, set()
+        with self._shared.lock:
+            ledger.refresh(cell)
+            for name in self._reads(None) - self._given:
+                claims = self._whole(name)
+                obstacles = ledger.obstacles(cell, claims, set(), private=True)
+                causes = {conflict.cause for other, conflict in obstacles if not other.exited}
+                if not causes and not ledger.wreck_in_the_way(cell, claims):
+                    found.add(name)
+                elif Cause.SETS not in causes:
+                    self._check(name, ledger.version(cell, name).value)
+        return self._values(found | self._reads(0))
+
+    def for_statement(self, index: int) -> dict[str, Any]:
+        return self._values(self._reads(index))
+
+    def on_demand(self, name: str) -> dict[str, Any] | None:
+        """For a name that the task has turned out not to bind itself. None if it does not exist."""
+        return None if self._turns.fetch(name) is ABSENT else self._values({name})
+
+    def _whole(self, name: str) -> Claims:
+        """A variable travels with all that it holds, whichever part of it the cell uses."""
+        value = self._shared.ledger.version(self._task.cell, name).value
+        reached = self._shared.notebook.inspector.survey(value).everything
+        return Claims(reads={name}, uses=[Touch(name, reached)])
+
+    def _check(self, name: str, value: object) -> None:
+        try:
+            Mirror(self._shared.ledger.namespace).pack({} if value is ABSENT else {name: value})
+        except TravelError as error:
+            if isinstance(error.__cause__, TypeError | pickle.PicklingError):  # and not its being changed
+                raise refusal(self._task, error, value) from None
+
+    def _reads(self, last: int | None) -> set[str]:
+        """Up to this statement, or all."""
+        cell = self._task.cell
+        with self._shared.lock:
+            self._shared.ledger.refresh(cell)
+            assert cell.needs is not None
+            if cell.parent and cell.number not in cell.parent.items:  # its map has waited for everything
+                reached = self._body.program.names | cell.parent.claims.globals
+                assert cell.parent.needs is not None
+                return (cell.parent.needs.total.reads | {ITEM, *self._task.spec.hints.reads}) & reached
+            steps = cell.needs.steps[: None if last is None else last + 1]
+            return set().union(*(step.reads for step in steps), cell.needs.doubtful & self._body.published)
+
+    def _values(self, names: set[str]) -> dict[str, Any]:
+        """Once no earlier task can still change them, on the host or on a GPU."""
+        names = names - self._given
+        self._given |= names
+        if names:
+            self._turns.await_claims(lambda _: _joined(map(self._whole, names)))
+        if fence := self._shared.cuda.fence():
+            self._shared.cuda.wait_for(fence)
+        values = {name: self._shared.ledger.version(self._task.cell, name).value for name in sorted(names)}
+        return {name: value for name, value in values.items() if value is not ABSENT}
+
+
+def _joined(parts: Iterable[Claims]) -> Claims:
+    whole = Claims()
+    for part in parts:
+        whole.absorb(part)
+    return whole

@@ -1,0 +1,57 @@
+"""Stopping a task in a worker, by force if need be, and saying what went with a worker."""
+
+from __future__ import annotations
+
+import threading
+
+from gpucells.backends.messages import Stop
+from gpucells.model.context import on_behalf_of
+from gpucells.runtime.remote.workers import Worker
+from gpucells.runtime.state import Shared
+
+GRACE = 5.0  # seconds that a task has to stop before its worker is ended
+GRACE_FOR_RESULTS = 60.0  # more seconds, for one that has stopped and is sending back what it made
+_MOST_NAMED = 20
+
+
+class Stopper:
+    def __init__(self, worker: Worker) -> None:
+        self.code_has_ended = False
+        self._worker = worker
+        self._lock = threading.Lock()
+        self._dismissed = threading.Event()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self._dismissed.is_set():
+                return
+            self._worker.tell(Stop())
+            if not self._worker.started:
+                return self._worker.end("was ended while it was starting")
+        with on_behalf_of(None):
+            return threading.Thread(target=self._escalate, name="gpucells stop", daemon=True).start()
+
+    def dismiss(self) -> None:
+        """From now on the worker may be running another task."""
+        with self._lock:
+            self._dismissed.set()
+
+    def _escalate(self) -> None:
+        self._dismissed.wait(waited := GRACE)
+        if self.code_has_ended:
+            self._dismissed.wait(GRACE_FOR_RESULTS)
+            waited += GRACE_FOR_RESULTS
+        with self._lock:
+            if not self._dismissed.is_set():
+                self._worker.end(f"was ended, because its task had not stopped after {waited:g} s")
+
+
+def obituary(shared: Shared, worker: Worker) -> str:
+    names = sorted({stored.name for stored in shared.remote.residents.held_only_by(worker)})
+    listed = ", ".join(f"`{name}`" for name in names[:_MOST_NAMED])
+    more = " and more" if names[_MOST_NAMED:] else ""
+    lost = f"Lost with it: {listed}{more}." if names else "No earlier result was lost with it."
+    return (
+        f"This task's worker {worker.death}, and with it went the task's own results. {lost} The kernel "
+        "is unharmed, and the next task gets a new worker."
+    )
