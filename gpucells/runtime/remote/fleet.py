@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -26,15 +27,22 @@ class Fleet:
     @property
     def cluster(self) -> Cluster:
         """Raises BadRequest if Ray is missing, or there is no cluster to use."""
-        if self._cluster is None:
+        if self._cluster is None or not self._cluster.is_connected:
+            if importlib.util.find_spec("ray") is None:
+                raise BadRequest("--backend ray needs Ray. Install it with `pip install 'gpucells[ray]'`.")
             from gpucells.backends.ray.cluster import Cluster
 
             self._cluster = Cluster()
         return self._cluster
 
+    def is_lost(self, device: str) -> bool:
+        """Whether it was on a Ray node that is known to have died."""
+        return self._cluster is not None and self._cluster.is_lost(device)
+
     def _connect(self, site: Site, receive: Receiver) -> Link:
         if site.backend == RAY:
-            return self.cluster.start_worker(site.device, receive)
+            assert self._cluster is not None  # it named the device
+            return self._cluster.start_worker(site.device, receive)
         if sys.platform == "win32":
             raise BadRequest("Worker processes need Linux or macOS. Remove --backend, or use WSL.")
         from gpucells.backends.process import ProcessLink
