@@ -17,7 +17,11 @@ import numpy as np
 import pynvml
 import pytest
 import torch
+from cuda.bindings import driver
 from torch import cuda
+
+from gpucells.adapters import ipc
+from gpucells.adapters.blocks import Block
 
 MIB = 1 << 20
 
@@ -43,11 +47,11 @@ def in_thread(function):
         return pool.submit(function).result()
 
 
-def in_process(code, **env):
+def in_process(code, stdin="", **env):
     """Run code in a new interpreter, for settings that are read once and for fatal errors."""
     env = {**os.environ, "NOGPU_TRACE": os.devnull, **env}
     return subprocess.run(
-        [sys.executable, "-uc", "import torch\n" + code], env=env, capture_output=True, text=True
+        [sys.executable, "-uc", "import torch\n" + code], input=stdin, env=env, capture_output=True, text=True
     )
 
 
@@ -259,6 +263,57 @@ def test_mig_slices_are_listed_and_selectable():
         CUDA_VISIBLE_DEVICES=pynvml.nvmlDeviceGetUUID(slices[1]),
     )
     assert result.stdout == f"1 {pynvml.nvmlDeviceGetMemoryInfo(slices[1]).total}\n", result
+
+
+# Several processes
+
+IMPORTER = """
+import sys
+from gpucells.adapters import blocks, ipc
+block = ipc.attach(bytes.fromhex(sys.stdin.readline()), 0, 4 << 20, 0)
+data = torch.empty(0, dtype=torch.uint8, device="cuda").set_(block.storage(0, block.nbytes))
+print(data[5].item(), torch.cuda.mem_get_info()[0])
+data.copy_(torch.zeros_like(data, device="cpu"))
+torch.cuda.synchronize()
+"""
+
+
+def exported(tensor):
+    return ipc.export(Block.behind(tensor))[0]
+
+
+def test_another_process_maps_the_same_memory_and_shares_the_device():
+    data = torch.full((4 * MIB,), 7, dtype=torch.uint8).cuda()
+    free = cuda.mem_get_info()[0]
+    result = in_process(IMPORTER, stdin=exported(data).hex())
+    assert result.stdout == f"7 {free - 256 * MIB}\n", result
+    assert not data.cpu().any()
+    assert cuda.mem_get_info()[0] == free
+
+
+def test_a_handle_opens_only_in_another_process_on_the_same_device():
+    handle = exported(data := block(4))
+    with pytest.raises(RuntimeError, match="INVALID_CONTEXT"):
+        ipc.attach(handle, 0, data.nbytes, 0)
+    assert "INVALID_VALUE" in in_process(IMPORTER, stdin=handle.hex(), CUDA_VISIBLE_DEVICES="1").stderr
+    status, *_ = in_thread(lambda: driver.cuIpcGetMemHandle(data.data_ptr()))
+    assert status is driver.CUresult.CUDA_ERROR_INVALID_CONTEXT
+
+
+def test_freeing_what_another_process_maps_is_fatal():
+    result = in_process(f"""
+import subprocess, sys
+from gpucells.adapters import blocks, ipc
+data = torch.zeros(4 << 20, dtype=torch.uint8, device="cuda")
+code = {"import torch" + IMPORTER + "sys.stdin.read()"!r}
+other = subprocess.Popen([sys.executable, "-uc", code], stdin=-1, stdout=-1, text=True)
+print(ipc.export(blocks.Block.behind(data))[0].hex(), file=other.stdin, flush=True)
+other.stdout.readline()
+del data
+torch.cuda.empty_cache()
+""")
+    assert result.returncode == -signal.SIGABRT
+    assert "freed while another process mapped it" in result.stderr
 
 
 # Green contexts and CuPy

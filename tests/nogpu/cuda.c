@@ -63,6 +63,22 @@ CUresult cuCtxSetCurrent(CUcontext context) {
     return context ? (CUresult)cudaSetDevice((Device **)context - visible) : OK;
 }
 
+static __thread CUcontext pushed[16];
+static __thread int depth;
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    if (!context || depth == sizeof pushed / sizeof *pushed) return CUDA_ERROR_INVALID_VALUE;
+    cuCtxGetCurrent(&pushed[depth++]);
+    return cuCtxSetCurrent(context);
+}
+CUresult cuCtxPopCurrent(CUcontext *out) {
+    if (!context_is_current) return CUDA_ERROR_INVALID_CONTEXT;
+    if (out) cuCtxGetCurrent(out);
+    CUcontext below = depth ? pushed[--depth] : NULL;
+    if (!below) current_device = 0; /* as the runtime says of a thread with no context */
+    return cuCtxSetCurrent(below);
+}
+
 CUresult cuStreamCreate(CUstream *out, unsigned flags) {
     return (CUresult)cudaStreamCreateWithFlags(out, flags);
 }

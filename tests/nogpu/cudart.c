@@ -21,7 +21,7 @@ static cudaError_t use_device(void) {
     Device *d = visible[current_device];
     if (!d->has_context) {
         d->has_context = true;
-        d->used += CONTEXT_BYTES;
+        charge(d, CONTEXT_BYTES);
         trace("context", (Call){current_device, .bytes = CONTEXT_BYTES});
     }
     context_is_current = true;
@@ -301,16 +301,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatu
 
 /* Memory. Device and pinned memory are anonymous mappings, committed only when written. */
 
-typedef struct Block {
-    char *base;
-    size_t bytes;
-    int device;
-    bool pinned;
-    struct Block *next;
-} Block;
-static Block *blocks;
+Block *blocks;
 
-static Block **link_to(const void *p) {
+Block **link_to(const void *p) {
     Block **at = &blocks;
     while (*at && (uintptr_t)p - (uintptr_t)(*at)->base >= (*at)->bytes) at = &(*at)->next;
     return at;
@@ -321,14 +314,14 @@ static cudaError_t allocate(const char *call, void **out, size_t bytes, bool pin
     Device *d = visible[current_device];
     *out = NULL;
     if (!bytes) return cudaSuccess;
-    if (!pinned && bytes > d->total - d->used) return fail(cudaErrorMemoryAllocation);
+    if (!pinned && bytes > d->total - used(d)) return fail(cudaErrorMemoryAllocation);
     char *base =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
     Block *block = malloc(sizeof *block);
     *block = (Block){*out = base, bytes, current_device, pinned, blocks};
     blocks = block;
-    if (!pinned) d->used += bytes;
+    if (!pinned) charge(d, bytes);
     trace(call, (Call){current_device, .bytes = bytes});
     return cudaSuccess;
 }
@@ -338,12 +331,13 @@ static cudaError_t release(const char *call, void *p) {
     ENTER;
     if (!p) return cudaSuccess;
     Block **at = link_to(p), *block = *at;
-    if (!block || block->base != p) return fail(cudaErrorInvalidValue);
+    if (!block || block->base != p || block->opened) return fail(cudaErrorInvalidValue);
     *at = block->next;
     trace(call, (Call){block->device, .bytes = block->bytes});
     wait_until(device_ready(block->device));
     wait_until(last_use(block->base, block->bytes));
-    if (!block->pinned) visible[block->device]->used -= block->bytes;
+    if (!block->pinned) charge(visible[block->device], -block->bytes);
+    end_export(block);
     munmap(block->base, block->bytes);
     free(block);
     return cudaSuccess;
@@ -359,7 +353,7 @@ cudaError_t cudaFreeHost(void *p) { return release(__func__, p); }
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
     ENTER;
     *total = visible[current_device]->total;
-    *available = *total - visible[current_device]->used;
+    *available = *total - used(visible[current_device]);
     return cudaSuccess;
 }
 

@@ -1,5 +1,4 @@
-/* Stand-in for NVML (libnvidia-ml.so.1). It sees every GPU, whatever CUDA_VISIBLE_DEVICES says,
- * and only the calling process's memory. */
+/* Stand-in for NVML (libnvidia-ml.so.1). It sees every GPU, whatever CUDA_VISIBLE_DEVICES says. */
 #include "nogpu.h"
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
@@ -24,12 +23,6 @@ static nvmlReturn_t put(char *out, unsigned length, const char *text) {
 }
 
 static bool allowed(Device *d) { return !d->mig_enabled || atoi(getenv("NOGPU_NVML_PRIVILEGED") ?: "0"); }
-
-static size_t used(Device *d) {
-    size_t bytes = d->used;
-    for (int s = 0; s < MAX_SLICES; s++) bytes += d->slices[s] ? d->slices[s]->used : 0;
-    return bytes;
-}
 
 nvmlReturn_t nvmlInit_v2(void) {
     find_gpus();
@@ -114,7 +107,8 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *out) {
     DEVICE(d);
     REQUIRE(allowed(d), NO_PERMISSION);
     LOCK;
-    *out = (nvmlMemory_t){.total = d->total, .used = used(d), .free = d->total - used(d)};
+    size_t bytes = used(d);
+    *out = (nvmlMemory_t){.total = d->total, .used = bytes, .free = d->total - bytes};
     return OK;
 }
 
@@ -144,20 +138,22 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle, unsign
     REQUIRE(allowed(d), NO_PERMISSION);
     LOCK;
     unsigned room = *count;
-    *count = used(d) > 0;
+    User found[MAX_PROCESSES];
+    *count = users_of(d, found);
     REQUIRE(room >= *count, INSUFFICIENT_SIZE);
-    if (*count)
-        *out = (nvmlProcessInfo_t){getpid(), used(d), d->parent ? instance_id(d) : UINT32_MAX,
-                                   d->parent ? 0 : UINT32_MAX};
+    for (unsigned i = 0; i < *count; i++)
+        out[i] = (nvmlProcessInfo_t){found[i].pid, found[i].bytes, d->parent ? instance_id(d) : UINT32_MAX,
+                                     d->parent ? 0 : UINT32_MAX};
     return OK;
 }
 
 /* PyTorch calls this older form to word its out-of-memory message. */
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t handle, unsigned *count,
                                                   nvmlProcessInfo_v1_t *out) {
-    nvmlProcessInfo_t info;
-    nvmlReturn_t result = nvmlDeviceGetComputeRunningProcesses_v3(handle, count, &info);
-    if (result == OK && *count) *out = (nvmlProcessInfo_v1_t){info.pid, info.usedGpuMemory};
+    nvmlProcessInfo_t info[MAX_PROCESSES];
+    nvmlReturn_t result = nvmlDeviceGetComputeRunningProcesses_v3(handle, count, info);
+    for (unsigned i = 0; result == OK && i < *count; i++)
+        out[i] = (nvmlProcessInfo_v1_t){info[i].pid, info[i].usedGpuMemory};
     return result;
 }
 

@@ -24,7 +24,7 @@ static void fill(char *dst, int value, size_t bytes) {
     }
     size_t body = (bytes - head) / page * page;
     memset(dst, 0, head);
-    madvise(dst + head, body, MADV_DONTNEED);
+    if (madvise(dst + head, body, MADV_REMOVE)) madvise(dst + head, body, MADV_DONTNEED); /* not shared */
     memset(dst + head + body, 0, bytes - head - body);
 }
 
