@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -94,9 +95,11 @@ class Block:
         return memoryview(memory).cast("B")
 
     def sample(self) -> bytes:
-        """Changes to host memory mostly show in this, and always if the block is small."""
+        """Changes to host memory mostly show in this, and always if the block is small or an array's."""
         if self.gpu is not None or self.absence:
             return b""
+        if self.arrays and self.nbytes >= LARGE:  # numpy has no version counter to fall back on
+            return zlib.crc32(self.view()).to_bytes(4)
         return bytes(self.view()[:: 1 if self.nbytes < LARGE else self.nbytes // _SAMPLES | 1])
 
 

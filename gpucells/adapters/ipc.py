@@ -18,6 +18,7 @@ from gpucells.adapters.green import call, driver
 
 _HANDLE_BYTES = 64
 _lock = threading.Lock()
+_contexts: dict[int, object] = {}
 _open: weakref.WeakValueDictionary[bytes, _Mapping] = weakref.WeakValueDictionary()
 
 
@@ -33,9 +34,6 @@ def _in_context(gpu: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
-
-
-_contexts: dict[int, object] = {}
 
 
 def export(block: Block) -> tuple[bytes, int] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from typing import Any
 
 from gpucells.adapters import absent, blocks, buffers
@@ -101,6 +102,22 @@ def reduce_array(array: Any) -> tuple[Any, ...]:
     start = array.__array_interface__["data"][0] - block.address if block.nbytes else 0
     layout = start, array.shape, array.dtype, array.strides
     return _new_numpy, (extent, *layout, type(array), array.flags.writeable)
+
+
+def array_state(array: Any) -> tuple[Any, ...]:
+    """What can be assigned to in place."""
+    return array.shape, array.dtype, getattr(array.flags, "writeable", True)
+
+
+def set_array_state(array: Any, state: tuple[Any, ...]) -> None:
+    shape, dtype, writeable = state
+    with warnings.catch_warnings(action="ignore"):  # the task has had numpy's warning already
+        if array.dtype != dtype:
+            array.dtype = dtype
+        if array.shape != shape:
+            array.shape = shape
+    if getattr(array.flags, "writeable", True) != writeable:
+        array.flags.writeable = writeable
 
 
 def _present(extent: Extent) -> Block:

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from gpucells.adapters import buffers
+from gpucells.adapters import absent, buffers
 from gpucells.model.context import on_behalf_of
+from gpucells.model.devices import gpu_label
 from gpucells.model.objects import Inspector, Kind
 from gpucells.model.patches import loaded
 from gpucells.model.snapshots import Holding
@@ -20,7 +21,9 @@ _ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (
 _WHERE = re.compile(r"\bGPU (\d+) has a total capacity")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
-Block = tuple[int, int, int, str]  # a device, a start, an end, and the variable that leads to it
+# A device, a start, an end, and the variable that leads to it. Memory in a worker has no address here, and
+# is given a negative one.
+Block = tuple[str, int, int, str]
 
 
 def free_bytes(index: int) -> int | None:
@@ -129,39 +132,44 @@ def holdings(variables: Iterable[tuple[str, Any]], inspector: Inspector) -> list
     return apportion([(*block, name) for name, value in variables for block in blocks_of(value, inspector)])
 
 
-def blocks_of(value: object, inspector: Inspector) -> list[tuple[int, int, int]]:
+def blocks_of(value: object, inspector: Inspector) -> list[tuple[str, int, int]]:
     """The device, start and end of each piece of GPU memory that can be reached from a value."""
     if inspector.kind(value) is Kind.INERT:
         return []
     blocks = []
     for buffer in buffers.in_region(inspector.survey(value).everything):
-        index = buffers.gpu_of(buffer)
-        if index is not None and (memory := buffers.memory_of(buffer)) and memory[2]:
-            blocks.append((index, memory[1], memory[1] + memory[2]))
+        if absence := absent.absence_of(buffer):
+            if place := absence.source.place:
+                start = -id(absence) << 48
+                blocks.append((place, start, start + absence.nbytes))
+        elif (index := buffers.gpu_of(buffer)) is not None:
+            _, start, size = buffers.memory_of(buffer) or (None, 0, 0)
+            if size:
+                blocks.append((gpu_label(index), start, start + size))
     return blocks
 
 
-def without_overlaps(blocks: Iterable[Block]) -> Iterator[tuple[int, int, int, str]]:
+def without_overlaps(blocks: Iterable[Block]) -> Iterator[tuple[str, int, int, str]]:
     """The device, start, size and name of each block, by address. The size is only of what is new."""
-    counted_to = -1, 0
+    counted_to = "", 0
     # A view that another library made has an address of its own, inside its owner's block.
-    for index, start, end, name in sorted(blocks, key=lambda block: (block[0], block[1], -block[2])):
-        is_new = (index, end) > counted_to
-        yield index, start, end - max((index, start), counted_to)[1] if is_new else 0, name
-        counted_to = max(counted_to, (index, end))
+    for device, start, end, name in sorted(blocks, key=lambda block: (block[0], block[1], -block[2])):
+        is_new = (device, end) > counted_to
+        yield device, start, end - max((device, start), counted_to)[1] if is_new else 0, name
+        counted_to = max(counted_to, (device, end))
 
 
 def apportion(blocks: Iterable[Block], most: int | None = None) -> list[Holding]:
-    sizes: Counter[tuple[str, int]] = Counter()
-    aliases: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+    sizes: Counter[tuple[str, str]] = Counter()
+    aliases: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     owner = ""
-    for index, _, size, name in without_overlaps(blocks):
+    for device, _, size, name in without_overlaps(blocks):
         if size:
-            sizes[name, index] += size
+            sizes[name, device] += size
             owner = name
         elif name != owner:
-            aliases[owner, index][name] = None
+            aliases[owner, device][name] = None
     return [
-        Holding(name, f"cuda:{index}", size, tuple(aliases[name, index]))
-        for (name, index), size in sizes.most_common(most)
+        Holding(name, device, size, tuple(aliases[name, device]))
+        for (name, device), size in sizes.most_common(most)
     ]

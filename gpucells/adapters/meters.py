@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucells.model.devices import gpu_label
 from gpucells.model.patches import Patches, loaded
 from gpucells.model.units import MIB
 
@@ -79,33 +80,32 @@ class _Account:
 class Meter:
     """One task's memory. With several GPUs, the figures are those of the fullest."""
 
-    def __init__(self, accounts: dict[StreamKey, _Account]) -> None:
+    def __init__(self, accounts: dict[StreamKey, _Account], worker_device: str | None) -> None:
         self.accounts = accounts
         self.peak = 0  # supposing that torch and CuPy, between two samples, peaked together
         self.certain_peak = 0  # without supposing that
         self.complete = True  # no allocation can have gone unseen
         self.shared = False  # another task has used one of its streams meanwhile
         self.uses_cupy = False
-        self._in_worker: tuple[int, int | None] = 0, None  # bytes, and the GPU if this process sees it
+        self._worker_device = worker_device
+        self._in_worker = 0
         self._cupy: dict[int, int] = {}
         self._cupy_current = self._cupy_least = self._cupy_most = 0
 
     @property
     def current(self) -> int:
-        return (
-            max(account.current for account in self.accounts.values())
-            + self._cupy_current
-            + self._in_worker[0]
-        )
+        return max(each.current for each in self.accounts.values()) + self._cupy_current + self._in_worker
 
-    def current_on(self, index: int) -> int:
-        held = [account.current for (device, _), account in self.accounts.items() if device == index]
-        elsewhere = self._in_worker[0] if self._in_worker[1] == index else 0
-        return sum(held) + self._cupy_current + elsewhere if held else 0
+    def current_on(self, device: str) -> int:
+        held = [each.current for (index, _), each in self.accounts.items() if gpu_label(index) == device]
+        return (sum(held) + self._cupy_current if held else 0) + self.in_worker_on(device)
 
-    def report(self, current: int, peak: int, index: int | None) -> None:
+    def in_worker_on(self, device: str) -> int:
+        return self._in_worker if device == self._worker_device else 0
+
+    def report(self, current: int, peak: int, index: int | None = None) -> None:
         """What the task holds in its worker."""
-        self._in_worker = current, index
+        self._in_worker = current
         self.peak, self.certain_peak = max(self.peak, peak), max(self.certain_peak, peak)
 
     def cupy_blocks(self) -> dict[int, int]:
@@ -146,10 +146,15 @@ class Meters:
         with self._lock:
             return any(meter.uses_cupy for meter in self._open)
 
-    def in_use(self, index: int) -> int:
+    def in_use(self, device: str) -> int:
         """By all running tasks, at the latest sample."""
         with self._lock:
-            return sum(meter.current_on(index) for meter in self._open)
+            return sum(meter.current_on(device) for meter in self._open)
+
+    def in_workers(self, device: str) -> int:
+        """The part of that which is in workers."""
+        with self._lock:
+            return sum(meter.in_worker_on(device) for meter in self._open)
 
     def pools(self) -> dict[int, Pool] | None:
         """torch's, by device. It makes no call to CUDA."""
@@ -180,7 +185,9 @@ class Meters:
                 found[next(iter(meter.accounts))[0]] |= meter.cupy_blocks()
         return found
 
-    def open(self, streams: Iterable[StreamKey], unwatched: bool = False) -> Meter:
+    def open(
+        self, streams: Iterable[StreamKey], unwatched: bool = False, worker_device: str | None = None
+    ) -> Meter:
         """`unwatched` streams may have been used since the last sample."""
         with self._lock:
             if not self._prepared:
@@ -188,7 +195,7 @@ class Meters:
                 self._take_the_log()
             if unwatched:
                 self._sample()
-            meter = Meter({key: _Account(self._readings[key]) for key in streams})
+            meter = Meter({key: _Account(self._readings[key]) for key in streams}, worker_device)
             for other in self._open:
                 if not other.accounts.keys().isdisjoint(meter.accounts):
                     other.shared = meter.shared = True

@@ -14,6 +14,7 @@ from gpucells.model.patches import Patches, loaded
 _TORCH_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.conv.fp32_precision")
 _PRINTING = ("precision", "threshold", "edgeitems", "linewidth", "sci_mode")
 _OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES",)  # of the environment
+_own_levels: dict[str, int] = {}  # in a worker: what its loggers go back to
 
 
 def _flag(torch: Any, path: str) -> tuple[Any, str]:
@@ -75,8 +76,10 @@ def _read_levels(logging: Any) -> Any:
 
 
 def _write_levels(logging: Any, levels: Any) -> None:
-    for name, level in levels.items():
-        logging.getLogger(name).setLevel(level)
+    for name, level in (_own_levels | levels).items():
+        logger = logging.getLogger(name)
+        _own_levels.setdefault(name, logger.level)
+        logger.setLevel(level)
 
 
 def _read_filters(warnings: Any) -> Any:

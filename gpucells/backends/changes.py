@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import copyreg
 import io
 import itertools
 import operator
@@ -122,17 +123,21 @@ def _contents(thing: Any) -> list[Any] | None:
         return [extent.block.address, extent.nbytes, repr(layout), requires_grad, grad, *hooks]
     if buffers.is_array(thing, "numpy") and thing.dtype.kind == "O":
         return list(thing.flat)
-    has_only_attributes = issubclass(cls, type | FunctionType) or pickling.is_optimizer(thing)
-    return [] if has_only_attributes or layouts.is_plain_array(thing) else None
+    if layouts.is_plain_array(thing):
+        return [repr(layouts.array_state(thing))]
+    return [] if issubclass(cls, type | FunctionType) or pickling.is_optimizer(thing) else None
 
 
 def _same(old: list[Any], new: list[Any], replaced: set[int]) -> bool:
     if len(old) != len(new) or (replaced and not replaced.isdisjoint(map(id, new))):
         return False
-    return all(map(operator.is_, old, new)) or all(
-        a is b or (type(a) is type(b) and type(a) in _VALUES and a == b)
-        for a, b in zip(old, new, strict=True)
-    )
+    return all(map(operator.is_, old, new)) or all(map(_equal, old, new))
+
+
+def _equal(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new) or type(old) not in _VALUES:
+        return old is new
+    return bool(old == new) and (type(old) not in (float, complex) or repr(old) == repr(new))  # -0.0
 
 
 def _edits(thing: Any, old: _Picture, now: _Picture, replaced: set[int]) -> Iterable[Edit]:
@@ -163,7 +168,9 @@ def _content_edit(thing: Any) -> Edit:
         return pickling.fill_cell, (thing, pickling.cell_contents(thing))
     if layouts.is_plain_tensor(thing):
         return layouts.set_tensor_state, (thing, layouts.tensor_state(thing))
-    if buffers.is_array(thing, "numpy") and thing.dtype.kind == "O":
+    if layouts.is_plain_array(thing):
+        return layouts.set_array_state, (thing, layouts.array_state(thing))
+    if buffers.is_array(thing, "numpy"):  # of objects, or with a mask
         return operator.setitem, (thing, Ellipsis, thing.copy())
     _, _, state, *_ = *_reduced(thing), None
     return _set_state, (thing, dict(state) if type(state) is dict else state)
@@ -200,5 +207,8 @@ def _set_state(thing: Any, state: Any) -> None:
     attributes, slots = state if isinstance(state, tuple) else (state, None)
     if attributes:
         vars(thing).update(attributes)
+    for name in copyreg._slotnames(type(thing)):  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            object.__delattr__(thing, name)
     for name, value in (slots or {}).items():
         object.__setattr__(thing, name, value)

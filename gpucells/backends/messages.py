@@ -189,6 +189,7 @@ class Output:
 @dataclass(frozen=True, slots=True)
 class Logged:
     record: dict[str, Any]
+    handled: bool  # by a handler that the task added
 
 
 @dataclass(frozen=True, slots=True)

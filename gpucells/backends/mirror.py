@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucells.adapters import frames
 from gpucells.adapters.blocks import Block, Extent
 from gpucells.backends.messages import Shipment
 from gpucells.backends.pickling import Packer, Unpacker, unable_to_travel
@@ -110,6 +111,8 @@ class Mirror:
             if extent.tensor is not None:
                 self.tensors[number].append(extent.tensor)
         memo = unpacker.memo.copy()
+        for thing in memo.values():
+            frames.mark_shared(thing)
         lasting: dict[int, object] = {at: memo[at] for at in shipment.lasting}
         self._learn(shipment.number, lasting)
         return list(lasting.values())

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpucells.adapters import buffers, layouts
+from gpucells.adapters import buffers, frames, layouts
 from gpucells.adapters.blocks import Extent
 from gpucells.model.errors import VariableLost
 from gpucells.model.objects import is_memoised
@@ -111,7 +111,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is FunctionType:
             return self._reduce_function(thing) or super().reducer_override(thing)
         if issubclass(cls, type):
-            return super().reducer_override(thing)
+            return _with_slots(thing, super().reducer_override(thing))
+        frames.mark_shared(thing)
         if issubclass(cls, ModuleType):
             self.modules.append(thing)
         if issubclass(cls, io.TextIOWrapper):  # cloudpickle would send its text instead
@@ -210,6 +211,15 @@ def _reduce_specially(thing: Any) -> tuple[Any, ...] | None:
     if is_optimizer(thing):  # its own pickle drops hooks, and what schedulers have put on it
         return object.__new__, (cls,), {**vars(thing)}, None, None, _set_attributes
     return None
+
+
+def _with_slots(cls: type, reduced: Any) -> Any:
+    """cloudpickle would give the copy a `__dict__`, and its instances would not fit the original."""
+    if "__slots__" in vars(cls) and isinstance(reduced, tuple):
+        for members in reduced[1][3:4]:
+            if isinstance(members, dict):
+                members["__slots__"] = vars(cls)["__slots__"]
+    return reduced
 
 
 def is_optimizer(thing: object) -> bool:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
@@ -19,6 +20,16 @@ from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import describe
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from gpucells.backends.worker.child import main; main()"
+_lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # a worker dies when its own is closed
+
+
+def _let_go_of_lifelines() -> None:
+    """A child that the kernel forks must not keep the workers alive."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_let_go_of_lifelines)
 
 
 class ProcessLink:
@@ -51,7 +62,6 @@ class ProcessLink:
                     os.killpg(self._pid, signal.SIGKILL)
 
     def _live(self, environment: dict[str, str]) -> None:
-        """Linux kills the worker when the thread that started it ends, so this one outlasts it."""
         try:
             with contextlib.ExitStack() as cleanup:
                 how = self._supervise(environment, cleanup)
@@ -64,6 +74,7 @@ class ProcessLink:
         lifeline, held = socket.socketpair()
         for end in (ours, theirs, lifeline, held):
             cleanup.enter_context(end)
+        _lifelines.add(held)
         descriptors = theirs.fileno(), lifeline.fileno()
         process = subprocess.Popen(
             [sys.executable, "-c", _START, *map(str, descriptors), *map(str, sys.path)],

@@ -174,7 +174,7 @@ class LabLink:
                 runs=[run for number, run in runs.items() if not before or before.get(number) != run],
                 gone=[number for number in before or () if number not in runs],
                 omitted=overview.omitted,
-                devices=[schema.device(device, overview) for device in overview.devices],
+                devices=[schema.device(device) for device in overview.devices],
             )
 
 

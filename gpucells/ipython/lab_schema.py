@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpucells.ipython.replay import Recording
-from gpucells.model.overview import DeviceView, Overview, RunView
+from gpucells.model.overview import DeviceView, RunView
 from gpucells.views.wording import why_unreachable
 
 VERSION = 1
@@ -39,7 +39,7 @@ def run(view: RunView, current: bool) -> dict[str, Any]:
     }
 
 
-def device(view: DeviceView, overview: Overview) -> dict[str, Any]:
+def device(view: DeviceView) -> dict[str, Any]:
     info = view.info
     return {
         "label": view.label,
@@ -48,7 +48,7 @@ def device(view: DeviceView, overview: Overview) -> dict[str, Any]:
         "parent": info.parent,
         "profile": info.profile,
         "partitioned": info.partitioned,
-        "unreachable": why_unreachable(view, overview),
+        "unreachable": why_unreachable(view),
         "utilization": info.utilization,
         "totalBytes": info.total_bytes,
         "usedBytes": info.used_bytes,

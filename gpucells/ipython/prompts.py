@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpucells.model.context import current_task
+from gpucells.model.errors import prompt_refusal
 from gpucells.model.patches import Patches
 
 
@@ -19,16 +20,10 @@ def _guard(patches: Patches, owner: object, attribute: str, name: str) -> None:
 
     def prompt(*args: Any, **kwargs: Any) -> Any:
         if current_task():
-            raise _refusal(name, "Ask in a plain cell above it.")
+            raise prompt_refusal(name)
         return original(*args, **kwargs)
 
     patches.set(owner, attribute, prompt)
-
-
-def _refusal(name: str, advice: str) -> RuntimeError:
-    return RuntimeError(
-        f"{name} cannot be used in a task: it runs in the background, where nobody can answer. {advice}"
-    )
 
 
 def refuse_prompts(shell: Any, patches: Patches) -> None:
@@ -54,5 +49,5 @@ class _BreakpointHook:
     @property
     def __call__(self) -> Callable[..., Any]:
         if current_task():
-            raise _refusal("breakpoint()", "To debug it, run `%pdb on` and add --wait.")
+            raise prompt_refusal("breakpoint()", "To debug it, run `%pdb on` and add --wait.")
         return self._original

@@ -54,6 +54,12 @@ class Interruption(KeyboardInterrupt):
     """Unwinds a task that must stop. To its code it looks like the Stop button."""
 
 
+def prompt_refusal(name: str, advice: str = "Ask in a plain cell above it.") -> RuntimeError:
+    return RuntimeError(
+        f"{name} cannot be used in a task: it runs in the background, where nobody can answer. {advice}"
+    )
+
+
 def describe(error: BaseException) -> str:
     """The type and the first line of the message."""
     try:

@@ -27,7 +27,9 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
         task.usage.devices |= dict.fromkeys(seat.devices)
     if task.foreground:
         task.usage.stream = "notebook"
-    elif task.cell.parent is None and (seat is None or gpu_index(task.device) is None):
+    elif task.cell.parent is None and (
+        seat is None or (gpu_index(task.device) is None and not task.in_worker)
+    ):
         _take_thread_row(shared, task)
     if task.home is None:
         return
@@ -35,7 +37,8 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     indices = [index for index in map(gpu_index, seat.devices if seat else ()) if index is not None]
     on_gpu, indices = bool(indices), indices or [task.home]
     for index in indices if seat and on_gpu else ():
-        if seat and shared.budget.make_room(index, seat.memory, _promised(shared, index)):
+        for_worker = task.in_worker and shared.budget.make_room_for_worker(index)
+        if (seat and shared.budget.make_room(index, seat.memory, _promised(shared, index))) or for_worker:
             task.note("Room was short, so idle caches were given back before it started.")
     if task.foreground:
         if task.spec.is_placed:
@@ -58,11 +61,12 @@ def _take_thread_row(shared: Shared, task: Task) -> None:
 
 
 def _promised(shared: Shared, index: int) -> int:
+    device = gpu_label(index)
     with shared.lock:
         return sum(
-            max(0, task.seat.memory - (task.body.meter.current_on(index) if task.body.meter else 0))
+            max(0, task.seat.memory - (task.body.meter.current_on(device) if task.body.meter else 0))
             for task in shared.seated.values()
-            if task.seat and task.seat.memory and task.body and gpu_label(index) in task.seat.devices
+            if task.seat and task.seat.memory and task.body and device in task.seat.devices
         )
 
 
@@ -89,7 +93,10 @@ def _take_lanes(
     if sms:
         size = len(lanes[0].groups) * cuda.lanes.split(indices[0]).group_size
         task.note(f"Its kernels were confined to {size} multiprocessors.")
-    body.meter = meter = shared.budget.meters.open((lane.index, lane.stream.cuda_stream) for lane in lanes)
+    body.meter = meter = shared.budget.meters.open(
+        ((lane.index, lane.stream.cuda_stream) for lane in lanes),
+        worker_device=task.device if task.seat and task.in_worker else None,
+    )
     hook = functools.partial(cupy_hook, meter=meter, before_growing=shared.budget.before_cupy_grows)
     body.surroundings.lane = lanes[0]
     body.surroundings.thread_setups.append(lambda: cuda.inside(lanes, hook))

@@ -43,8 +43,7 @@ class Budget:
 
     def after_running_tasks(self, device: str) -> int:
         """What would be free once the running tasks had given theirs back, by the latest sample."""
-        index = gpu_index(device)
-        return self._available(device) + (0 if index is None else self.meters.in_use(index))
+        return self._available(device) + self.meters.in_use(device)
 
     def roomy(self, seats: list[Seat]) -> list[Seat]:
         """The seats at which waiting can bring enough memory, or all if there is none such."""
@@ -72,6 +71,15 @@ class Budget:
         memory.give_back_caches(index)
         if (memory.free_bytes(index) or 0) < max(needed, promised, self.replicas.idle_bytes(index)):
             self.give_back(index)
+        return True
+
+    def make_room_for_worker(self, index: int) -> bool:
+        """A worker that runs out cannot free the kernel's caches, so they go if they are most of the room."""
+        self.meters.sample()
+        free = memory.free_bytes(index)
+        if free is None or free >= self.meters.idle_cache[index] + self._out_of_torchs_reach(index):
+            return False
+        self.give_back(index)
         return True
 
     def tidy(self, index: int) -> None:

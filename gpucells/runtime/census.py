@@ -12,6 +12,7 @@ from typing import Any
 
 from gpucells.adapters import memory
 from gpucells.adapters.survey import LiveInspector
+from gpucells.model.devices import gpu_index
 from gpucells.model.overview import MOST_VARIABLES
 from gpucells.model.snapshots import Holding
 from gpucells.runtime import holders
@@ -42,7 +43,7 @@ class Census:
         return self._totals.keys()
 
     def bytes_on(self, index: int, less: Iterable[int]) -> int | None:
-        """Without the blocks at these addresses. None until a first walk has ended."""
+        """In this process, without the blocks at these addresses. None until a first walk has ended."""
         if self._spans is None:
             return None
         spans = self._spans.get(index, {})
@@ -87,8 +88,8 @@ class Census:
         self._names, self._found, self._results = None, [], []
         self.largest = tuple(memory.apportion(blocks, MOST_VARIABLES))
         spans: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        for index, start, size, _ in memory.without_overlaps(blocks):
-            if size:
+        for device, start, size, _ in memory.without_overlaps(blocks):
+            if size and start > 0 and (index := gpu_index(device)) is not None:
                 spans[index][start] = size
         self._spans = dict(spans)
         self._totals = Counter({index: sum(sizes.values()) for index, sizes in spans.items()})

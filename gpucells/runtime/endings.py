@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 
 from gpucells.adapters import memory
-from gpucells.model.errors import DeviceLost, TaskCancelled, describe
+from gpucells.model.errors import DeviceLost, TaskCancelled, WorkerDied, describe
 from gpucells.model.snapshots import State
 from gpucells.model.spec import CPU
 from gpucells.runtime import holders
@@ -34,6 +34,8 @@ def note_error(shared: Shared, task: Task, error: BaseException) -> None:
         frames = traceback.walk_tb(error.__traceback__)
         line = next((n for frame, n in frames if frame.f_code.co_filename == body.program.filename), None)
         line = getattr(type(error), "_cell_line", line)  # a worker's error has no frames
+        if isinstance(error, WorkerDied) and 0 <= body.step < len(body.program.statements):
+            line = body.program.statements[body.step].lineno
         what = f"failed{f' at line {line}' if line else ''} ({describe(error)})"
         body.ending = Ending(State.FAILED, error, Failure(task.spec.name, what))
 

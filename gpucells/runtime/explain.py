@@ -6,8 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
-from gpucells.model.spec import CPU
+from gpucells.model.spec import CPU, PROCESS, RAY
 from gpucells.model.units import size_option, size_text
 from gpucells.runtime import reasons
 from gpucells.runtime.task import Task, Wait
@@ -67,7 +68,8 @@ def _story(task: Task) -> Iterator[str]:
             places = _place(CPU)
         headline += f", {elapsed:.2f} s"
         if task.home is not None or not task.foreground:  # else it may have been the first to use a GPU
-            headline += f" on {places}"
+            workers = " in workers" if task.spec.fans_out else " in a worker"
+            headline += f"{workers if _used_workers(task) else ''} on {places}"
     yield headline + "."
     if task.error:
         yield task.error
@@ -77,6 +79,11 @@ def _story(task: Task) -> Iterator[str]:
     if task.state.finished and task.attempts:
         yield from _times(task)
     yield from task.notes
+
+
+def _used_workers(task: Task) -> bool:
+    by_choice = task.spec.backend in (PROCESS, RAY) and not task.foreground
+    return by_choice or any(map(needs_worker, task.usage.devices))
 
 
 def _place(device: str) -> str:
@@ -143,7 +150,8 @@ def _memory(task: Task) -> Iterator[str]:
 def _times(task: Task) -> Iterator[str]:
     usage = task.usage
     summed = ", summed over its items" if task.spec.fans_out else ""
-    yield f"Its Python ran for {usage.python:.2f} s{summed}, {usage.processor:.2f} s of that on a core."
+    what = "Python and GPU work" if usage.peak and _used_workers(task) else "Python"
+    yield f"Its {what} ran for {usage.python:.2f} s{summed}, {usage.processor:.2f} s of that on a core."
     if usage.peak is None:
         return
     if usage.touched_gpu is False:
@@ -155,6 +163,8 @@ def _times(task: Task) -> Iterator[str]:
         return
     if usage.peak and not task.demand.share:
         yield "It used the GPU, though `--gpus 0` reserved no share of it."
+    if _used_workers(task):  # their streams cannot be watched from here
+        return
     if usage.polls >= _ENOUGH_POLLS:
         busy = usage.busy_polls / usage.polls
         verdict = (

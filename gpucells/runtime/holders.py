@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.adapters import memory
-from gpucells.model.devices import gpu_index, gpu_label
+from gpucells.model.devices import gpu_index, gpu_label, needs_worker
 from gpucells.model.snapshots import Holding
 from gpucells.model.units import size_option, size_text
 from gpucells.runtime import reasons
@@ -42,19 +42,18 @@ def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> str:
-    budget, index = shared.budget, memory.failed_on(str(error))
-    index = gpu_index(task.device) if index is None else index
-    assert task.body is not None and task.body.meter is not None and index is not None
+    assert task.body is not None and task.body.meter is not None
+    budget, meter, residents = shared.budget, task.body.meter, shared.remote.residents
     budget.meters.sample()
-    device, meter = gpu_label(index), task.body.meter
-    own = meter.current_on(index)
+    device = _short_of_memory(task, error)
+    own = meter.current_on(device)
     needed = max(meter.peak, own + memory.asked_for(str(error)), 1)
     with shared.lock:
         others = [
             (size, other)
             for other in shared.live.values()
             if other is not task and other.body and other.body.meter
-            if (size := other.body.meter.current_on(index))
+            if (size := other.body.meter.current_on(device))
         ]
     others.sort(key=lambda pair: -pair[0])
     held = [("this task", own)]
@@ -62,10 +61,14 @@ def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> s
     held += _few([(_names(v), v.nbytes) for v in variables(shared) if v.device == device], "variables")
     if dropped := budget.dropped_for(task):
         held.append(("copies of earlier tasks' inputs, which have now been dropped", dropped))
-    if outside := memory.outside_the_pools(index):
+    if copies := residents.copies_on(device):
+        held.append(("copies that workers keep of variables, until those change or are deleted", copies))
+    # This task's worker has by now freed all but its results.
+    in_workers = residents.bytes_on(device) + budget.meters.in_workers(device) - meter.in_worker_on(device)
+    if (outside := _outside_the_kernel(shared, device) - in_workers) > 0:
         held.append(("CUDA itself and other processes", outside))
-    option = f"`--mem {size_option(needed)}`"
-    if needed > budget.after_running_tasks(device) + dropped or not (others or dropped):
+    option, total = f"`--mem {size_option(needed)}`", shared.placement.total(device)
+    if needed > min(total, budget.after_running_tasks(device) + dropped) or not (others or dropped):
         advice = "Waiting would not help: use less, as with a smaller batch, or delete variables."
     elif not others:
         advice = f"Run it again. With {option}, such copies are dropped in time."
@@ -76,10 +79,22 @@ def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> s
         )
     else:
         advice = f"Add {option}, and it will wait its turn."
-    if needed <= shared.cuda.total_memory(index):  # otherwise the next run will be of other code
+    if needed <= total:  # otherwise the next run will be of other code
         task.usage.needed = max(task.usage.needed, needed)
     lines = [f"Memory on {device} is held by:", *(f"  {who}: {size_text(size)}" for who, size in held)]
     return "\n".join([*lines, f"This task needs at least {size_text(needed)}. {advice}"])
+
+
+def _short_of_memory(task: Task, error: BaseException) -> str:
+    index = memory.failed_on(str(error))
+    is_renumbered = needs_worker(task.device) and hasattr(error, "_cell_line")  # it was raised in the worker
+    return task.device if index is None or is_renumbered else gpu_label(index)
+
+
+def _outside_the_kernel(shared: Shared, device: str) -> int:
+    if (index := gpu_index(device)) is not None:
+        return memory.outside_the_pools(index)
+    return next((each.used_bytes or 0 for each in shared.inventory.devices() if each.uuid == device), 0)
 
 
 def _names(holding: Holding) -> str:

@@ -55,7 +55,7 @@ class Overseer:
             devices = []
             for position, info in enumerate(shared.inventory.devices(ask_cuda=False)):
                 label = _label(info, position)
-                parts = self._parts(info, torch, pools)
+                parts = self._with_workers(label, self._parts(info, torch, pools))
                 if label in unmetered or (info.index is not None and ANY in unmetered):
                     parts = None, parts[1], parts[2]
                 devices.append(_device(info, label, parts, promised[label]))
@@ -92,6 +92,15 @@ class Overseer:
         variables = self.census.bytes_on(info.index, pool.tasks)
         # The last walk may have seen variables that have gone since.
         return sum(pool.tasks.values()), variables and min(variables, pool.others), pool.cache
+
+    def _with_workers(self, device: str, parts: Parts) -> Parts:
+        """Their caches count as other memory. An idle worker has none."""
+        tasks, variables, cache = parts
+        if tasks is not None:
+            tasks += self._shared.budget.meters.in_workers(device)
+        if variables is not None:
+            variables += self._shared.remote.residents.bytes_on(device)
+        return tasks, variables, cache
 
     def _runs(self) -> tuple[RunView, ...]:
         unfinished, known = self._shared.unfinished.values(), self._finished
@@ -130,8 +139,7 @@ def _promised(seated: list[Task]) -> Counter[str]:
         if task.seat and task.seat.memory:
             meter = task.body and task.body.meter
             for device in task.seat.devices:
-                index = gpu_index(device)
-                spent = meter.current_on(index) if meter and index is not None else 0
+                spent = meter.current_on(device) if meter else 0
                 promised[device] += max(0, task.seat.memory - spent)
     return promised
 

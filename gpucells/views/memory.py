@@ -26,16 +26,14 @@ def devices(overview: Overview, history: History) -> Markup:
     return join(
         heading("GPU memory"),
         (
-            _partitioned(gpu, slices, overview, history)
-            if gpu.info.partitioned
-            else _gpu(gpu, overview, history)
+            _partitioned(gpu, slices, overview, history) if gpu.info.partitioned else _gpu(gpu, history)
             for gpu, slices in wording.gpus(overview)
         ),
     )
 
 
-def _gpu(device: DeviceView, overview: Overview, history: History) -> Markup:
-    reason = wording.why_unreachable(device, overview)
+def _gpu(device: DeviceView, history: History) -> Markup:
+    reason = wording.why_unreachable(device)
     title = _title(
         wording.place(device.label),
         device.info.profile or device.info.name or "unknown model",
@@ -89,10 +87,12 @@ def _partitioned(gpu: DeviceView, slices: list[DeviceView], overview: Overview, 
         )
     count = f"{len(slices)} slice{'' if len(slices) == 1 else 's'}"
     title = _title("MIG", gpu.info.name or "unknown model", f"{count} · {wording.memory_in_use(gpu)}")
-    in_use = [each for each in slices if each.info.index is not None]
+    in_use = [
+        each for each in slices if each.info.index is not None or each.task_bytes or each.variable_bytes
+    ]
     return join(
         tag("div", "mig", title, tag("div", "slices", cells)),
-        (_gpu(each, overview, history) for each in in_use),
+        (_gpu(each, history) for each in in_use),
     )
 
 
@@ -106,8 +106,8 @@ def _flex(nbytes: int) -> str:
 
 
 def _slice(device: DeviceView, size: int, overview: Overview) -> Markup:
-    reason = wording.why_unreachable(device, overview)
-    label = "" if device.info.index is None else device.label
+    reason = wording.why_unreachable(device)
+    label = "" if reason else wording.place(device.label)
     title = tag(
         "div", "title", tag("b", "", device.info.profile or "profile unknown"), clipped("muted", label)
     )

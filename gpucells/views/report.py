@@ -54,16 +54,16 @@ def _devices(overview: Overview) -> Iterator[str]:
         if gpu.info.partitioned:
             yield f"MIG  {gpu.info.name or 'unknown model'}  {wording.memory_in_use(gpu)}"
         else:
-            yield from _device(gpu, overview)
+            yield from _device(gpu)
         for each in slices:
-            yield from (f"  {line}" for line in _device(each, overview))
+            yield from (f"  {line}" for line in _device(each))
 
 
-def _device(device: DeviceView, overview: Overview) -> Iterator[str]:
+def _device(device: DeviceView) -> Iterator[str]:
     name = device.info.profile or device.info.name or "unknown model"
     figures = f"{wording.memory_in_use(device)}, {wording.utilization(device)}"
     yield f"{wording.place(device.label)}  {name}  {figures}"
-    if reason := wording.why_unreachable(device, overview):
+    if reason := wording.why_unreachable(device):
         yield f"  unreachable: {reason}"
         return
     parts = wording.memory_parts(device) | {"reserved": device.reserved_bytes}

@@ -127,11 +127,9 @@ def gpus(overview: Overview) -> list[tuple[DeviceView, list[DeviceView]]]:
     ]
 
 
-def why_unreachable(device: DeviceView, overview: Overview) -> str | None:
-    if device.info.partitioned or device.info.index is not None:
-        return None
-    cuda_has_started = any(each.info.index is not None for each in overview.devices)
-    return device.info.unusable or ("CUDA started without it in this kernel" if cuda_has_started else None)
+def why_unreachable(device: DeviceView) -> str | None:
+    """A device that the kernel's CUDA does not see is still within reach of a worker."""
+    return None if device.info.partitioned else device.info.unusable
 
 
 def running_on(device: DeviceView, overview: Overview) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import signal
@@ -13,8 +12,6 @@ from multiprocessing.connection import Connection
 
 from gpucells.backends.messages import Call, Reply
 from gpucells.backends.parcels import through_shared_memory
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
@@ -56,5 +53,3 @@ def _die_with_the_kernel(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        # A child that the kernel has forked may keep that end open.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

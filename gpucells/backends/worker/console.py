@@ -10,6 +10,7 @@ import linecache
 import logging.handlers
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -20,7 +21,9 @@ from traitlets.config import Config
 
 from gpucells.backends.messages import Failed, Logged, Output
 from gpucells.model import tracebacks
-from gpucells.model.errors import describe
+from gpucells.model.errors import describe, prompt_refusal
+
+_FLUSH_AFTER = 0.2  # seconds, for an unfinished line
 
 
 class _Stream(io.TextIOBase):
@@ -32,6 +35,8 @@ class _Stream(io.TextIOBase):
         self._tell = tell
         self._pid = os.getpid()
         self._pending: list[str] = []
+        self._flush_is_due = False
+        self._lock = threading.RLock()
 
     def writable(self) -> bool:
         return True
@@ -45,14 +50,28 @@ class _Stream(io.TextIOBase):
         self._pending.append(text)
         if "\n" in text:
             self.flush()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            threading.Timer(_FLUSH_AFTER, self._flush_late).start()
         return len(text)
 
+    def _flush_late(self) -> None:
+        self._flush_is_due = False
+        self.flush()
+
     def flush(self) -> None:
-        pending, self._pending = self._pending, []
-        if pending and os.getpid() == self._pid:
-            self._tell(Output("stream", {"name": self.name, "text": "".join(pending)}))
-        elif pending:
-            os.write(self._descriptor, "".join(pending).encode(errors="replace"))
+        if os.getpid() != self._pid:
+            os.write(self._descriptor, self._take().encode(errors="replace"))
+            return
+        with self._lock:
+            if text := self._take():
+                self._tell(Output("stream", {"name": self.name, "text": text}))
+
+    def _take(self) -> str:
+        count = len(self._pending)  # other threads may be appending
+        text = "".join(self._pending[:count])
+        del self._pending[:count]
+        return text
 
 
 class _Publisher(DisplayPublisher):
@@ -77,7 +96,12 @@ class _ToTheKernel(logging.handlers.QueueHandler):
 
     def enqueue(self, record: logging.LogRecord) -> None:
         plain = {k: v for k, v in vars(record).items() if isinstance(v, str | int | float | None)}
-        self._tell(Logged(plain))
+        self._tell(Logged(plain, handled=self._has_company(logging.getLogger(record.name))))
+
+    def _has_company(self, logger: logging.Logger | None) -> bool:
+        if logger is None:
+            return False
+        return any(handler is not self for handler in logger.handlers) or self._has_company(logger.parent)
 
 
 class _Shell(InteractiveShell):
@@ -85,11 +109,11 @@ class _Shell(InteractiveShell):
         """The inline backend asks for one, and needs none."""
 
 
-def _refuse(*args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError(
-        "input() and breakpoint() cannot be used in a task: it runs in the background, where nobody can "
-        "answer. Ask in a plain cell above it."
-    )
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise prompt_refusal(name)
+
+    return refuse
 
 
 class Console:
@@ -103,7 +127,8 @@ class Console:
         self.namespace: dict[str, Any] = self._shell.user_ns
         self.pristine = {name: value for name, value in self.namespace.items() if name.startswith("__")}
         self.pristine["get_ipython"] = self._shell.get_ipython
-        builtins.input = getpass.getpass = sys.breakpointhook = _refuse
+        builtins.input, getpass.getpass = _refusing("input()"), _refusing("getpass()")
+        sys.breakpointhook = _refusing("breakpoint()")
 
     def reset(self) -> None:
         self.namespace.clear()

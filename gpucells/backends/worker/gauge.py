@@ -6,6 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
+from gpucells.adapters import memory
 from gpucells.backends.messages import Memory
 from gpucells.model.patches import loaded
 
@@ -16,7 +17,7 @@ def give_back_memory() -> None:
     with contextlib.suppress(RuntimeError):
         if torch and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-            if cupy:
+            if cupy and cupy.cuda.runtime.getDevice() in memory.with_context():  # else it would make one
                 cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -33,10 +34,8 @@ class Gauge:
 
     def _allocated(self) -> tuple[int, int]:
         stats = loaded("torch").cuda.memory_stats_as_nested_dict(self._gpu).get("requested_bytes", {})
-        totals, arrays = stats.get("all", {}), 0
-        if cupy := loaded("cupy"):
-            with contextlib.suppress(RuntimeError), cupy.cuda.Device(self._gpu):
-                arrays = cupy.get_default_memory_pool().used_bytes()
+        totals, pool = stats.get("all", {}), loaded("cupy") and memory.cupy_pool(self._gpu)
+        arrays = pool[0] if pool else 0
         return totals.get("current", 0) + arrays, totals.get("peak", 0) + arrays
 
     def report(self) -> None:

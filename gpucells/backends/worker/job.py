@@ -124,6 +124,9 @@ class Job:
                 self._results[RESULT] = value
                 self.interrupter.exposed(lambda: self._console.show_result(value))
         except BaseException as error:
+            if self._gauge:  # while the traceback still holds what the task had when it failed
+                self._gauge.report()
+                self._gauge.close()
             failed = self._console.failure(error, self._begin.program.filename)
         self._processor += time.thread_time() - began
         if failed or run.index == len(self._begin.program.statements) - 1:

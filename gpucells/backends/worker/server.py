@@ -14,6 +14,7 @@ from gpucells.backends.messages import Call, Reply
 from gpucells.backends.parcels import Carrier, DeviceHandle, Inline, Parcel
 from gpucells.backends.worker.console import Console
 from gpucells.backends.worker.gauge import give_back_memory
+from gpucells.backends.worker.imports import Imports
 from gpucells.backends.worker.job import Job
 from gpucells.backends.worker.seeds import Seeds
 from gpucells.model.errors import Interruption
@@ -33,6 +34,7 @@ class Server:
         self._asking: dict[int, SimpleQueue[Any]] = {}
         self._kept: dict[str, Any] = {}  # blocks, and what parcels depend on
         self._job: Job | None = None
+        self._imports = Imports()
         self._console = Console(self._tell)
         self._seeds = Seeds(self._ask, self._tell, self._console.namespace)
 
@@ -41,6 +43,7 @@ class Server:
             self._asking.pop(message.ticket).put(message.value)
         elif isinstance(message.request, messages.Begin | messages.Run | messages.Finish | messages.Close):
             if isinstance(message.request, messages.Begin):
+                self._imports.forget_if_edited()
                 self._job = Job(
                     message.request, self._console, self._seeds, self._kept, self._ask, self._tell, self._wake
                 )

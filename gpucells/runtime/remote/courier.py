@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from gpucells.adapters import blocks, buffers
+from gpucells.adapters import blocks, buffers, frames
 from gpucells.adapters.absent import Absence
 from gpucells.adapters.blocks import LARGE, Block
 from gpucells.analysis.outlines import ITEM
@@ -79,6 +79,9 @@ class Courier:
                 shipment.cargo[number] = self._cargo(worker, number, block, in_transit)
                 if private:
                     moved[number] = None if block.arrays and block.gpu is None else self._site.gpu
+                if private and shipment.cargo[number].shared:
+                    ends = gpu_label(block.gpu), str(self._site)
+                    self._copied[self._mirror.variables[number], "device", *ends] += block.nbytes
             worker.request(Deliver(shipment, *self.companions.of(packed.packer), private, moved))
         for number, cargo in shipment.cargo.items():
             if cargo.key:
@@ -106,11 +109,9 @@ class Courier:
             return Cargo(*size, key=stored.key)
         if block.absence and not block.absence.arrived and stored:
             if all(holder.link.local == worker.link.local for holder in stored.alive):
-                by_ipc = gpu if self._site.sees_our_gpus else None
-                holder, parcel = in_transit.enter_context(stored.exported(by_ipc, self._shown(name)))
-                self._copied[name, route_of(parcel, holder, worker), str(holder.site), str(self._site)] += (
-                    size[0]
-                )
+                holder, parcel = in_transit.enter_context(stored.exported(gpu, self._shown(name), self._site))
+                route = route_of(parcel, holder, worker)
+                self._copied[name, route, str(holder.site), str(self._site)] += block.nbytes
                 return Cargo(*size, parcel, stored.key)
         block = block.absence.fetch() if block.absence else block
         if self._site.sees_our_gpus and gpu == block.gpu and (handle := DeviceHandle.of(block)):
@@ -151,6 +152,7 @@ class Courier:
             self._write_back(worker, number, parcel)
         for edit, arguments in values.pop(EDITS):
             edit(*arguments)
+            frames.mark_shared(arguments[0])
         for number in (finished.changed.keys() | new.keys()) & self._stored.keys():
             block = self._mirror.blocks[number]
             if present := block.absence.arrived if block.absence else block:

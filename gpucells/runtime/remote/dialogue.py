@@ -59,7 +59,9 @@ class Dialogue:
                 body.surroundings.output.relay(request.kind, request.content)
             case messages.Logged():
                 record = logging.makeLogRecord(request.record)
-                logging.getLogger(record.name).handle(record)
+                logger = logging.getLogger(record.name)
+                if logger.hasHandlers() or not request.handled:
+                    logger.handle(record)
             case messages.Memory() if body.meter:
                 body.meter.report(request.current, request.peak, gpu_index(self._task.device))
             case messages.NeedVariable():

@@ -32,6 +32,7 @@ class Fleet:
                 raise BadRequest("--backend ray needs Ray. Install it with `pip install 'gpucells[ray]'`.")
             from gpucells.backends.ray.cluster import Cluster
 
+            self.workers.end("ended when Ray was shut down", RAY)
             self._cluster = Cluster()
         return self._cluster
 
@@ -51,6 +52,6 @@ class Fleet:
 
     def close(self) -> None:
         self.residents.fetch_all()
-        self.workers.close()
+        self.workers.end("was ended when gpucells was unloaded")
         if self._cluster:
             self._cluster.close()

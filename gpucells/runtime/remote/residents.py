@@ -20,7 +20,7 @@ from gpucells.model.devices import gpu_label
 from gpucells.model.errors import VariableLost, WorkerDied
 from gpucells.model.objects import Buffer, Region
 from gpucells.model.snapshots import Transfer
-from gpucells.runtime.remote.workers import Worker
+from gpucells.runtime.remote.workers import Site, Worker
 
 Record = Callable[[Transfer], None]
 
@@ -47,9 +47,18 @@ class Stored:
         return {worker.site.device for worker in self.alive}
 
     @property
+    def gpus(self) -> list[str]:
+        """The device of each copy that is in GPU memory."""
+        return [
+            gpu_label(gpu) if worker.site.sees_our_gpus else worker.site.device
+            for worker in self.alive
+            if (gpu := self.holders.get(worker)) is not None
+        ]
+
+    @property
     def place(self) -> str | None:
         """The GPU that has it."""
-        return next((w.site.device for w in self.alive if self.holders.get(w) is not None), None)
+        return next(iter(self.gpus), None)
 
     def keep_only(self, worker: Worker | None) -> None:
         self.packed.clear()
@@ -58,15 +67,19 @@ class Stored:
             other.tell(Free(self.key))
 
     @contextlib.contextmanager
-    def exported(self, gpu: int | None, name: str) -> Iterator[tuple[Worker, Parcel]]:
-        """For a process that sees the kernel's GPUs and wants it on `gpu`, or with None, for any."""
-        for worker in self.alive:
-            by_ipc = worker.site.sees_our_gpus and gpu is not None and self.holders.get(worker) == gpu
+    def exported(self, gpu: int | None, name: str, to: Site | None = None) -> Iterator[tuple[Worker, Parcel]]:
+        """For the kernel, or a worker at the site `to`, which wants it on what it calls `gpu`."""
+
+        def is_on_that_gpu(worker: Worker) -> bool:
+            alike = worker.site.sees_our_gpus if to is None or to.sees_our_gpus else worker.site == to
+            return alike and worker.link.local and gpu is not None and self.holders.get(worker) == gpu
+
+        for worker in sorted(self.alive, key=is_on_that_gpu, reverse=True):
             receipt = uuid.uuid4().hex
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(worker.tell, Free(receipt))
                 try:
-                    parcel = worker.request(Export(self.key, receipt, by_ipc))
+                    parcel = worker.request(Export(self.key, receipt, is_on_that_gpu(worker)))
                 except WorkerDied:
                     continue
                 yield worker, parcel
@@ -135,12 +148,8 @@ class Residents:
         block = absence.arrived
         assert block is not None
         self.remember(stored, block, tensors)
-        # Cells that claimed it while it was away must conflict with views that are made of it now.
-        stub, span = (absence.stub.address, absence.stub.end), (block.address, block.end)
         for claims in self._claims():
-            for touch in (*claims.uses, *claims.changes):
-                if stub in touch.region.spans:
-                    touch.region.spans = sorted([*touch.region.spans, span])
+            _follow(claims, absence)
 
     def drop_changed(self, claims: Claims) -> None:
         for key, (_, region, _) in self._copies.copy().items():
@@ -153,7 +162,19 @@ class Residents:
             for absence in set(absent.in_region(touch.region)):
                 assert isinstance(absence.source, Stored)
                 absence.fetch(functools.partial(absence.source.bring, name=touch.variable, record=record))
+                _follow(claims, absence)
         self.drop_changed(claims)
+
+    def bytes_on(self, device: str) -> int:
+        """All that workers keep there between tasks."""
+        sizes = {stored: nbytes for (_, _, nbytes), (_, _, stored) in self._copies.copy().items()}
+        sizes |= {each.source: each.nbytes for each in absent.everything() if isinstance(each.source, Stored)}
+        return sum(nbytes * stored.gpus.count(device) for stored, nbytes in sizes.items())
+
+    def copies_on(self, device: str) -> int:
+        """The part of that which the kernel or another worker has too."""
+        only = (each.nbytes for each in absent.everything() if each.source.place == device)
+        return max(0, self.bytes_on(device) - sum(only))
 
     def held_only_by(self, worker: Worker) -> list[Stored]:
         sources = (absence.source for absence in absent.everything())
@@ -165,6 +186,15 @@ class Residents:
             with contextlib.suppress(VariableLost, RuntimeError):  # it then raises by name when it is used
                 absence.fetch()
         self._copies.clear()
+
+
+def _follow(claims: Claims, absence: Absence) -> None:
+    """Claims that were made while it was away must cover the memory that it has now."""
+    assert absence.arrived is not None
+    stub, span = (absence.stub.address, absence.stub.end), (absence.arrived.address, absence.arrived.end)
+    for touch in (*claims.uses, *claims.changes):
+        if stub in touch.region.spans and span not in touch.region.spans:
+            touch.region.spans = sorted([*touch.region.spans, span])
 
 
 def _stamp(block: Block, tensors: list[Any]) -> object:

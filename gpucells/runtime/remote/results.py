@@ -36,7 +36,8 @@ def bring_home(shared: Shared, task: Task, courier: Courier, dialogue: Dialogue)
 
 
 def _fetch(task: Task, courier: Courier, dialogue: Dialogue) -> tuple[Finished, dict[str, Any]]:
-    finish = Finish(task.cell.survivors, not task.cell.parent, courier.expected(), task.home is None)
+    survivors = frozenset(task.spec.collect) if task.cell.parent else task.cell.survivors
+    finish = Finish(survivors, not task.cell.parent, courier.expected(), task.home is None)
     while not isinstance(finished := dialogue.ask(finish), Failed):
         try:
             return finished, courier.take_back(dialogue.worker, finished)

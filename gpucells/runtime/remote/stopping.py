@@ -24,7 +24,7 @@ class Stopper:
     def stop(self) -> None:
         with self._lock:
             if self._dismissed.is_set():
-                return
+                return None
             self._worker.tell(Stop())
             if not self._worker.started:
                 return self._worker.end("was ended while it was starting")

@@ -147,10 +147,9 @@ class Workers:
     def _idle(self, site: Site) -> list[Worker]:
         return [each for each in self._all if each.site == site and not each.inbox and not each.death]
 
-    def close(self) -> None:
+    def end(self, why: str, backend: str | None = None) -> None:
+        """All of them, or those of one backend."""
         with self._lock:
-            workers, self._all = self._all, []
+            workers = [each for each in self._all if backend in (None, each.site.backend)]
         for worker in workers:
-            worker.end("was ended when gpucells was unloaded")
-        for worker in workers:
-            worker.gone.wait(5)
+            worker.end(why)
