@@ -1,10 +1,23 @@
+import os
+
 import pytest
+from harness.leftovers import Leftovers
 from harness.machines import REAL_GPU, any_gpu, marks, stand_in
 from harness.pool import KernelPool
 
 
 def _on(*machines):
     return [pytest.param(machine, id=machine.name, marks=marks(machine)) for machine in machines]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _nothing_is_left():
+    """Made first and so ended last, in each process of a parallel run."""
+    leftovers = Leftovers(os.getpid())
+    os.environ.update(leftovers.environment)
+    yield
+    left = leftovers.close()
+    assert not left, "the tests left these behind:\n" + "\n".join(left)
 
 
 @pytest.fixture(scope="session")

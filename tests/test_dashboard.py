@@ -102,14 +102,14 @@ class TestMemory:
             piece("1g.5gb", 5, "MIG-a", index=None, unusable="it is hidden", used_bytes=None),
             piece("3g.20gb", 20, "MIG-b", index=None),
         ]
-        seen = overview(run(1), run(2, (0, 0, 1)), devices=devices)
+        seen = overview(run(1), run(2, (0, 0, 1)), run(3, (0, 1, None), device="MIG-b"), devices=devices)
         slices = find(tree(markup(seen)), "slice")
 
         assert [int(re.search(r"\d+", each.get("style"))[0]) >> 10 for each in slices] == [10, 5, 20, 5]
         assert list(map(words, slices)) == [
             "2g.10gb cuda:0 8 GiB of 10 GiB t1",
             "1g.5gb use of 5 GiB unknown ⊘ unreachable",
-            "3g.20gb 8 GiB of 20 GiB ⊘ unreachable",
+            "3g.20gb MIG-b 8 GiB of 20 GiB t3",
             "not in a slice 5 GiB",
         ]
         assert "unreachable: it is hidden" in report(seen)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness.machines import marks, stand_in
+from harness.machines import marks
 from test_memory import MACHINE, failure, finish, hold, needs_cupy, start, why
 
 pytestmark = marks(MACHINE)
@@ -332,11 +332,3 @@ def test_tasks_run_and_overlap_when_nvml_fails(kernels):
         assert kernel.look("where") == (1, "cuda:1")
         assert kernel.look("[d.utilization for d in gpucells.devices()]") == [None, None]
         assert "cuda:1" in refusal(kernel, "--mem 5GiB")
-
-
-def test_a_slice_is_used_only_if_cuda_sees_it(kernels):
-    with kernels.lend(stand_in("1g.5gb+2g.10gb")) as kernel:
-        kernel.run("import gpucells, torch")
-        finish(kernel, "a", "--mig 1g.5gb", WHERE)
-        assert kernel.look("where") == (0, "cuda:0")
-        assert "CUDA_VISIBLE_DEVICES=MIG-" in refusal(kernel, "--mig 2g.10gb")

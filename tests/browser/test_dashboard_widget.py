@@ -60,13 +60,14 @@ def test_two_gpus_cancel_and_a_saved_notebook_that_passes_nbval(lab):
 
 
 @pytest.mark.gpu
-def test_mig_slices_are_in_proportion_and_say_what_is_out_of_reach(lab):
-    notebook = lab.open(SETUP, "%gpudash", "%%gputask small\ngate()", machine=MIG)
+def test_mig_slices_are_in_proportion_and_show_their_tasks(lab):
+    cells = "%%gputask small\ngate()", "%%gputask large --mig 3g.20gb\ngate()"
+    notebook = lab.open(SETUP, "%gpudash", *cells, machine=MIG)
     notebook.run_all()
     slices = notebook.cell(1).locator(".gc-slice:not(.gc-spare)")
 
     expect(slices.locator("b")).to_have_text(["1g.5gb", "2g.10gb", "3g.20gb"])
-    expect(slices).to_contain_text(["small", "unreachable", "unreachable"])
+    expect(slices).to_contain_text(["small", "no tasks", "large"])
     widths = notebook.evaluate("[...document.querySelectorAll('.gc-slice')].map(each => each.offsetWidth)")
     assert [round(width / widths[0]) for width in widths[:3]] == [1, 2, 4]
 

@@ -78,8 +78,9 @@ def test_mig_slices_and_cancel_while_a_plain_cell_waits(lab):
     side = sidebar(lab)
     expect(badge(notebook, 1)).to_contain_text("MIG 1g.5gb")
     expect(side.locator(".gpucells-slice")).to_contain_text(
-        [re.compile("1g.5gb.*load unknown.*small"), re.compile("2g.10gb.*unreachable"), "3g.20gb"]
+        [re.compile("1g.5gb.*load unknown.*small"), "2g.10gb", "3g.20gb"]
     )
+    expect(side).not_to_contain_text("unreachable")
     # Found and measured in one step, because every sample draws the pieces anew.
     widths = side.evaluate(
         "side => [...side.querySelectorAll('.gpucells-piece')].map(each => each.offsetWidth)"

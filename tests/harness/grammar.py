@@ -53,6 +53,11 @@ one, two = pathlib.Path("one.txt"), pathlib.Path("two.txt")
 one.write_text("1"); two.write_text("2");
 """
 
+# An `itertools.count` cannot be changed to match a worker's copy.
+PORTABLE_PRELUDE = PRELUDE.replace(
+    "itertools.count(), itertools.count(10)", "iter(range(999)), iter([7] * 999)"
+)
+
 EPILOGUE = """
 print(a, b, c, A, B, T, U, V, L, M, bag, sack, D, E, o, p, f(), g(), next(it), next(counter))
 print(model.weight.tolist(), model.training, loss.item(), df.to_dict(), one.read_text(), two.read_text())
@@ -247,9 +252,11 @@ def _statement(draw, forms):
 
 
 @st.composite
-def notebooks(draw):
+def notebooks(draw, portable=False):
+    """A `portable` one keeps to what can travel to a worker and be changed there."""
     rng = draw(st.sampled_from(["split", "exact"]))
     forms = _lines(STATEMENTS) + (_lines(UNSEEDED) if rng == "exact" else [])
+    forms = [form for form in forms if not (portable and "(<int> + j for j in itertools.count())" in form)]
     cells = []
     for _ in range(draw(st.integers(2, 7))):
         task = draw(st.integers(0, 3)) < 3
