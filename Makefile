@@ -54,6 +54,7 @@ test-suite: labextension
 
 test-notebooks: $(VENV)/.installed-dev
 	$(PYTEST) --nbval --nbval-current-env example_notebooks
+	$(PYTEST) --nbval --nbval-current-env --gpucells example_notebooks
 
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 	$(WITH_OLDEST) $(BIN)/python -c "import IPython, ipykernel; \
