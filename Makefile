@@ -22,7 +22,7 @@ WITH_OLDEST := PYTHONPATH="$(abspath $(OLDEST))"
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
-	$(BIN)/python benchmarks/run_notebook.py example_notebooks/quick_start.ipynb
+	$(BIN)/gpucells run example_notebooks/quick_start.ipynb
 
 # Without Node.js the notebook still opens, after a line that says what is missing.
 lab: $(VENV)/.installed-lab

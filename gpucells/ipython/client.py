@@ -27,10 +27,18 @@ class Request:
         return cell_id if isinstance(cell_id, str) else None
 
     @property
+    def from_runner(self) -> bool:
+        """Whether one of gpucells' own runners sent it. They file late output, and nobody watches."""
+        return bool(self.message.get("metadata", {}).get("gpucells"))
+
+    @property
+    def wants_reports(self) -> bool:
+        return bool(self.message.get("metadata", {}).get("gpucells_reports"))
+
+    @property
     def keeps_late_output(self) -> bool:
         """nbval, nbclient and papermill drop what arrives after a cell's reply, and none offers stdin."""
-        ours = self.message.get("metadata", {}).get("gpucells")
-        return bool(ours or self.message.get("content", {}).get("allow_stdin", True))
+        return self.from_runner or bool(self.message.get("content", {}).get("allow_stdin", True))
 
     @property
     def ignores_updates(self) -> bool:
@@ -39,7 +47,7 @@ class Request:
 
     @property
     def shows_status(self) -> bool:
-        return bool(self.message) and self.keeps_late_output
+        return bool(self.message) and self.keeps_late_output and not self.from_runner
 
 
 def send(shell: Any, request: Request, kind: str, content: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpucells.ipython import lab, magics
+from gpucells.ipython import lab, magics, misplaced, reports
 from gpucells.ipython.session import Session
 
 session: Session | None = None
@@ -15,7 +15,9 @@ def load(shell: Any) -> None:
     if session is None:
         session = Session(shell)
         magics.register(session)
+        misplaced.explain(shell, session.patches)
         lab.link(session)
+        reports.link(session)
 
 
 def unload() -> None:

@@ -1,0 +1,62 @@
+"""Says so when `%%gputask` is not on a cell's first line.
+
+IPython then takes it for a line magic named `%gputask`: it runs the lines above, and says "not found".
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, NoReturn
+
+from IPython.core.error import InputRejected
+from IPython.core.magic import no_var_expand
+
+from gpucells.model.errors import GPUCellsError
+from gpucells.model.patches import Patches
+
+_AS_LINE_MAGIC = "%gputask"
+
+
+class MisplacedMagic(GPUCellsError, InputRejected):
+    def __init__(self, above: str, fix: str) -> None:
+        super().__init__(
+            f"{above} above %%gputask keeps IPython from seeing the magic, "
+            f"which must be the cell's first line. {fix}"
+        )
+
+
+class _Check:
+    """As an AST transformer, it refuses the cell before any of it runs, and is not fooled by strings."""
+
+    def visit(self, tree: ast.Module) -> ast.Module:
+        for position, statement in enumerate(tree.body):
+            match statement:
+                case ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(name), *_])):
+                    if name == _AS_LINE_MAGIC and position == 0:
+                        raise MisplacedMagic("A comment", "Move the comment below it.")
+                    if name == _AS_LINE_MAGIC:
+                        raise MisplacedMagic("Code", "Move that code below it, or to a cell of its own.")
+        return tree
+
+
+def explain(shell: Any, patches: Patches) -> None:
+    check = _Check()
+    shell.ast_transformers.insert(0, check)  # ahead of the gate, which may wait for tasks
+    patches.on_undo(lambda: shell.ast_transformers.remove(check))
+    _watch_loading_cell(shell, patches)
+
+
+def _watch_loading_cell(shell: Any, patches: Patches) -> None:
+    """The cell that loads the extension is past the transformers already."""
+    line_magics = shell.magics_manager.magics["line"]
+
+    @no_var_expand
+    def refuse(line: str) -> NoReturn:
+        raise MisplacedMagic("`%load_ext gpucells`", "Load the extension in a cell of its own.")
+
+    def withdraw() -> None:
+        line_magics.pop(_AS_LINE_MAGIC, None)
+
+    line_magics[_AS_LINE_MAGIC] = refuse
+    patches.listen(shell.events, "post_execute", withdraw)
+    patches.on_undo(withdraw)
