@@ -15,6 +15,7 @@ from gpucells.model.errors import BadRequest
 
 _LARGEST = 1 << 30  # bytes
 _BEFORE_THE_BRACE = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # blanks and byte-order marks, in any Unicode encoding
+_DESCRIBING_THE_KERNEL = "kernelspec", "language_info"
 _CELL_ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
@@ -28,12 +29,19 @@ def read(path: Path) -> NotebookNode:
         raise BadRequest(f"{path} is in notebook format {version}, which the installed nbformat cannot read.")
     try:
         notebook = _current(document, version)
-        language = _language(notebook.metadata)
     except (AttributeError, LookupError, TypeError, ValueError, nbformat.ValidationError):
         raise BadRequest(f"{path} is damaged: its cells or metadata are not those of a notebook.") from None
-    if "python" not in language.lower():
-        raise BadRequest(f"{path} is written in {language}, and gpucells runs only Python notebooks.")
+    require_python(notebook, str(path))
     return notebook
+
+
+def require_python(notebook: NotebookNode, name: str) -> None:
+    kernel, info = (notebook.metadata.get(key) or {} for key in _DESCRIBING_THE_KERNEL)
+    language = str(
+        kernel.get("language") or info.get("name") or notebook.metadata.get("language") or "python"
+    )
+    if "python" not in language.lower():
+        raise BadRequest(f"{name} is written in {language}, and gpucells runs only Python notebooks.")
 
 
 def tags(cell: NotebookNode) -> list[str]:
@@ -76,6 +84,8 @@ def _current(document: dict[str, Any], version: int) -> NotebookNode:
     notebook: NotebookNode = nbformat.convert(nbformat.versions[version].to_notebook_json(document), 4)
     notebook.nbformat_minor = nbformat.v4.nbformat_minor
     notebook.metadata.pop("widgets", None)
+    if not all(isinstance(notebook.metadata.get(key) or {}, dict) for key in _DESCRIBING_THE_KERNEL):
+        raise TypeError
     taken = set()
     for cell in notebook.cells:
         if not isinstance(cell.source, str) or not all(isinstance(tag, str) for tag in tags(cell)):
@@ -87,8 +97,3 @@ def _current(document: dict[str, Any], version: int) -> NotebookNode:
             cell.update(outputs=[], execution_count=None)
             cell.metadata.pop("execution", None)  # the times of an earlier run
     return notebook
-
-
-def _language(metadata: NotebookNode) -> str:
-    kernel, info = metadata.get("kernelspec") or {}, metadata.get("language_info") or {}
-    return str(kernel.get("language") or info.get("name") or metadata.get("language") or "python")

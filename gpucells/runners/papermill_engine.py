@@ -15,7 +15,7 @@ from papermill.engines import Engine
 from papermill.iorw import LocalHandler, papermill_io
 from papermill.log import logger
 
-from gpucells.runners import kernels, signals
+from gpucells.runners import kernels, notebooks, signals
 from gpucells.runners.execution import Execution, Sent, Stop, Watcher
 from gpucells.runners.runs import Run
 from gpucells.views import text
@@ -43,6 +43,7 @@ class GPUCellsEngine(Engine):  # type: ignore[misc]
         execution_timeout: float | None = None,
         **unknown: object,
     ) -> None:
+        notebooks.require_python(nb_man.nb, "This notebook")
         if unknown:
             logger.warning("The gpucells engine ignores these options: %s", ", ".join(unknown))
         # Only its way of logging outputs is used.
