@@ -11,9 +11,10 @@ b = train(MLP(4096), X)     # runs beside `small`, on the same X
 plot(a, b)                  # a plain cell: waits for both by itself
 """
 
+from gpucells import checkpoint
 from gpucells._api import cancel, device, devices, peek, task, tasks, wait
 
-__all__ = ["cancel", "device", "devices", "peek", "task", "tasks", "wait"]
+__all__ = ["cancel", "checkpoint", "device", "devices", "peek", "task", "tasks", "wait"]
 __version__ = "0.1.0"
 
 

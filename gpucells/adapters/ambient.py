@@ -60,6 +60,11 @@ def _flushes_denormals(smallest: float = 5e-324) -> bool:
     return smallest * 1.0 == 0.0  # torch has no getter, but the mode holds for Python's floats too
 
 
+def torch_modes() -> tuple[Any, ...]:
+    now = _TorchSettings.read(sys.modules["torch"])
+    return now.grad, now.inference, now.autocast, now.default_device, now.flush_denormals
+
+
 class Ambient:
     """Captured on the notebook's thread, at submit."""
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.adapters import ambient
 from gpucells.model.patches import Patches, loaded
 
 _TORCH_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.conv.fp32_precision")
@@ -102,6 +103,23 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]]
     "warnings": (_read_filters, _write_filters),
     "decimal": (lambda decimal: decimal.getcontext(), lambda decimal, context: decimal.setcontext(context)),
 }
+
+
+_AFFECT_RESULTS = ("torch", "numpy", "pandas", "sklearn", "matplotlib", "decimal")
+
+
+def described() -> dict[str, str]:
+    """The settings that can change a cell's results or output, on this thread, for each loaded library."""
+    found = {name: _LIBRARIES[name][0](module) for name in _AFFECT_RESULTS if (module := loaded(name))}
+    if "torch" in found:
+        found["torch"] = found["torch"], ambient.torch_modes()
+    if "matplotlib" in found:  # the first figure sets these
+        found["matplotlib"] = {
+            k: v for k, v in found["matplotlib"].items() if k not in ("backend", "interactive")
+        }
+    if "decimal" in found:  # its flags are a record, and no setting
+        found["decimal"] = found["decimal"].prec, found["decimal"].rounding
+    return {name: repr(value) for name, value in found.items()}
 
 
 class Settings:

@@ -14,6 +14,7 @@ from gpucells.adapters.blocks import Block
 from gpucells.adapters.settings import Settings
 from gpucells.analysis.program import Program
 from gpucells.backends.parcels import Parcel
+from gpucells.model.context import Trail
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +103,7 @@ class Begin:
     settings: Settings
     ambient: bytes | None
     sample_every: float  # seconds
+    keeps_trail: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +146,7 @@ class Finished:
     sizes: dict[str, int]  # of each variable's pickle
     generators: dict[str, tuple[int, Any]] = field(default_factory=dict)  # a digest, and the state
     processor: float = 0.0  # seconds
+    trail: Trail | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,3 +219,15 @@ class NeedSeed:
 class Seeded:
     family: str
     digest: int
+
+
+@dataclass(frozen=True, slots=True)
+class SaveCheckpoint:
+    """Answered with None, or with why the task can have no checkpoint."""
+
+    parts: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class LoadCheckpoint:
+    """Answered as `SaveCheckpoint` is, or with the parts."""

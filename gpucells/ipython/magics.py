@@ -94,7 +94,7 @@ class GPUCells(Magics):
             program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
             known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
             spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
-            if spec.fans_out:
+            if spec.fans_out or spec.cache:
                 session.hold_terminal_output()
             blocking = given.wait or not session.routes_output
             blocking |= not request.keeps_late_output if self.blocking is None else self.blocking

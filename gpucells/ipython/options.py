@@ -223,6 +223,7 @@ def _task_parser() -> Parser:
         choices=BACKENDS,
         help="where it runs. Default: a thread of the kernel, or a process if its MIG slice needs one",
     )
+    add("--cache", action="store_true", help="reuse the stored results if code and inputs are unchanged")
     add("--wait", action="store_true", help="block until the task ends")
     add("--replace", action="store_true", help="first cancel this task's earlier run, if it is unfinished")
     return parser

@@ -11,6 +11,7 @@ from ipykernel.jsonutil import encode_images, json_clean
 from IPython.display import display
 
 from gpucells.ipython.client import Request, send
+from gpucells.ipython.transcript import Message, Recording, Transcript
 from gpucells.model import tracebacks
 from gpucells.model.context import Surroundings, on_behalf_of
 from gpucells.model.errors import describe
@@ -23,18 +24,31 @@ class TaskOutput:
         self.printed = False
         self.cleared: bool | None = None  # once it has cleared its cell: whether that has taken effect
         # Messages kept back until the end, for a client that would not apply clears and updates.
-        self.held: list[tuple[str, dict[str, Any]]] | None = None
+        self._held: Transcript | None = None
+        self._recording: Recording | None = None
         self._shell = shell
         self._count = count
         self._filename = filename
         self._lock = threading.RLock()
         self._blocking = False
         self._error: BaseException | None = None
-        self._clear_pending = False
 
     @property
     def holding(self) -> bool:
-        return self.held is not None
+        """Whether `hold` must see every message."""
+        return self._held is not None or self._recording is not None
+
+    @property
+    def is_rich(self) -> bool:
+        return bool(self.request.message)
+
+    def record(self) -> None:
+        self._recording = Recording()
+
+    def recorded(self) -> list[Message] | None:
+        with self._lock:
+            recording, self._recording = self._recording, None
+        return recording.joined() if recording and not recording.is_full else None
 
     def part(self) -> ItemOutput:
         return ItemOutput(self)
@@ -70,7 +84,8 @@ class TaskOutput:
             return
         if not self.request.message:
             text = data.get("text/plain", "")
-            print(f"Out[{self._count}]:{chr(10) if chr(10) in text else ' '}{text}")
+            self.hold("execute_result", {"data": data, "metadata": metadata})
+            sys.stdout.write(f"Out[{self._count}]:{chr(10) if chr(10) in text else ' '}{text}\n")
             return
         content = {
             "data": json_clean(encode_images(data)),
@@ -104,49 +119,45 @@ class TaskOutput:
     def start_blocking(self) -> None:
         self._blocking = True
         if self.request.ignores_updates:
-            self.held = []
+            self._held = Transcript()
 
     def stop_blocking(self) -> BaseException | None:
         """Publish what was held back, and return the error for the magic to raise."""
         with self._lock:
             error, self._error, self._blocking = self._error, None, False
-            held, self.held = self.held or [], None
-        for kind, content in held:
+            held, self._held = self._held, None
+        for kind, content in held.messages if held else ():
             send(self._shell, self.request, kind, content)
         return error
 
     def publish(self, kind: str, content: dict[str, Any]) -> None:
         if self.hold(kind, content):
-            return
+            return None
         if kind == "stream":  # through the stream, which gathers small writes into few messages
-            self.printed = True
-            with on_behalf_of(Surroundings(0, self, foreground=False, ended=True)):
-                getattr(sys, content["name"]).write(content["text"])
-            return
+            return self._write(content["name"], content["text"])
         self.flush()
         send(self._shell, self.request, kind, content)
         if kind == "clear_output":
             self.cleared = not content["wait"]
         else:
             self.note_output()
+        return None
+
+    def _write(self, stream: str, text: str) -> None:
+        self.printed = True
+        with self._lock, on_behalf_of(Surroundings(0, self, foreground=False, ended=True)):
+            recording, self._recording = self._recording, None  # which has it already
+            try:
+                getattr(sys, stream).write(text)
+            finally:
+                self._recording = recording
 
     def hold(self, kind: str, content: dict[str, Any]) -> bool:
-        """Keep a message back, applying it to those before it. Return False if it should go out."""
+        """Keep a message back, or return False if it should go out."""
         with self._lock:
-            if self.held is None:
-                return False
-            if kind == "update_display_data":
-                shown = [old for _, old in self.held if old.get("transient") == content["transient"]]
-                for old in shown:
-                    old.update(content)
-                return bool(shown)
-            clearing = kind == "clear_output"
-            if not content["wait"] if clearing else self._clear_pending:
-                self.held.clear()
-            self._clear_pending = clearing and content["wait"]
-            if not clearing:
-                self.held.append((kind, content))
-            return True
+            if self._recording:
+                self._recording.add(kind, content)
+            return self._held is not None and self._held.add(kind, content)
 
     def note_output(self) -> None:
         if self.cleared is False:
@@ -165,7 +176,7 @@ class ItemOutput(TaskOutput):
 
     def __init__(self, whole: TaskOutput) -> None:
         super().__init__(whole._shell, whole.request, whole._count, whole._filename)
-        self.held = []
+        self._kept: list[Message] | None = []
         self._whole = whole
 
     @property
@@ -174,15 +185,15 @@ class ItemOutput(TaskOutput):
 
     def hold(self, kind: str, content: dict[str, Any]) -> bool:
         with self._lock:
-            if self.held is None:
+            if self._kept is None:
                 self._whole.publish(kind, content)
             else:
-                self.held.append((kind, content))
+                self._kept.append((kind, content))
         return True
 
     def release(self) -> None:
         with self._lock:
-            held, self.held = self.held or [], None
+            held, self._kept = self._kept or [], None
             for kind, content in held:
                 self._whole.publish(kind, content)
 

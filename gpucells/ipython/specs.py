@@ -45,6 +45,7 @@ def build(
         timeout=given.timeout,
         retries=given.retries or 0,
         backend=given.backend,
+        cache=given.cache,
     )
 
 

@@ -26,10 +26,42 @@ class CellOutput(Protocol):
 
     def flush(self) -> None: ...
 
+    @property
+    def is_rich(self) -> bool:
+        """Whether it takes more than text."""
+
+    def record(self) -> None: ...
+
+    def recorded(self) -> list[tuple[str, dict[str, Any]]] | None:
+        """What it has shown since `record`, for `relay`, or None if that was too much. It stops recording."""
+
     def part(self) -> CellOutput:
         """The output of one item of a map, which is kept back until it is released."""
 
     def release(self) -> None: ...
+
+
+class Progress(Protocol):
+    def save(self, value: object) -> None: ...
+
+    def load(self, default: object) -> Any: ...
+
+
+@dataclass(slots=True)
+class Trail:
+    """What a task has been seen to use. A file comes with its stamp from before that."""
+
+    read: dict[str, object] = field(default_factory=dict)
+    written: dict[str, object] = field(default_factory=dict)
+    listed: set[str] = field(default_factory=set)
+    packages: set[str] = field(default_factory=set)  # loaded in its workers
+
+    def absorb(self, later: Trail) -> None:
+        for ours, theirs in ((self.read, later.read), (self.written, later.written)):
+            for path, stamp in theirs.items():
+                ours.setdefault(path, stamp)
+        self.listed |= later.listed
+        self.packages |= later.packages
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +77,9 @@ class Surroundings:
     device: str | None = None  # once it has been placed
     lane: Any = None
     generators: Any = None
+    checkpoint: Callable[[], Progress] | None = None
+    trail: Trail | None = None
+    has_several_gpus: bool = False
     ended: bool = False
 
     @contextlib.contextmanager
@@ -63,7 +98,7 @@ class Surroundings:
         self.ended = True
         self.thread_setups = []
         self.figures = OrderedDict()
-        self.lane = self.generators = None
+        self.lane = self.generators = self.checkpoint = self.trail = None
 
 
 _current: ContextVar[Surroundings | None] = ContextVar("gpucells_task", default=None)

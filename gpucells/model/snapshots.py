@@ -57,6 +57,7 @@ class TaskInfo:
     hint: str | None  # what would lift the present wait
     error: str | None
     attempts: int
+    cached: bool  # its results came from the store
     submitted_at: float
     started_at: float | None
     ended_at: float | None

@@ -60,6 +60,7 @@ class TaskSpec:
     timeout: float | None = None
     retries: int = 0
     backend: str | None = None
+    cache: bool = False
     item_name: str = ""  # in an item of a map, the variable that holds it
 
     @property

@@ -24,6 +24,7 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     if seat:
         if task.spec.is_placed or not task.foreground:
             body.surroundings.device = task.device
+        body.surroundings.has_several_gpus = len(seat.devices) > 1
         task.usage.devices |= dict.fromkeys(seat.devices)
     if task.foreground:
         task.usage.stream = "notebook"

@@ -24,6 +24,7 @@ from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
 from gpucells.model.spec import CPU, PROCESS, RAY, Resources, TaskSpec
 from gpucells.runtime import explain, reasons
+from gpucells.runtime.cache.rules import refuse_side_effects
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.endings import cancellation
 from gpucells.runtime.failures import Failure
@@ -145,6 +146,8 @@ class Runtime:
         if program.displayed and not spec.fans_out:
             cell.extra_binds = frozenset({f"_{spec.count}"})
         ledger.refresh(cell)
+        if spec.cache and cell.needs and not cell.bases:  # else it is judged once its inputs exist
+            refuse_side_effects(cell.needs.total)
         for name in spec.collect:
             if name not in program.bound and name not in cell.claims.globals and name not in spec.scatter:
                 close = difflib.get_close_matches(name, program.bound, 1)

@@ -33,6 +33,7 @@ def snapshot(task: Task) -> TaskInfo:
         hint=(wait.hint or None) if wait else None,
         error=task.error,
         attempts=task.attempts,
+        cached=task.cached,
         submitted_at=task.submitted_at,
         started_at=task.started_at,
         ended_at=task.ended_at,
@@ -76,7 +77,7 @@ def _story(task: Task) -> Iterator[str]:
     yield from _waits(task)
     yield from _copies(task)
     yield from _memory(task)
-    if task.state.finished and task.attempts:
+    if task.state.finished and task.attempts and not task.cached:
         yield from _times(task)
     yield from task.notes
 

@@ -94,7 +94,7 @@ class Fanout:
         copy = tuple(ITEM if each == name else each for each in task.spec.copy)
         hints = dataclasses.replace(cell.hints, copied=copy)
         self._spec = dataclasses.replace(
-            task.spec, map=None, scatter=(), copy=copy, hints=hints, item_name=name
+            task.spec, map=None, scatter=(), copy=copy, hints=hints, item_name=name, cache=False
         )
         if scatter:
             self._from_host = scatter.from_host
@@ -170,7 +170,7 @@ class Fanout:
                 shared.ledger.refresh(cell)
                 whole.cell.items[number] = cell
             output = self._body.surroundings.output.part()
-            surroundings = Surroundings(number, output, foreground=False)
+            surroundings = Surroundings(number, output, foreground=False, trail=self._body.surroundings.trail)
             body = Body(
                 program,
                 self._compiler,

@@ -13,6 +13,7 @@ from fractions import Fraction
 from gpucells.adapters import buffers, memory
 from gpucells.adapters.fingerprints import Watch
 from gpucells.execution.namespace import Namespace, store
+from gpucells.model.context import Progress
 from gpucells.model.errors import CannotPlace, DeviceLost, describe
 from gpucells.model.snapshots import State
 from gpucells.runtime import berth, endings, reasons
@@ -70,15 +71,37 @@ class Life:
         else:
             body.namespace = Namespace(self._shared.ledger.namespace, turns.fetch)
             entered.enter_context(body.ambient.applied())
+        body.surroundings.checkpoint = self._checkpoint
         entered.enter_context(body.surroundings.entered())
         turns.check_after()
-        if task.spec.fans_out:
-            berth.arrive(self._shared, task, entered)
-            return Fanout(self._shared, self._randomness, task, turns).run()
-        if task.seat is None:
+        if task.seat is None and not task.spec.fans_out:
             turns.await_claims(to_be_copied)
             turns.request(Inputs(self._shared, task).narrow(task.demand))
         berth.arrive(self._shared, task, entered)
+        if not task.spec.cache:
+            return self._run_body()
+        from gpucells.runtime.cache.run import CachedRun  # which imports cloudpickle
+
+        cached = CachedRun(self._shared, self._randomness, task, turns)
+        if not cached.restore():
+            entered.callback(self._output.recorded)
+            self._run_body()
+            self._record_end_of_device_work()
+            if self._cell.fence and not body.ending:  # a device error may have spoilt the results
+                self._guarded(self._await_device)
+            if not body.ending:
+                cached.keep()
+        return None
+
+    def _checkpoint(self) -> Progress:
+        from gpucells.runtime import checkpoints  # which imports cloudpickle
+
+        return checkpoints.in_kernel(self._shared, self._task)
+
+    def _run_body(self) -> None:
+        task = self._task
+        if task.spec.fans_out:
+            return Fanout(self._shared, self._randomness, task, self._turns).run()
         if task.spec.timeout:
             self._shared.monitor()
         rewinds = self._randomness.save() if task.foreground and task.spec.retries else []
@@ -192,13 +215,18 @@ class Life:
                 shared.wreck(task)
             return self._leave()
 
-    def _drain(self) -> None:
+    def _await_device(self) -> None:
         usage, fence, began = self._task.usage, self._cell.fence, time.monotonic()
         try:
             if fence and self._cuda.wait_for(fence) and self._task.seat:
-                usage.drain, usage.touched_gpu = time.monotonic() - began, True
+                usage.drain, usage.touched_gpu = usage.drain + time.monotonic() - began, True
         except DeviceLost as error:
             endings.lose_device(self._shared, self._task, error)
+
+    def _drain(self) -> None:
+        usage = self._task.usage
+        try:
+            self._await_device()
         finally:
             berth.read_meter(self._shared, self._task)
         if not usage.touched_gpu and usage.peak is not None and self._task.seat:
@@ -207,6 +235,8 @@ class Life:
                 usage.touched_gpu = None  # work in place allocates nothing
 
     def _leave(self) -> None:
+        for action in self._body.on_success.values() if self._body.ending is None else ():
+            action()
         berth.leave(self._shared, self._task)
         if self._body.namespace is not None:
             self._body.namespace.forget()

@@ -111,15 +111,27 @@ class Randomness:
                 self.diversion.end()
         self.diversion.follow()
 
+    def origin(self, task: Task, name: str) -> Origin:
+        """On the task's thread: where its numbers start."""
+        stream = _stream_named(task, name)
+        origin = self._slowly(lambda: self._await(name, lambda: stream.before)) if stream else UNSEEDED
+        if origin is None:
+            raise Interruption
+        return origin
+
+    def hand_on_from_elsewhere(self, task: Task, name: str, key: int, plain: Any) -> None:
+        """What a worker or a stored run has left for later cells."""
+        if stream := _streams(task).get(name):
+            family = self.diversion.families.get(name)
+            stream.handed_on = Origin(key, family.from_plain(plain) if family and plain is not None else None)
+
     # A worker's side
 
     def origin_for_worker(self, task: Task, name: str) -> tuple[int | None, Any]:
         """On the task's thread: a key, and the state if there is one to send."""
-        streams, family = _streams(task), self.diversion.families.get(name)
-        stream = streams.get(name) or streams.get(name.partition(".")[0])  # the kernel may have no GPU
-        origin = self._await(name, lambda: stream.before) if stream else UNSEEDED
-        if origin is None:
-            raise Interruption
+        if stream := _stream_named(task, name):
+            stream.inherit()
+        origin, family = self.origin(task, name), self.diversion.families.get(name)
         return origin.key, family.to_plain(origin.state) if family and origin.state is not None else None
 
     def seeded_in_worker(self, task: Task, name: str, digest: int) -> None:
@@ -130,10 +142,7 @@ class Randomness:
 
     def ended_in_worker(self, task: Task, name: str, digest: int, plain: Any) -> None:
         if (stream := _streams(task).get(name)) and stream.exact:
-            family = self.diversion.families.get(name)
-            stream.handed_on = Origin(
-                digest, family.from_plain(plain) if family and plain is not None else None
-            )
+            self.hand_on_from_elsewhere(task, name, digest, plain)
 
     # The libraries' side
 
@@ -189,6 +198,7 @@ class Randomness:
             self._shared.nudge(stream.task)
 
     def _start(self, family: Family, stream: Stream) -> Any:
+        stream.inherit()
         generator = family.new()
         if origin := self._await(family.name, lambda: stream.before):
             origin.load(family, generator)
@@ -231,6 +241,11 @@ class Randomness:
 def _streams(task: Task) -> dict[str, Stream]:
     assert task.body is not None
     return task.body.surroundings.generators or {}
+
+
+def _stream_named(task: Task, name: str) -> Stream | None:
+    streams = _streams(task)
+    return streams.get(name) or streams.get(name.partition(".")[0])  # the kernel may have no GPU
 
 
 def _holds_a_lock() -> bool:

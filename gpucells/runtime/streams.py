@@ -49,8 +49,12 @@ class Stream:
     will_seed: bool
     generator: Any = None  # once it has drawn or seeded
     drew: bool = False
+    inherited: bool = False  # it, or one of its items, drew before seeding
     ended: bool = False
     handed_on: Origin | None = None
+
+    def inherit(self) -> None:
+        (self.before.whole if isinstance(self.before, Fork) else self).inherited = True
 
     @property
     def undecided(self) -> bool:

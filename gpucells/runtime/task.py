@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.cuda import Fence
@@ -83,6 +83,8 @@ class Body:
     fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
     ending: Ending | None = None
     final: bool = False  # no retry may follow
+    shelf: Any = None  # where its checkpoint is kept, once it has used one
+    on_success: dict[str, Callable[[], None]] = field(default_factory=dict)
     on_exit: list[Callable[[], None]] = field(default_factory=list)
     on_finish: list[Callable[[], None]] = field(default_factory=list)
     watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
@@ -100,6 +102,7 @@ class Task:
     needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
     seat: Seat | None = None
     attempts: int = 0
+    cached: bool = False
     usage: Usage = field(default_factory=Usage)
     transfers: list[Transfer] = field(default_factory=list)
     progress: tuple[int, int | None] | None = None

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.execution.namespace import ABSENT
-from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.errors import Interruption, TaskSkipped
 from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
@@ -60,6 +60,18 @@ class Turns:
                     break
         if self._body.lanes or self._task.foreground:
             self._queue_behind(obstacles)
+
+    def whole(self, name: str) -> Claims:
+        """A variable with all that it holds, whichever part of it the cell uses."""
+        reached = self._shared.notebook.inspector.survey(self._ledger.version(self._cell, name).value)
+        return Claims(reads={name}, uses=[Touch(name, reached.everything)])
+
+    def await_whole(self, names: set[str]) -> None:
+        """Return once no earlier task can still change these, on the host or on a GPU."""
+        if names:
+            self.await_claims(lambda _: Claims(names, uses=[self.whole(name).uses[0] for name in names]))
+        if fence := self._shared.cuda.fence():
+            self._shared.cuda.wait_for(fence)
 
     def clear_way(self, index: int, first: int | None = None) -> None:
         """Return once no earlier task is in the way of this statement, or those from `first` up to it."""

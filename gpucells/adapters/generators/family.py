@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import hashlib
+import pickle
 from typing import Any, Protocol
 
 
@@ -32,6 +33,11 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def digest(self, state: Any) -> int: ...
+
+    def exact_digest(self, state: Any) -> int | None:
+        """`digest` may leave out a number that was drawn ahead. None if the state cannot be read."""
+        plain = self.to_plain(state)
+        return None if plain is None else digest(pickle.dumps(plain, 5))
 
     def to_plain(self, state: Any) -> Any:
         """For another process. None if it cannot be read."""

@@ -96,3 +96,6 @@ class Numpy(_ModuleFamily):
         return digest(
             b"".join(part.tobytes() if hasattr(part, "tobytes") else repr(part).encode() for part in parts)
         )
+
+    def exact_digest(self, state: Any) -> int:
+        return digest(repr((self.digest(state), state["has_gauss"], state["gauss"])).encode())

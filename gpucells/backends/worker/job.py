@@ -13,18 +13,21 @@ from typing import Any
 
 import cloudpickle
 
+from gpucells.adapters import trail, versions
 from gpucells.backends import messages
+from gpucells.backends.checkpoint import Checkpoint
 from gpucells.backends.messages import Begin, Failed
 from gpucells.backends.mirror import RESULT, TravelError
 from gpucells.backends.worker.console import Console
 from gpucells.backends.worker.depot import Depot
 from gpucells.backends.worker.gauge import Gauge, give_back_memory
 from gpucells.backends.worker.seeds import Seeds
+from gpucells.backends.worker.shelf import KernelsShelf
 from gpucells.execution.compiler import Compiler
 from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import ABSENT, Namespace
 from gpucells.execution.runner import Runner
-from gpucells.model.context import Surroundings
+from gpucells.model.context import Surroundings, Trail
 from gpucells.model.devices import gpu_label
 from gpucells.model.errors import CannotPlace, Interruption, describe
 from gpucells.model.patches import Patches, loaded
@@ -57,6 +60,7 @@ class Job:
         self._gauge: Gauge | None = None
         self._results: dict[str, Any] = {}
         self._processor = 0.0
+        self._trail: Trail | None = None
 
     def handle(self, request: Any) -> Any:
         match request:
@@ -73,7 +77,7 @@ class Job:
                 if self._wake:
                     self._wake()
             case messages.Peek():
-                value = self._variables().get(request.name, self._depot.inputs.get(request.name, ABSENT))
+                value = self._variable(request.name)
                 return None if value is ABSENT else cloudpickle.dumps(value)
         return None
 
@@ -96,6 +100,10 @@ class Job:
                 gpu = None
         self._depot.has_gpu = gpu is not None or begin.needs_gpu or begin.gpu is None
         surroundings = Surroundings(0, None, foreground=False, device=gpu_label(gpu))  # type: ignore[arg-type]
+        checkpoint = Checkpoint(KernelsShelf(self._ask), self._real, self._variable)
+        surroundings.checkpoint = lambda: checkpoint
+        surroundings.trail = self._trail = trail.start() if begin.keeps_trail else None
+        self._cleanup.callback(surroundings.end)
         self._cleanup.enter_context(surroundings.entered())
 
     def _receive(self, delivery: messages.Deliver) -> None:
@@ -158,6 +166,9 @@ class Job:
             return dataclasses.replace(failed or self._console.failure(error, ""), sticky=True)
         return failed
 
+    def _variable(self, name: str) -> Any:
+        return self._variables().get(name, self._depot.inputs.get(name, ABSENT))
+
     def _variables(self) -> dict[str, Any]:
         """What the task has bound, with ABSENT for what it has deleted."""
         before, real = self._console.pristine | self._depot.lent, self._real.copy()
@@ -183,7 +194,11 @@ class Job:
                 "task's results are lost. Delete it at the end of the cell, or use `--backend thread`."
             ) from None
         self._console.flush()
-        return dataclasses.replace(finished, generators=generators, processor=self._processor)
+        if self._trail:
+            self._trail.packages = versions.loaded_packages()
+        return dataclasses.replace(
+            finished, generators=generators, processor=self._processor, trail=self._trail
+        )
 
     def close(self) -> None:
         """Before the kernel hears of the end: its memory must not be mapped here when it frees that."""

@@ -45,7 +45,8 @@ class RemoteAttempt:
         self._turns.clear_way(0)
         private, first = courier.pack(self._feed.copies(), private=True), courier.pack(self._feed.at_start())
         worker = self._worker = workers.lease(self._site, courier.holdings())
-        dialogue, stopper = Dialogue(self._randomness, self._task, worker, self._supply), Stopper(worker)
+        dialogue = Dialogue(self._shared, self._randomness, self._task, worker, self._supply)
+        stopper = Stopper(worker)
         self._task.usage.stream = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
         try:
@@ -82,8 +83,9 @@ class RemoteAttempt:
         settings = Settings(same_machine=worker.link.local)
         ambient = body.ambient.for_worker()
         try:
+            where, keeps_trail = (site.gpu, site.backend != RAY), body.surroundings.trail is not None
             worker.request(
-                messages.Begin(body.program, source, site.gpu, site.backend != RAY, settings, ambient, every)
+                messages.Begin(body.program, source, *where, settings, ambient, every, keeps_trail)
             )
         finally:
             with self._shared.lock:

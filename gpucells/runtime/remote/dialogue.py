@@ -10,19 +10,28 @@ from typing import Any
 from gpucells.backends import messages
 from gpucells.backends.messages import Call, Died, Reply
 from gpucells.model.devices import gpu_index
-from gpucells.model.errors import Interruption, WorkerDied
+from gpucells.model.errors import BadRequest, Interruption, WorkerDied
+from gpucells.runtime import checkpoints
 from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.remote.workers import Worker
+from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Task
+from gpucells.store.entry import Part
 
 
 class Dialogue:
     def __init__(
-        self, randomness: Randomness, task: Task, worker: Worker, supply: Callable[[str], bool]
+        self,
+        shared: Shared,
+        randomness: Randomness,
+        task: Task,
+        worker: Worker,
+        supply: Callable[[str], bool],
     ) -> None:
         """`supply` delivers a variable to the worker, if it exists."""
         assert task.body is not None
         self.worker = worker
+        self._shared = shared
         self._randomness = randomness
         self._task = task
         self._body = task.body
@@ -70,7 +79,19 @@ class Dialogue:
                 return self._randomness.origin_for_worker(self._task, self._family(request.family))
             case messages.Seeded():
                 self._randomness.seeded_in_worker(self._task, self._family(request.family), request.digest)
+            case messages.SaveCheckpoint() | messages.LoadCheckpoint():
+                return self._checkpoint(request)
         return None
+
+    def _checkpoint(self, request: object) -> object:
+        try:
+            shelf = checkpoints.shelf_of(self._shared, self._task)
+        except BadRequest as error:
+            return str(error)
+        if isinstance(request, messages.SaveCheckpoint):
+            shelf.put(list(map(Part.of, request.parts)))
+            return None
+        return shelf.get(list)
 
     def hand_on_generators(self, finished: messages.Finished) -> None:
         for name, (digest, state) in finished.generators.items():

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
 from gpucells.backends.mirror import Mirror, TravelError
 from gpucells.execution.namespace import ABSENT
-from gpucells.model.claims import Cause, Claims, Touch
+from gpucells.model.claims import Cause, Claims
 from gpucells.runtime.remote.courier import refusal
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Task
@@ -39,7 +38,7 @@ class Feed:
         with self._shared.lock:
             ledger.refresh(cell)
             for name in self._reads(None) - self._given:
-                claims = self._whole(name)
+                claims = self._turns.whole(name)
                 obstacles = ledger.obstacles(cell, claims, set(), private=True)
                 causes = {conflict.cause for other, conflict in obstacles if not other.exited}
                 if not causes and not ledger.wreck_in_the_way(cell, claims):
@@ -54,12 +53,6 @@ class Feed:
     def on_demand(self, name: str) -> dict[str, Any] | None:
         """For a name that the task has turned out not to bind itself. None if it does not exist."""
         return None if self._turns.fetch(name) is ABSENT else self._values({name})
-
-    def _whole(self, name: str) -> Claims:
-        """A variable travels with all that it holds, whichever part of it the cell uses."""
-        value = self._shared.ledger.version(self._task.cell, name).value
-        reached = self._shared.notebook.inspector.survey(value).everything
-        return Claims(reads={name}, uses=[Touch(name, reached)])
 
     def _check(self, name: str, value: object) -> None:
         try:
@@ -85,16 +78,6 @@ class Feed:
         """Once no earlier task can still change them, on the host or on a GPU."""
         names = names - self._given
         self._given |= names
-        if names:
-            self._turns.await_claims(lambda _: _joined(map(self._whole, names)))
-        if fence := self._shared.cuda.fence():
-            self._shared.cuda.wait_for(fence)
+        self._turns.await_whole(names)
         values = {name: self._shared.ledger.version(self._task.cell, name).value for name in sorted(names)}
         return {name: value for name, value in values.items() if value is not ABSENT}
-
-
-def _joined(parts: Iterable[Claims]) -> Claims:
-    whole = Claims()
-    for part in parts:
-        whole.absorb(part)
-    return whole

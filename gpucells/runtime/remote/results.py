@@ -28,6 +28,8 @@ def bring_home(shared: Shared, task: Task, courier: Courier, dialogue: Dialogue)
         raise
     values |= dict.fromkeys(finished.deleted, ABSENT)
     task.usage.processor += finished.processor
+    if finished.trail and task.body and task.body.surroundings.trail:
+        task.body.surroundings.trail.absorb(finished.trail)
     courier.companions.import_here(values)
     _bind(shared, task, values, finished.replaced)
     dialogue.hand_on_generators(finished)

@@ -1,0 +1,1 @@
+"""`--cache`. A stale hit is the worst outcome, so whatever is unsure is a miss."""
