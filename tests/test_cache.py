@@ -75,6 +75,12 @@ CHANGES = {
         "c.n = 2",
         "`c`",
     ),
+    "class-of-what-it-unpickles": (
+        "import pickle\nclass A:\n    def f(self): return 1\nblob = pickle.dumps(A())",
+        "y = pickle.loads(blob).f()",
+        "A.f = lambda self: 2",
+        "`A`",
+    ),
     "new-variable": ("pass", "y = round(1.5)", "round = int", "`round`"),
     "own-module": (
         MODULE.format("mine", "RATE = 1\ndef f(): return RATE") + "import mine",

@@ -26,7 +26,21 @@ def run(number, times=(0, 0, None), *, stream="stream 1", pauses=(), needs=(), *
     submitted, started, ended = (None if each is None else 1000 + each for each in times)
     state = State.DONE if ended else State.RUNNING if started else State.QUEUED
     task = TaskInfo(
-        f"t{number}", state, "cuda:0", "", None, None, None, 1, submitted, started, ended, None, (), None
+        f"t{number}",
+        state,
+        "cuda:0",
+        "",
+        None,
+        None,
+        None,
+        1,
+        False,
+        submitted,
+        started,
+        ended,
+        None,
+        (),
+        None,
     )
     return RunView(number, replace(task, **fields), None, stream, None, 0, pauses, needs)
 

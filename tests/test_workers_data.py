@@ -146,6 +146,11 @@ IN_PLACE = {
         "(tag := '?') and child.name() == 'base?' and isinstance(child, Base) and red is Colour(1) and "
         "dataclasses.asdict(child) == {'n': 1} and type(pair) is Pair",
     ),
+    "pickle-finds-classes-that-the-cell-does-not-name": (
+        "import pickle\nclass Sent: pass\nclass Saved: pass\nsent, saved = Sent(), pickle.dumps(Saved())",
+        "copy, loaded = pickle.loads(pickle.dumps(sent)), pickle.loads(saved)",
+        "type(copy) is Sent and type(loaded) is Saved",
+    ),
 }
 
 

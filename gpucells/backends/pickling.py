@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections.abc import Container, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -215,7 +215,8 @@ def _reduce_specially(thing: Any) -> tuple[Any, ...] | None:
 
 def _with_slots(cls: type, reduced: Any) -> Any:
     """cloudpickle would give the copy a `__dict__`, and its instances would not fit the original."""
-    if "__slots__" in vars(cls) and isinstance(reduced, tuple):
+    makes_its_own = NamedTuple in vars(cls).get("__orig_bases__", ())
+    if "__slots__" in vars(cls) and isinstance(reduced, tuple) and not makes_its_own:
         for members in reduced[1][3:4]:
             if isinstance(members, dict):
                 members["__slots__"] = vars(cls)["__slots__"]

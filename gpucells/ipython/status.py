@@ -35,18 +35,18 @@ class Line:
             if anew and self._shown is not None:
                 self.empty()
                 self._transient = {"display_id": uuid.uuid4().hex}
-            kind = ' class="gpucells-status"' if badged else ""
-            markup = f'<div{kind} style="{_STYLE}">{html.escape(line)}</div>'
-            self._send({"text/plain": line, "text/html": markup})
-            self._shown = line
+            marked = ' class="gpucells-status"' if badged else ""
+            markup = f'<div{marked} style="{_STYLE}">{html.escape(line)}</div>'
+            kind = "display_data" if self._shown is None else "update_display_data"
+            self._shown = line  # first, so that it is emptied even if Stop lands in the sending
+            self._send(kind, {"text/plain": line, "text/html": markup})
 
     def empty(self) -> None:
         if self._shown is not None:
-            self._send({})
+            self._send("update_display_data", {})
             self._shown = None
 
-    def _send(self, data: dict[str, str]) -> None:
-        kind = "display_data" if self._shown is None else "update_display_data"
+    def _send(self, kind: str, data: dict[str, str]) -> None:
         send(self._shell, self._request, kind, {"data": data, "metadata": {}, "transient": self._transient})
 
 

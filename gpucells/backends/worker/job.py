@@ -85,6 +85,7 @@ class Job:
         begin, patches = self._begin, Patches()
         self._console.reset()
         self._console.learn(begin.source)
+        self._real["__getattr__"] = self._look_up_for_pickle
         self._cleanup.callback(patches.undo)
         begin.settings.apply(patches)
         gpu = begin.gpu
@@ -122,6 +123,13 @@ class Job:
             if not self._ask(messages.NeedVariable(name)):
                 return ABSENT
         return self._depot.inputs[name]
+
+    def _look_up_for_pickle(self, name: str) -> Any:
+        """Pickle finds a class or a function in `__main__` by its name, which the cell need not mention."""
+        may_ask = self.interrupter.is_exposed_here() and not name.startswith("__")
+        if may_ask and self._ask(messages.NeedVariable(name)) and name in self._real:
+            return self._real[name]
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
     def _run(self, run: messages.Run) -> Failed | None:
         failed, began = None, time.thread_time()

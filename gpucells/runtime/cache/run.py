@@ -64,7 +64,8 @@ class CachedRun:
         rules.refuse_side_effects(needs.total)
         # Whether a doubtful name was read shows only where it is private to one task.
         unseen = needs.doubtful if task.spec.fans_out else needs.doubtful & task.cell.shared
-        self._names = needs.total.reads | unseen
+        for_pickle = needs.total.globals - needs.total.binds  # classes that loading a file may bring in
+        self._names = needs.total.reads | unseen | for_pickle
         self._before = {name: self._real.get(name, ABSENT) for name in task.cell.shared}
         try:
             found = self._exposed(self._look_up)

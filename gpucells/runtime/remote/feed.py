@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from types import FunctionType
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
@@ -52,7 +53,10 @@ class Feed:
 
     def on_demand(self, name: str) -> dict[str, Any] | None:
         """For a name that the task has turned out not to bind itself. None if it does not exist."""
-        return None if self._turns.fetch(name) is ABSENT else self._values({name})
+        if name in self._task.cell.inputs:
+            return None if self._turns.fetch(name) is ABSENT else self._values({name})
+        value = self._shared.ledger.current(name).value  # which only pickle asks for
+        return self._values({name}) if isinstance(value, type | FunctionType) else None
 
     def _check(self, name: str, value: object) -> None:
         try:
