@@ -33,6 +33,7 @@ def program(
     statements = tuple(half for statement in body for half in rewrite.split_store(statement))
     first_shown = {"all": 0, "none": len(statements)}.get(show, len(statements) - 1)
     displayed = (i for i, node in enumerate(statements) if i >= first_shown and isinstance(node, ast.Expr))
+    bound = frozenset(scopes.bound_by_cell(statements)) - {rewrite.TEMPORARY}
     return Program(
         statements,
         frozenset(displayed),
@@ -40,9 +41,8 @@ def program(
         flags,
         timed,
         any(map(_awaits, scopes.in_scope(body))),
-        frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-        | scopes.bound_names(body),
-        frozenset(scopes.bound_names(body)),
+        frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)) | bound,
+        bound,
         frozenset(scopes.real_globals(body)),
     )
 

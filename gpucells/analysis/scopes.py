@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, ast.Store})
 
 # These have finished with a generator expression or a `key=` function by the time they return.
 _CONSUMERS = frozenset(
@@ -28,6 +29,8 @@ def body_of(function: FunctionNode) -> list[ast.stmt]:
 
 def outer_parts(node: ast.AST) -> list[ast.AST]:
     """The children that run in the scope that the node itself is in."""
+    if type(node) in _LEAVES:
+        return []
     if isinstance(node, FunctionNode):
         spec = node.args
         annotated = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
@@ -79,6 +82,16 @@ def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
                 names.add(name)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
                 names |= walrus_targets(node)
+    return names
+
+
+def bound_by_cell(statements: Iterable[ast.stmt]) -> set[str]:
+    """Remembered on each statement, since a task is traced again between its input's end and its start."""
+    names: set[str] = set()
+    for statement in statements:
+        if (known := vars(statement).get("_binds")) is None:
+            known = vars(statement)["_binds"] = bound_names([statement])
+        names |= known
     return names
 
 

@@ -50,7 +50,7 @@ def trace(
     from_outside: Container[str] = (),
 ) -> Trace:
     tracer = _Tracer(world, from_outside)
-    tracer.assigned_somewhere = scopes.bound_names(statements)
+    tracer.assigned_somewhere = scopes.bound_by_cell(statements)
     steps = [Claims() for _ in statements] or [Claims()]
     try:
         tracer.claims = steps[0]

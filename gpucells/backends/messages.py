@@ -121,6 +121,7 @@ class Run:
     index: int
     shared: set[str]
     libraries: set[str]
+    ready: set[str]  # inputs that are final
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from types import CodeType
 
-from gpucells.analysis import rewrite, scopes
+from gpucells.analysis import loops, rewrite, scopes
 from gpucells.analysis.program import Program
 from gpucells.execution.namespace import Namespace
 
@@ -15,8 +15,9 @@ _PLACEHOLDER = "\0gpucells namespace"
 class Compiler:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._cache: dict[tuple[int, frozenset[str]], CodeType] = {}
+        self._cache: dict[object, CodeType] = {}
         self._statements = [rewrite.redirect_loads(node, _from_namespace) for node in program.statements]
+        self.loops = list(map(loops.as_loop, program.statements))
 
     def warm_up(self, shared: set[str]) -> None:
         """Compile now, which keeps it out of the time between one task's end and the next one's start."""
@@ -34,6 +35,16 @@ class Compiler:
             else _bind(template, namespace)
         )
 
+    def loop_code(self, index: int, namespace: Namespace, missing: frozenset[str]) -> CodeType:
+        """For a plain dict that lacks these names. They are asked of the namespace."""
+        if not missing:
+            return self.code(index, namespace)
+        key = index, self._program.names & namespace.shared, missing
+        if key not in self._cache:
+            statement = rewrite.redirect_loads(self._statements[index], _from_namespace, set(missing))
+            self._cache[key] = self._compile(index, statement, key[1])
+        return _bind(self._cache[key], namespace)
+
     def _template(self, index: int, shared: set[str]) -> CodeType:
         key = index, self._program.names & shared
         if key not in self._cache:
@@ -47,7 +58,7 @@ class Compiler:
             store = ast.Assign([ast.Name(rewrite.TEMPORARY, ast.Store())], statement.value)
             statement = ast.fix_missing_locations(ast.copy_location(store, statement))
         body = [statement]
-        if names := shared - scopes.declared(body, ast.Global):
+        if names := shared and shared - scopes.declared(body, ast.Global):
             body.insert(0, ast.copy_location(ast.Global(sorted(names)), statement))
         flags = program.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         code: CodeType = compile(ast.Module(body, []), program.filename, "exec", flags, dont_inherit=True)

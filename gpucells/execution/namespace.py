@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 ABSENT: Any = object()  # the value of a variable that does not exist
@@ -22,6 +23,7 @@ class Namespace(dict[str, Any]):
         self._fetch = fetch
         self._fetched: dict[str, Any] = {}
         self._deleted: set[str] = set()
+        self._plain: dict[str, Any] = {}  # while a loop runs, its variables are here
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -62,14 +64,35 @@ class Namespace(dict[str, Any]):
         self._deleted.add(name)
 
     def load(self, name: str) -> Any:
-        return self[name]
+        value = self._plain.get(name, ABSENT)
+        return self[name] if value is ABSENT else value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Without fetching it."""
+        return self._plain.get(name, super().get(name, default))
+
+    def prefetch(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(NameError, KeyError):
+                self[name]
+
+    def run_plainly(self, work: Callable[[dict[str, Any]], object]) -> None:
+        """Python reads and writes a plain dict several times faster. The work must delete no name."""
+        self._plain = dict(self)
+        try:
+            work(self._plain)
+        finally:
+            self.update(self._plain)
+            self._plain = {}
 
     def written(self) -> dict[str, Any]:
         """What the task has bound, with ABSENT for what it has deleted."""
+        plain = self._plain  # first, since another thread may be moving them back
+        values = self | plain
         bound = {
-            name: value for name, value in list(self.items()) if self._fetched.get(name, ABSENT) is not value
+            name: value for name, value in values.items() if self._fetched.get(name, ABSENT) is not value
         }
-        return {**dict.fromkeys(self._deleted - self.keys(), ABSENT), **bound}
+        return {**dict.fromkeys(self._deleted - values.keys(), ABSENT), **bound}
 
     def share(self, names: set[str]) -> None:
         """From now on these live in the real globals."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType
 from typing import Any
@@ -28,14 +29,27 @@ class Runner:
         self._locals = real if namespace is None else namespace
         self._loop: asyncio.Runner | None = None
 
-    def run(self, index: int, interrupter: Interrupter) -> object:
-        """Return the statement's value if the cell displays it."""
-        code = self._compiler.code(index, self._namespace)
+    def run(self, index: int, interrupter: Interrupter, ready: Iterable[str] = ()) -> object:
+        """Return the statement's value if the cell displays it. `ready` are inputs that it has waited for."""
         if self._program.awaits:
-            self._run_on_loop(code, interrupter)
-        else:
+            self._run_on_loop(self._compiler.code(index, self._namespace), interrupter)
+        elif not self._run_plainly(index, interrupter, ready):
+            code = self._compiler.code(index, self._namespace)
             interrupter.exposed(lambda: exec(code, self._real, self._locals))
         return self._locals.pop(TEMPORARY, None) if index in self._program.displayed else None
+
+    def _run_plainly(self, index: int, interrupter: Interrupter, ready: Iterable[str]) -> bool:
+        """A loop, at the speed that it has in a plain cell. Return False if that cannot be done."""
+        namespace, loop = self._namespace, self._compiler.loops[index]
+        if namespace is None or loop is None:
+            return False
+        namespace.prefetch(loop.reads.intersection(ready) - namespace.shared)
+        missing = loop.reads.difference(namespace, namespace.shared)
+        if missing & loop.updates:
+            return False
+        code = self._compiler.loop_code(index, namespace, missing)
+        namespace.run_plainly(lambda plain: interrupter.exposed(lambda: exec(code, self._real, plain)))
+        return True
 
     def _run_on_loop(self, code: CodeType, interrupter: Interrupter) -> None:
         if self._loop is None:

@@ -53,7 +53,8 @@ class Recording:
         self.size = 0
         self.caught_by: set[str] = set()  # Output widgets, which show what they catch themselves
         self._outputs: deque[_Output] = deque()
-        self._displays: dict[str, list[_Output]] = {}
+        self.displays: dict[str, list[_Output]] = {}
+        self.indexed: set[str] = set()  # the displays under which the recorder lists it
         self._clear_pending = False
         self._dropped = False
 
@@ -61,7 +62,7 @@ class Recording:
         self._clear_pending = wait
         if not wait:
             self._outputs.clear()
-            self._displays.clear()
+            self.displays.clear()
             self.size, self._dropped = 0, False
 
     def add(self, kind: str, content: dict[str, Any]) -> None:
@@ -78,11 +79,11 @@ class Recording:
         self._outputs.append(new)
         self.size += new.size
         if display_id := _display_id(content):
-            self._displays.setdefault(display_id, []).append(new)
+            self.displays.setdefault(display_id, []).append(new)
         self._trim()
 
     def update(self, display_id: str, content: dict[str, Any]) -> None:
-        for output in self._displays.get(display_id, ()):
+        for output in self.displays.get(display_id, ()):
             size = _size(content)
             self.size += size - output.size
             output.content, output.size = output.content | content, size
@@ -94,9 +95,9 @@ class Recording:
             self.size -= oldest.size
             self._dropped = True
             if display_id := _display_id(oldest.content):
-                self._displays[display_id].remove(oldest)
-                if not self._displays[display_id]:
-                    del self._displays[display_id]
+                self.displays[display_id].remove(oldest)
+                if not self.displays[display_id]:
+                    del self.displays[display_id]
 
     def messages(self) -> list[tuple[str, dict[str, Any]]]:
         """The fewest messages that bring an empty cell to this state."""
@@ -120,6 +121,7 @@ class Recorder:
     def __init__(self) -> None:
         self.recordings: dict[str, Recording] = {}  # by request, oldest first
         self._size = 0
+        self._showing: dict[str, set[Recording]] = {}  # by the id of a display: who has shown it
 
     def begin(self, request_id: str, cell_id: str, task: Task) -> None:
         if request_id in self.recordings:  # one cell can submit several tasks
@@ -130,17 +132,23 @@ class Recorder:
 
     def forget(self, cell_id: str) -> None:
         for request_id in [key for key, each in self.recordings.items() if each.cell_id == cell_id]:
-            self._size -= self.recordings.pop(request_id).size
+            self._drop(request_id)
 
     def note(self, request_id: str | None, kind: str, content: dict[str, Any]) -> None:
-        if display_id := _display_id(content):  # any cell may update a display
-            for each in self.recordings.values():
-                each.update(display_id, content)
-            self._size = sum(each.size for each in self.recordings.values())
+        display_id = _display_id(content)
+        for each in self._showing.get(display_id or "", ()):  # any cell may update a display
+            before = each.size
+            each.update(display_id or "", content)
+            self._size += each.size - before
         if recording := self.recordings.get(request_id or ""):
             before = recording.size
             self._file(recording, kind, content)
             self._size += recording.size - before
+            if display_id in recording.displays:
+                self._showing.setdefault(display_id, set()).add(recording)
+                recording.indexed.add(display_id)
+            if len(recording.indexed) > 2 * len(recording.displays) + 16:
+                self._unindex(recording, recording.indexed - recording.displays.keys())
         self._evict()
 
     def _file(self, recording: Recording, kind: str, content: dict[str, Any]) -> None:
@@ -158,5 +166,17 @@ class Recorder:
     def _evict(self) -> None:
         recordings = self.recordings
         while recordings and (self._size > MOST_IN_ALL or len(recordings) > MOST_CELLS):
-            finished = (key for key, each in recordings.items() if each.task.state.finished)
-            self._size -= recordings.pop(next(finished, None) or next(iter(recordings))).size
+            finished = (key for key, each in recordings.items() if each.task.ended_at)
+            self._drop(next(finished, None) or next(iter(recordings)))
+
+    def _drop(self, request_id: str) -> None:
+        recording = self.recordings.pop(request_id)
+        self._size -= recording.size
+        self._unindex(recording, recording.indexed.copy())
+
+    def _unindex(self, recording: Recording, display_ids: set[str]) -> None:
+        recording.indexed -= display_ids
+        for display_id in display_ids:
+            self._showing[display_id].remove(recording)
+            if not self._showing[display_id]:
+                del self._showing[display_id]

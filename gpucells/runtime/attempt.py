@@ -46,6 +46,9 @@ class Attempt:
     def run(self, inputs: Inputs | None) -> None:
         body, program = self._body, self._body.program
         runner = Runner(program, body.compiler, self._shared.ledger.namespace, body.namespace)
+        leave = self._shared.slicer.join(
+            self._task.usage, body.interrupter.is_exposed_here, lambda: body.ending
+        )
         try:
             if inputs:
                 self._fetch(len(program.statements))
@@ -58,6 +61,7 @@ class Attempt:
                 value = self._run_statements(runner)
             self._show(value)
         finally:
+            leave()
             runner.close()
             with contextlib.suppress(Interruption):
                 body.interrupter.exposed(self._shared.figures.show)
@@ -76,7 +80,7 @@ class Attempt:
             if index:
                 self._show(value)
                 self._clear_way(index)
-            value = runner.run(index, self._body.interrupter)
+            value = runner.run(index, self._body.interrupter, self._turns.waited_for)
             self._check_limit()
         return value
 

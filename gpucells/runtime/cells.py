@@ -37,6 +37,7 @@ class Cell:
     needs: Trace | None = None  # what it waits for itself
     bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects its trace assumes
     revision: int = 0
+    sketched: bool = False  # its trace left out some of a long queue
     started: bool = False
     stopping: bool = False
     exited: bool = False  # its Python has ended
@@ -46,6 +47,12 @@ class Cell:
     def shared(self) -> set[str]:
         """The names that it binds in the real namespace, as it goes."""
         return self.claims.binds & self.claims.globals
+
+    @property
+    def is_stale(self) -> bool:
+        if self.needs is None or self.sketched:
+            return True
+        return bool(self.bases) and any(base.revision != seen for base, seen in self.bases.items())
 
     @property
     def order(self) -> int:

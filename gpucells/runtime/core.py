@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from gpucells.runtime.cache.rules import refuse_side_effects
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.endings import cancellation
 from gpucells.runtime.failures import Failure
+from gpucells.runtime.ledger import NEAREST
 from gpucells.runtime.life import Life
 from gpucells.runtime.monitor import Monitor
 from gpucells.runtime.overview import Overseer
@@ -100,7 +102,7 @@ class Runtime:
             self._supersede(spec, cell.number)
             self._catch_up(cell, program)
             shared.lineage.connect(task, after)
-            ledger.open[cell.number] = cell
+            ledger.add(cell)
             shared.unfinished[cell.number] = shared.live[cell.number] = task
             self._remember(task)
             if not task.foreground:
@@ -145,8 +147,8 @@ class Runtime:
             cell.survivors = frozenset(spec.collect)
         if program.displayed and not spec.fans_out:
             cell.extra_binds = frozenset({f"_{spec.count}"})
-        ledger.refresh(cell)
-        if spec.cache and cell.needs and not cell.bases:  # else it is judged once its inputs exist
+        ledger.sketch(cell)
+        if spec.cache and cell.needs and not (cell.bases or cell.sketched):  # else once its inputs exist
             refuse_side_effects(cell.needs.total)
         for name in spec.collect:
             if name not in program.bound and name not in cell.claims.globals and name not in spec.scatter:
@@ -161,7 +163,7 @@ class Runtime:
         """Fix the values that the task will see, whatever later cells do to the names."""
         ledger = self.shared.ledger
         cell.inputs = {name: ledger.version(cell, name) for name in program.names | {*cell.hints.copied}}
-        ledger.refresh(cell)
+        ledger.sketch(cell)
 
     def _supersede(self, spec: TaskSpec, number: int) -> None:
         earlier = self._by_identity.get(spec.identity)
@@ -199,18 +201,23 @@ class Runtime:
         if why_foreground:
             causes = dict.fromkeys(ledger.earlier(cell), Conflict(Cause.ALONE, why_foreground)) | causes
         after_device = frozenset(other.number for other in causes)
-        for other, conflict in ledger.obstacles(cell, cell.needs.steps[0], set(), private=True):
-            if conflict.cause is Cause.SETS and not other.exited:
-                causes.setdefault(other, conflict)
-                if other.footprint and other.footprint.certainly_binds(conflict.subject):
+        for name in sorted(cell.needs.steps[0].reads):
+            for other in itertools.islice(ledger.binders(cell, name), NEAREST):
+                causes.setdefault(other, Conflict(Cause.SETS, name))
+                if other.footprint and other.footprint.certainly_binds(name):
                     break
         if causes:
             other = max(causes, key=lambda each: each.number)
             line = cell.statements[0].lineno if causes[other].cause is Cause.SETS else None
             task.begin_wait(reasons.waiting_for(causes[other], other.name), reasons.hint(causes[other]), line)
         keeps_room = any(seat.memory or seat.sms for seat in task.demand.seats)
-        in_the_way = ledger.obstacles(cell, cell.claims, cell.shared, private=True) if keeps_room else ()
-        may_block = any(not other.exited and other not in causes for other, _ in in_the_way)
+        may_block = keeps_room and (
+            cell.sketched
+            or any(
+                not other.exited and other not in causes
+                for other, _ in ledger.obstacles(cell, cell.claims, cell.shared, private=True)
+            )
+        )
         demand, expects = (None, task.demand.seats) if task.chooses_later else (task.demand, ())
         after_body = frozenset(other.number for other in causes)
         return Submitted(cell.number, demand, after_body, after_device, may_block, expects=expects)

@@ -79,6 +79,7 @@ def _story(task: Task) -> Iterator[str]:
     yield from _memory(task)
     if task.state.finished and task.attempts and not task.cached:
         yield from _times(task)
+    yield from _overlap(task)
     yield from task.notes
 
 
@@ -176,3 +177,25 @@ def _times(task: Task) -> Iterator[str]:
         yield f"The GPU worked on for {usage.drain:.2f} s after its Python had ended."
     elif usage.polls < _ENOUGH_POLLS:
         yield "The GPU had finished when its Python ended."
+
+
+def _overlap(task: Task) -> Iterator[str]:
+    """Why running beside others did not help, and what would."""
+    usage = task.usage
+    noticeable = max(0.1, 0.1 * usage.python)
+    if usage.in_turns >= noticeable:
+        yield (
+            f"For {usage.in_turns:.2f} s it was bound by Python, and so was another cell. They took turns at "
+            "the GIL, so overlap saved no time. `--backend process` gives a task a GIL of its own; larger "
+            "batches leave the GIL free for longer."
+        )
+    if usage.short_of_cores >= noticeable:
+        yield (
+            f"For {usage.short_of_cores:.2f} s every core was busy, and it got less than one. More tasks at "
+            "once gain nothing then; `GPUCells.max_parallel` lets the first ones finish sooner."
+        )
+    if usage.shared_polls >= max(_ENOUGH_POLLS, 0.8 * usage.polls):
+        yield (
+            "The GPU set its pace, and other tasks were using it too. Overlap helps only as far as their "
+            "kernels leave room; `--device any` spreads tasks over the GPUs."
+        )

@@ -5,6 +5,9 @@ Every method expects the runtime's lock to be held.
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +20,9 @@ from gpucells.model.claims import Cause, Claims, Conflict, data_conflicts
 from gpucells.runtime.cells import Cell, Obstacle, Version
 from gpucells.runtime.failures import Wreck, Wrecks
 
+NEAREST = 32  # tasks that a new one is compared with at submit. The rest come in when its turn is near
+_number = operator.attrgetter("number")
+
 
 class Ledger:
     def __init__(self, notebook: Notebook, figures: Figures) -> None:
@@ -28,6 +34,53 @@ class Ledger:
         self._notebook = notebook
         self._figures = figures
         self._setters: dict[str, int] = {}
+        self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
+        self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
+        self._readers: dict[str, dict[Cell, None]] = {}  # by name: the open tasks that have it as an input
+
+    def add(self, cell: Cell) -> None:
+        self.open[cell.number] = cell
+        for name in cell.inputs:
+            self._readers.setdefault(name, {})[cell] = None
+        self._list(cell, cell.claims.binds)
+
+    def remove(self, cell: Cell) -> None:
+        self._list(cell, set())
+        for name in cell.inputs:
+            del self._readers[name][cell]
+            if not self._readers[name]:
+                del self._readers[name]
+        del self.open[cell.number], self._listed[cell]
+
+    def _list(self, cell: Cell, names: set[str]) -> None:
+        before, self._listed[cell] = self._listed.get(cell, frozenset()), frozenset(names)
+        for name in names - before:
+            bisect.insort(self._binders.setdefault(name, []), cell, key=_number)
+        for name in before - names:
+            cells = self._binders[name]
+            del cells[bisect.bisect_left(cells, cell.number, key=_number)]
+            if not cells:
+                del self._binders[name]
+
+    def binders(self, cell: Cell, name: str) -> Iterator[Cell]:
+        """The earlier cells that may yet give this one its value of a name, newest first."""
+        setter, cells = self.version(cell, name).setter, self._binders.get(name, ())
+        before = map(cells.__getitem__, reversed(range(bisect.bisect_left(cells, cell.order, key=_number))))
+        items = reversed(cell.parent.items.values()) if cell.parent else ()
+        siblings = (each for each in items if each.number < cell.number and name in each.claims.binds)
+        for other in itertools.chain(siblings, before) if cell.parent else before:
+            if other.number < setter:
+                return
+            if not other.exited:
+                yield other
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.open) > NEAREST
+
+    def nearest(self) -> list[Cell]:
+        """The latest tasks that are still to end, newest first."""
+        return [each for each in itertools.islice(reversed(self.open.values()), NEAREST) if not each.exited]
 
     def next_number(self) -> int:
         self.newest += 1
@@ -62,6 +115,7 @@ class Ledger:
 
     def commit(self, cell: Cell, values: dict[str, Any]) -> None:
         """Hand a task's variables to the tasks after it, and to the notebook unless it has newer ones."""
+        number = cell.number
         for name, value in values.items():
             if not self.is_superseded(cell, name):
                 self._setters[name] = cell.number
@@ -69,10 +123,9 @@ class Ledger:
                     self.aside[name] = value
                 else:
                     store(self.namespace, name, value)
-            version = Version(cell.number, value)
-            for later in self.open.values():
-                seen = later.inputs.get(name)
-                if seen and seen.setter < cell.number < later.number:
+            version = Version(number, value)
+            for later in self._readers.get(name, ()):
+                if later.number > number > later.inputs[name][0]:
                     later.inputs[name] = version
 
     # Traces
@@ -83,14 +136,25 @@ class Ledger:
         for each in (*self.earlier(cell), cell):
             if each.exited:
                 continue
-            if each.needs is None or any(base.revision != seen for base, seen in each.bases.items()):
+            if each.is_stale:
                 self._trace(each, running)
+                each.sketched = False
             running.append(each)
+
+    def sketch(self, cell: Cell) -> None:
+        """For a task that is being submitted. It is sure to be refreshed before it runs."""
+        if not self.is_long:
+            return self.refresh(cell)
+        cell.sketched = False
+        if cell.is_stale:
+            self._trace(cell, self.nearest()[::-1])
+        cell.sketched = True
+        return None
 
     def _trace(self, cell: Cell, earlier: list[Cell]) -> None:
         cell.bases = {}
         stores = [other.footprint.stores for other in earlier if other.footprint and other.footprint.stores]
-        world = World(self._notebook, lambda name: self._lookup(cell, earlier, name), stores)
+        world = World(self._notebook, lambda name: self._lookup(cell, name), stores)
         needs = footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, cell.missed)
         if needs.doubtful - cell.missed:
             footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
@@ -108,22 +172,22 @@ class Ledger:
             claims.imports = imports
         cell.needs, cell.footprint, cell.claims = needs, footprint, claims
         cell.revision += 1
+        if self._listed.get(cell, claims.binds) != claims.binds:
+            self._list(cell, claims.binds)
         for other in earlier:
             if other.claims.changes and other not in cell.bases:
                 if any(conflict.cause is Cause.CHANGES for conflict in data_conflicts(claims, other.claims)):
                     cell.bases[other] = other.revision
 
-    def _lookup(self, cell: Cell, earlier: list[Cell], name: str) -> tuple[list[object], Value]:
-        setter, current = self.version(cell, name)
+    def _lookup(self, cell: Cell, name: str) -> tuple[list[object], Value]:
         pending: Value = frozenset()
-        for other in reversed(earlier):
-            if other.number < setter:
-                break
-            if name in other.claims.binds and other.footprint:
+        for other in self.binders(cell, name) if name in self._binders or cell.parent else ():
+            if other.footprint:
                 cell.bases[other] = other.revision
                 pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
                 if other.footprint.certainly_binds(name) and not other.stopping:
                     return [], pending
+        current = self.version(cell, name).value
         return [] if current is ABSENT else [current], pending
 
     # Conflicts

@@ -12,11 +12,10 @@ from gpucells.model import paths
 from gpucells.model.claims import Cause, Conflict, data_conflicts
 from gpucells.model.spec import FILE_PREFIX
 from gpucells.runtime.cells import Cell
-from gpucells.runtime.ledger import Ledger
+from gpucells.runtime.ledger import NEAREST, Ledger
 from gpucells.runtime.task import Task
 
 _REMEMBERED = 10_000  # variables and files
-_NEAREST = 64  # unfinished tasks that are searched for shared objects and files
 _WORDS = {
     Cause.PYPLOT: "pyplot",
     Cause.ANY_NAME: "any variable",
@@ -50,10 +49,9 @@ class Lineage:
         cell, claims = task.cell, task.cell.claims
         for other in after:
             task.add_need(other.number, _WORDS[Cause.AFTER])
-        running = [other for other in reversed(self._ledger.earlier(cell)) if not other.exited]
         names = claims.reads | {touch.variable for touch in (*claims.uses, *claims.changes)}
-        names -= self._connect_setters(task, running)
-        pending = self._connect_sharers(task, running)
+        names -= self._connect_setters(task)
+        pending = self._connect_sharers(task)
         for name in sorted(names - pending):
             run, mark = self._writers.get(name, (0, None))
             if run and mark == _mark(self._ledger.version(cell, name).value):
@@ -62,25 +60,21 @@ class Lineage:
             if (writer := self._writers.get(FILE_PREFIX + path)) and paths.shown(path) not in pending:
                 task.add_need(writer[0], paths.shown(path))
 
-    def _connect_setters(self, task: Task, running: list[Cell]) -> set[str]:
+    def _connect_setters(self, task: Task) -> set[str]:
         """Return the names that an unfinished task is sure to set."""
-        reads, settled = task.cell.claims.reads, set[str]()
-        for other in running:
-            if reads.isdisjoint(other.claims.binds):
-                continue
-            for name in sorted((reads & other.claims.binds) - settled):
-                if other.number >= self._ledger.version(task.cell, name).setter:
-                    task.add_need(other.number, name)
-                    if other.footprint and other.footprint.certainly_binds(name):
-                        settled.add(name)
-            if settled == reads:
-                break
+        settled = set()
+        for name in sorted(task.cell.claims.reads):
+            for other in itertools.islice(self._ledger.binders(task.cell, name), NEAREST):
+                task.add_need(other.number, name)
+                if other.footprint and other.footprint.certainly_binds(name):
+                    settled.add(name)
+                    break
         return settled
 
-    def _connect_sharers(self, task: Task, running: list[Cell]) -> set[str]:
+    def _connect_sharers(self, task: Task) -> set[str]:
         """Return the variables and files that an unfinished task changes."""
         written: set[str] = set()
-        for other in itertools.islice(running, _NEAREST):
+        for other in self._ledger.nearest():
             for conflict in data_conflicts(task.cell.claims, other.claims):
                 if (subject := subject_of(conflict)) not in written:
                     task.add_need(other.number, subject)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections import defaultdict
 
 from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import GPUCellsError, TaskTimeout, describe
@@ -67,11 +68,17 @@ class Monitor:
 
     def _poll_streams(self, tasks: list[Task]) -> None:
         in_use: set[int] = set()
+        busy: defaultdict[str, list[Task]] = defaultdict(list)
         for task in tasks:
             if (body := task.body) and body.lanes and body.clock.running and not task.in_worker:
                 in_use.update(lane.index for lane in body.lanes)
                 task.usage.polls += 1
-                task.usage.busy_polls += not all(lane.stream.query() for lane in body.lanes)
+                if not all(lane.stream.query() for lane in body.lanes):
+                    busy[task.device].append(task)
+        for together in busy.values():
+            for task in together:
+                task.usage.busy_polls += 1
+                task.usage.shared_polls += len(together) > 1
         for index in in_use:
             self._shared.budget.tidy(index)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpucells.execution.namespace import ABSENT, store
@@ -21,6 +21,7 @@ class PlainCell:
         self._ledger = shared.ledger
         self._aside: set[str] = set()
         self.held: list[object] = []
+        self._leave_slices: Callable[[], object] = bool
         with shared.lock:
             self._cell = Cell(self._ledger.next_number(), "", statements, displayed={len(statements) - 1})
             shared.plain_cells.append(self._cell.number)
@@ -43,6 +44,8 @@ class PlainCell:
             through_gate = (doubtful | cell.needs.deleted) & self._aside
         if residents := self._shared.remote.residents:
             residents.prepare(cell.needs.total)
+        if self._shared.live:
+            self._leave_slices = self._shared.slicer.join(None, lambda: True)
         return through_gate
 
     @property
@@ -121,6 +124,7 @@ class PlainCell:
 
     def end(self) -> None:
         shared, cell = self._shared, self._cell
+        self._leave_slices()
         self.settle_names()
         with shared.lock:
             shared.plain_cells.remove(cell.number)

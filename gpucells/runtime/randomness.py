@@ -12,7 +12,7 @@ from typing import Any
 from gpucells.adapters.generators.diversion import Diversion
 from gpucells.adapters.generators.family import Family
 from gpucells.model.claims import Cause, Conflict
-from gpucells.model.context import current_task
+from gpucells.model.context import current_task, originating_task
 from gpucells.model.errors import Interruption
 from gpucells.model.patches import Patches, loaded
 from gpucells.runtime import reasons
@@ -147,6 +147,10 @@ class Randomness:
     # The libraries' side
 
     def to_draw(self, family: Family) -> Any:
+        task = originating_task()  # whose generators are gone once it has ended
+        stream = task.generators.get(family.name) if task and task.generators else None
+        if stream and stream.drew and stream.generator is not None:  # nearly every draw
+            return stream.generator
         stream = self._stream(family)
         if stream is None:
             return (

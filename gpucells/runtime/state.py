@@ -26,6 +26,7 @@ from gpucells.runtime.ledger import Ledger
 from gpucells.runtime.lineage import Lineage
 from gpucells.runtime.placement import Placement
 from gpucells.runtime.remote.fleet import Fleet
+from gpucells.runtime.slices import Slicer
 from gpucells.runtime.task import Body, Ending, Task
 from gpucells.scheduler.entries import Phase
 from gpucells.scheduler.machine import Scheduler
@@ -64,6 +65,7 @@ class Shared:
         self.placement = Placement(self.cuda, self.inventory, self.remote)
         self.budget = Budget(self.cuda, self.inventory, patches)
         self.pool = ThreadPool()
+        self.slicer = Slicer(self.lock)
         self.unfinished: dict[int, Task] = {}
         self.live: dict[int, Task] = {}  # the unfinished tasks and their items
         self.seated: dict[int, Task] = {}  # those of them that have been given room
@@ -190,7 +192,8 @@ class Shared:
         del self.live[task.number]
         self.seated.pop(task.number, None)
         if task.cell.parent is None:
-            del self.unfinished[task.number], self.ledger.open[task.number]
+            del self.unfinished[task.number]
+            self.ledger.remove(task.cell)
             self.finished.append(task)
             self.thread_rows.discard(task.usage.stream or "")
             if task.usage.peak is not None and (task.usage.needed or not body.ending):

@@ -26,6 +26,10 @@ class Turns:
         """Made on the task's own thread."""
         assert task.body is not None
         self.watch = Watch()
+        self.waited_for: set[str] = set()  # inputs that are final
+        whole = task.cell.parent
+        if whole and task.number not in whole.items and (needs := whole.needs):  # it has waited for them all
+            self.waited_for = needs.total.reads - needs.doubtful
         self._shared = shared
         self._ledger = shared.ledger
         self._task = task
@@ -126,6 +130,7 @@ class Turns:
         for name in publishing - body.published if self._task.spec.retries else ():
             body.overwritten[name] = self._ledger.namespace.get(name, ABSENT)
         body.published |= publishing
+        self.waited_for |= wanted.reads - cell.needs.doubtful
         body.revision = cell.revision
         return obstacles
 

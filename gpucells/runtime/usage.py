@@ -36,9 +36,12 @@ class Usage:
     shared_stream: bool = False
     python: float = 0.0  # seconds, less waits
     processor: float = 0.0  # of its own thread
+    in_turns: float = 0.0  # seconds in which it and other cells took turns at the GIL
+    short_of_cores: float = 0.0  # in which every core was busy, and it had less than one
     drain: float = 0.0  # from the end of its Python to that of its GPU work
     polls: int = 0
     busy_polls: int = 0  # at which its stream had work
+    shared_polls: int = 0  # at which another task's stream on its GPU had work too
     item_waits: int = 0  # how many items waited
     stream: str | None = None  # its row in a timeline: "stream 2", "thread 1", "worker 1", "notebook"
     devices: dict[str, None] = field(default_factory=dict)
@@ -52,6 +55,9 @@ class Usage:
         self.shared_stream |= item.shared_stream
         self.python += item.python
         self.processor += item.processor
+        self.in_turns += item.in_turns
+        self.short_of_cores += item.short_of_cores
+        self.shared_polls += item.shared_polls
         self.drain += item.drain
         self.polls += item.polls
         self.busy_polls += item.busy_polls

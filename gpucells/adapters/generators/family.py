@@ -72,6 +72,9 @@ def forward(dealer: Dealer, family: Family, name: str, lock: Any = _NO_LOCK) -> 
         with lock:
             return getattr(generator, name)(*args, **kwargs)
 
+    def draw_quickly(*args: Any, **kwargs: Any) -> Any:
+        return getattr(dealer.to_draw(family), name)(*args, **kwargs)
+
     def seed(*args: Any, **kwargs: Any) -> Any:
         generator = dealer.to_seed(family)
         with lock:
@@ -79,4 +82,4 @@ def forward(dealer: Dealer, family: Family, name: str, lock: Any = _NO_LOCK) -> 
         dealer.seeded(family, restored=name in RESTORING)
         return result
 
-    return seed if name in SEEDING + RESTORING else draw
+    return seed if name in SEEDING + RESTORING else draw_quickly if lock is _NO_LOCK else draw

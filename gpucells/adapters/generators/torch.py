@@ -107,6 +107,8 @@ class Torch:
         self._include = torch._C._dispatch_tls_set_dispatch_key_included
         self.cpu = TorchFamily(torch, torch.default_generator)
         self.cuda: list[TorchFamily] = []
+        self._cpu_device = self.cpu.real.device
+        self._defaults = {self.cpu.real._cdata}
         self._register(patches)
         patches.when_imported("torch._dynamo", _keep_compiler_out)
 
@@ -132,31 +134,42 @@ class Torch:
                 aten.impl(operator, self._kernel(operator), _KEY)
 
     def _kernel(self, operator: Any) -> Callable[..., Any]:
-        torch, keys = self._torch, self._keys
+        torch, keys, to_draw, cpu = self._torch, self._keys, self._dealer.to_draw, self.cpu
         exclude, plainly = torch._C._ExcludeDispatchKeyGuard, torch._C.DisableTorchFunction
+        modes, tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
         parameters = list(enumerate(operator._schema.arguments))
         switches = [(at, p.name, p.default_value) for at, p in parameters if p.name in _DRAWS_NOTHING]
         generator_at = next((at for at, p in parameters if p.name == "generator"), len(parameters))
+        call, twin = operator._op, _taking_a_generator(operator)
+        ordinary = {torch.Tensor, torch.nn.Parameter, int, float, list}
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             with exclude(keys), plainly():
-                family = self._family(args, kwargs)
                 given = args[generator_at] if generator_at < len(args) else kwargs.get("generator")
-                # `random_split` passes the default generator itself.
-                if family is None or (given is not None and given._cdata != family.real._cdata):
-                    return operator(*args, **kwargs)
+                if given is not None and given._cdata not in self._defaults:  # as `random_split` passes
+                    return call(*args, **kwargs)
+                if (family := self._family(args, kwargs)) is None:
+                    return call(*args, **kwargs)
                 for at, name, default in switches:  # attention without dropout must not take the lock
                     if (args[at] if at < len(args) else kwargs.get(name, default)) == _DRAWS_NOTHING[name]:
-                        return operator(*args, **kwargs)
-                return family.lend(self._dealer.to_draw(family), lambda: operator(*args, **kwargs))
+                        return call(*args, **kwargs)
+                generator = to_draw(family)
+                # Swapping the CPU's state is slow. But a tracer would bake a generator into its graph.
+                if twin and family is cpu and generator is not cpu.real and not (modes() or tracing()):
+                    if ordinary.issuperset(map(type, args)):
+                        kwargs["generator"] = generator
+                        return twin(*args, **kwargs)
+                return family.lend(generator, lambda: call(*args, **kwargs))
 
         return kernel
 
     def _family(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchFamily | None:
         device = kwargs.get("device")
-        if device is None:
-            device = next((arg.device for arg in args if isinstance(arg, self._torch.Tensor)), None)
-        if device is None or device.type == "cpu":
+        for arg in args if device is None else ():
+            if isinstance(arg, self._torch.Tensor):
+                device = arg.device
+                break
+        if device is None or device == self._cpu_device or device.type == "cpu":
             return self.cpu
         if device.type == "cuda" and self.cuda:
             return self.cuda[int(self._torch.cuda.current_device() if device.index is None else device.index)]
@@ -178,8 +191,28 @@ class Torch:
         if not cuda.is_initialized() or isinstance(cuda.default_generators[0], _Proxy):
             return []
         self.cuda = self.cuda or [TorchFamily(self._torch, real) for real in cuda.default_generators]
+        self._defaults.update(family.real._cdata for family in self.cuda)
         patches.set(cuda, "default_generators", tuple(_Proxy(self._dealer, family) for family in self.cuda))
         return self.cuda
+
+
+def _taking_a_generator(operator: Any) -> Any:
+    """This overload, or one that differs only in that, if it takes a generator by keyword."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(p.name, str(p.type)) for p in overload._schema.arguments if p.name != "generator"]
+
+    packet = operator.overloadpacket
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        takes_one = any(p.name == "generator" and p.kwarg_only for p in overload._schema.arguments)
+        if takes_one and signature(overload) == signature(operator):
+            return overload._op
+    return None
+
+
+def is_drawing() -> bool:
+    """Whether this thread keeps all others from drawing."""
+    return bool(_swap_lock._is_owned())  # type: ignore[attr-defined]
 
 
 def _keep_compiler_out(dynamo: Any) -> None:

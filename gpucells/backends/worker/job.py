@@ -135,7 +135,7 @@ class Job:
         failed, began = None, time.thread_time()
         try:
             self._prepare(run)
-            value = self._runner.run(run.index, self.interrupter)
+            value = self._runner.run(run.index, self.interrupter, run.ready)
             if value is not None:
                 self._results[RESULT] = value
                 self.interrupter.exposed(lambda: self._console.show_result(value))

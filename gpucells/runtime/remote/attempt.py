@@ -103,7 +103,8 @@ class RemoteAttempt:
             if body.ending:  # the worker has not heard of it, if that came before the task's beginning
                 raise Interruption
             libraries = needs.steps[index].libraries if (needs := task.cell.needs) else set()
-            if failed := dialogue.ask(messages.Run(index, set(body.namespace.shared), libraries)):
+            run = messages.Run(index, set(body.namespace.shared), libraries, set(self._turns.waited_for))
+            if failed := dialogue.ask(run):
                 raise self._error(failed)
             if error := berth.over_limit(self._shared, task):
                 raise error

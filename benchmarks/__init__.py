@@ -1,0 +1,1 @@
+"""`make bench` runs the table in docs/performance.md. dashboard.py and inputs.py run on their own."""

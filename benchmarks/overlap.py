@@ -1,0 +1,83 @@
+"""Cells as tasks against the same cells in turn, as plain cells."""
+
+from collections.abc import Iterator, Sequence
+
+from benchmarks.kernel import Kernel, kernel
+from benchmarks.rows import Row
+
+_SETUP = """
+    %load_ext gpucells
+    import os, torch
+    from torch import nn
+
+    def train(width, batch, steps, device="cpu"):
+        torch.manual_seed(0)
+        X, y = torch.randn(1024, width, device=device), torch.randn(1024, 1, device=device)
+        layers = nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, width), nn.ReLU()
+        model = nn.Sequential(*layers, nn.Linear(width, 1)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(steps):
+            rows = torch.randint(1024, (batch,), device=device)
+            loss = nn.functional.mse_loss(model(X[rows]), y[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss.item()
+
+    def count(n):
+        total = 0
+        for i in range(n):
+            total += i % 7
+        return total
+
+    def launch(kernels):
+        x = torch.zeros(8, device="cuda")
+        for _ in range(kernels):
+            x.add_(1)
+        return x.sum().item()
+"""
+_SMALL, _SMALL_ON_GPU = "train(32, 32, 4000)", "train(32, 32, 2000, 'cuda')"
+_LARGE, _PYTHON = "train(1024, 256, 40)", "count(25_000_000)"
+
+
+def _compare(
+    notebook: Kernel, calls: Sequence[str], rounds: int, options: str = "", same: bool = True
+) -> tuple[Sequence[float], str, Sequence[float]]:
+    """The two take turns to go first. The first round warms both up."""
+    plain = [f"result_{at} = {call}" for at, call in enumerate(calls)]
+    tasks = [f"%%gputask {options}\n{cell}" for cell in plain]
+    names = ", ".join(f"result_{at}" for at in range(len(calls)))
+    seconds: tuple[list[float], list[float]] = [], []
+    results = set()
+    for number in range(1 + rounds):
+        for kind in (0, 1) if number % 2 else (1, 0):
+            seconds[kind].append(notebook.run(*(tasks, plain)[kind], "%gpuwait"))
+            results.add(notebook.value(names))
+    if same and len(results) > 1:
+        raise RuntimeError(f"tasks and plain cells gave different results: {results}")
+    return seconds[0][1:], "In turn", seconds[1][1:]
+
+
+def on_cpu(rounds: int) -> Iterator[Row]:
+    with kernel(_SETUP) as notebook:
+        yield Row("One launch-bound task", "s", *_compare(notebook, [_SMALL], rounds), at_most=1.05)
+        for label, calls, options, target in (
+            ("Two launch-bound tasks", [_SMALL] * 2, "", 0.95),
+            ("The same beside a pure-Python task", [_SMALL, _SMALL, _PYTHON], "", 0.9),
+            ("The same two with `--backend process`, warm", [_SMALL] * 2, "--backend process", 1.6),
+            ("Two compute-bound tasks", [_LARGE] * 2, "", 1.7),
+        ):
+            yield Row(label, "s", *_compare(notebook, calls, rounds, options), at_least=target)
+
+
+def on_stand_in(rounds: int) -> Iterator[Row]:
+    """The stand-in does no arithmetic, so its results are not compared."""
+    with kernel(_SETUP, stand_in=True) as notebook:
+        for label, calls, target in (
+            ("Two launch-bound tasks, stand-in", [_SMALL_ON_GPU] * 2, 0.95),
+            ("The same beside a pure-Python task, stand-in", [_SMALL_ON_GPU, _SMALL_ON_GPU, _PYTHON], 0.9),
+        ):
+            yield Row(label, "s", *_compare(notebook, calls, rounds, same=False), at_least=target)
+        notebook.run("os.environ['NOGPU_LAUNCH_US'] = '20000'")
+        times = _compare(notebook, ["launch(50)"] * 8, min(rounds, 3), same=False)
+        yield Row("Eight device-bound tasks, stand-in (scheduler only)", "s", *times, at_least=7.5)

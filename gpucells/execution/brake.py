@@ -1,0 +1,154 @@
+"""Hold another thread where it is. To that thread, it is only a long wait for the GIL.
+
+It stops where Python would also let an exception from another thread land: on entering a function, or on
+going round a loop. Anywhere else, a cancellation could come between a `with` block and its exit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import opcode
+import os
+import sys
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from types import CodeType
+from typing import Any
+
+_LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
+
+
+class Brake:
+    """Made on the thread that it holds. The caller sees to it that this lives as long as it is applied."""
+
+    def __init__(self) -> None:
+        self.may_stop: Callable[[], bool] = bool  # asked on that thread
+        self.thread = threading.get_ident()
+        self.applied = self.stopped = False
+        self.thread_state = _api("PyThreadState_Get", ctypes.c_void_p)()
+        self._pid = os.getpid()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+
+    def apply(self) -> None:
+        """Call it again until the thread has stopped: it may have been at a place where it could not."""
+        self.applied = True
+        if not self.stopped:
+            _arm(self)
+
+    def release(self) -> None:
+        self.applied = False
+        _disarm(self)
+        if self.stopped:
+            self._wake.put(None)
+
+    def stop_here(self) -> None:
+        if self.applied and os.getpid() == self._pid and self.may_stop():
+            try:
+                self.stopped = True
+                with contextlib.suppress(Empty):
+                    while self.applied:
+                        self._wake.get(timeout=_LONGEST)
+            finally:
+                self.stopped = False
+
+
+@functools.cache
+def brakes_work() -> bool:
+    """Tried on the calling thread."""
+    asked = []
+    try:
+        brake = Brake()
+        brake.may_stop = lambda: bool(asked.append(True))  # type: ignore[func-returns-value]
+        brake.apply()
+        for _ in range(3):
+            pass
+        brake.release()
+    except (AttributeError, ValueError):
+        return False
+    return bool(asked)
+
+
+@functools.cache
+def _api(name: str, *types: Any) -> Any:
+    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
+
+
+if sys.version_info >= (3, 12):
+    _EVENTS = sys.monitoring.events
+    _armed: dict[int, Brake] = {}  # by thread
+    _watched: dict[int, CodeType] = {}
+
+    @functools.cache
+    def _tool() -> int:
+        tool = 3 if sys.monitoring.get_tool(3) is None else 4  # the two that are reserved for nobody
+        sys.monitoring.use_tool_id(tool, "gpucells")
+        sys.monitoring.register_callback(tool, _EVENTS.PY_START, _on_event)
+        sys.monitoring.register_callback(tool, _EVENTS.JUMP, _on_event)
+        return tool
+
+    def _arm(brake: Brake) -> None:
+        """Only the code on its stack is watched: watching all code would undo its specialisation."""
+        _armed[brake.thread] = brake
+        frame = sys._current_frames().get(brake.thread)
+        while frame:
+            if frame.f_code.co_filename != __file__ or frame.f_code.co_name == "brakes_work":
+                sys.monitoring.set_local_events(_tool(), frame.f_code, _EVENTS.PY_START | _EVENTS.JUMP)
+                _watched[id(frame.f_code)] = frame.f_code
+            frame = frame.f_back
+
+    def _disarm(brake: Brake) -> None:
+        _armed.pop(brake.thread, None)
+        with contextlib.suppress(KeyError):
+            while not _armed:
+                sys.monitoring.set_local_events(_tool(), _watched.popitem()[1], 0)
+
+    def _on_event(code: CodeType, source: int, target: int = -1) -> None:
+        if target < source and (brake := _armed.get(threading.get_ident())):
+            _disarm(brake)
+            brake.stop_here()
+
+else:
+    _RESUME = opcode.opmap["RESUME"]
+
+    class _ThreadState(ctypes.Structure):
+        """The start of Python 3.11's, whose layout is final."""
+
+        _fields_ = (
+            ("links", ctypes.c_void_p * 3),
+            ("counters", ctypes.c_int * 7),
+            ("frame_and_profiler", ctypes.c_void_p * 2),
+            ("tracer", ctypes.c_void_p),
+        )
+
+    class _Tracer:
+        """Its C function is `PyObject_IsTrue`. A ctypes callback would swallow Stop and cancellations."""
+
+        def __init__(self, brake: Brake) -> None:
+            self._brake = brake
+            self._last = 0, 0
+
+        def __bool__(self) -> bool:
+            frame = sys._getframe(1)
+            (before, offset), self._last = self._last, (id(frame), frame.f_lasti)
+            went_round = before == id(frame) and frame.f_lasti < offset
+            if went_round or frame.f_code.co_code[frame.f_lasti] == _RESUME or not self._brake.applied:
+                sys.settrace(None)
+                self._brake.stop_here()
+            return False
+
+        def __call__(self, *event: object) -> None:
+            """In case the thread takes it from `sys.gettrace`, and puts it back later."""
+            sys.settrace(None)
+
+    def _arm(brake: Brake) -> None:
+        if not _ThreadState.from_address(brake.thread_state).tracer:  # a debugger's must stay
+            pointer = ctypes.c_void_p
+            set_trace = _api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, ctypes.py_object)
+            is_true = ctypes.cast(_api("PyObject_IsTrue", ctypes.c_int), pointer)
+            set_trace(brake.thread_state, is_true, _Tracer(brake))
+
+    def _disarm(brake: Brake) -> None:
+        """The tracer removes itself."""

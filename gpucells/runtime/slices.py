@@ -1,0 +1,212 @@
+"""Cells that fight over the GIL take turns at it, in long slices.
+
+A small operator gives up the GIL for microseconds, and taking it back from another thread costs more than
+that. Such threads sleep thousands of times a second, which is how they are found. Turns are kept only while
+they get more done, and one that waits loses its turn, so cells that wait for each other still meet.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from gpucells.adapters import clocks
+from gpucells.adapters.generators.torch import is_drawing
+from gpucells.execution.brake import Brake, brakes_work
+from gpucells.model.context import on_behalf_of
+from gpucells.runtime.usage import Usage
+
+SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
+_LOOK, _TICK, _SLICE, _ROUND = 0.025, 0.0125, 0.075, 1.5  # seconds
+_FIGHTING = 400  # sleeps a second, of one thread
+_WORTH_OVERLAP = 1.15  # cores' worth of work
+_IDLE = 0.2  # of a core
+
+
+@dataclass(eq=False, slots=True)
+class Player:
+    """A cell whose thread may be held."""
+
+    brake: Brake
+    clock: clocks.ThreadClock
+    usage: Usage | None  # None for a plain cell
+    is_stopping: Callable[[], object]
+    last_turn: float = 0.0
+    excused_until: float = 0.0
+    excused_for: float = _LOOK
+
+
+class Slicer:
+    def __init__(self, runtime_lock: Any) -> None:
+        self._players: set[Player] = set()
+        self._ring: list[Player] = []  # those that take turns now
+        self._lock = threading.RLock()
+        self._locks: tuple[Any, ...] = self._lock, runtime_lock  # no thread is held with one of these
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._thread = threading.local()
+        self._watching = False
+        self._users = 0
+        self._interval = sys.getswitchinterval()
+
+    def join(
+        self, usage: Usage | None, may_stop: Callable[[], bool], is_stopping: Callable[[], object] = bool
+    ) -> Callable[[], None]:
+        """On the cell's thread. Return how to leave."""
+        player = None
+        if clocks.AVAILABLE and not getattr(self._thread, "playing", False):  # one cell can run another
+            if not hasattr(self._thread, "brake"):
+                self._thread.brake, self._thread.clock = Brake(), clocks.ThreadClock()
+            player = Player(self._thread.brake, self._thread.clock, usage, is_stopping)
+            player.brake.may_stop = lambda: may_stop() and not self._keeps_others_out()
+            self._thread.playing = True
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._interval = sys.getswitchinterval()
+                sys.setswitchinterval(min(self._interval, SWITCH_INTERVAL))
+            if player:
+                self._players.add(player)
+            if len(self._players) > 1 and not self._watching:
+                self._watching = True
+                with on_behalf_of(None):
+                    threading.Thread(target=self._watch, name="gpucells slices", daemon=True).start()
+        return lambda: self._leave(player)
+
+    def _keeps_others_out(self) -> bool:
+        return is_drawing() or any(lock._is_owned() for lock in self._locks)
+
+    def _leave(self, player: Player | None) -> None:
+        with self._lock:
+            self._users -= 1
+            if (
+                not self._users and round(sys.getswitchinterval(), 6) == SWITCH_INTERVAL
+            ):  # or it is the user's
+                sys.setswitchinterval(self._interval)
+            if player:
+                self._thread.playing, player.brake.may_stop = False, bool
+                self._players.remove(player)
+                if player in self._ring:
+                    self._ring.remove(player)
+                    player.brake.release()
+                    self._wake.put(None)
+
+    def _watch(self) -> None:
+        can_hold, pause = getattr(sys, "_is_gil_enabled", lambda: True)() and brakes_work(), _LOOK
+        while True:
+            with self._lock:
+                if len(self._players) < 2:
+                    self._watching = False
+                    return
+                players = list(self._players)
+            busy, sleep_rate = _look(players, pause)
+            rivals, done = _find_rivals(busy) if sleep_rate > 2 * _FIGHTING else ([], 0.0)
+            pause = min(2 * pause, 4 * _LOOK)
+            while len(rivals) > 1 and done < _WORTH_OVERLAP and can_hold:
+                self._take_turns(rivals, done)
+                rivals, done = _find_rivals([*self._players.copy()])
+                pause = _LOOK
+            del players, busy, rivals
+
+    def _take_turns(self, rivals: list[Player], done_side_by_side: float) -> None:
+        with self._lock:
+            self._ring = ring = [each for each in rivals if each in self._players]
+        holder, end = None, time.monotonic() + _ROUND
+        try:
+            while len(waiting := ring.copy()) > 1 and (began := time.monotonic()) < end:
+                # Somebody is waiting for a plain cell, so it gets every other turn.
+                others = (each for each in waiting if each is not holder)
+                holder = min(others, key=lambda each: (each.usage is not None, each.last_turn))
+                sleeps = clocks.sleeps_of_all_threads()
+                self._judge(holder, self._turn(holder) >= 0.75 * min(1, done_side_by_side))
+                holder.last_turn = now = time.monotonic()
+                for each in waiting:
+                    if each.usage:
+                        each.usage.in_turns += now - began
+                is_noisy = clocks.sleeps_of_all_threads() - sleeps > 4 * _FIGHTING * (now - began)
+                if is_noisy and any(each.excused_until < now for each in self._players.copy() - {*waiting}):
+                    return  # a newcomer may be fighting with whoever has the turn
+        finally:
+            with self._lock:
+                self._ring = []
+                for each in ring:
+                    each.brake.release()
+
+    def _turn(self, holder: Player) -> float:
+        """Return how much of a core it used."""
+        began = at = time.monotonic()
+        first = seen = holder.clock.seconds()
+        while at - began < _SLICE:
+            with self._lock:  # under which the threads in the ring are alive
+                if holder not in self._ring or len(self._ring) < 2:
+                    return 1.0
+                for each in self._ring:
+                    if each is holder or each.is_stopping():
+                        each.brake.release()
+                    else:
+                        each.brake.apply()
+            with contextlib.suppress(Empty):
+                self._wake.get(timeout=_TICK)
+                continue
+            before, was, at, seen = at, seen, time.monotonic(), holder.clock.seconds()
+            if seen - was < _IDLE * (at - before):
+                return 0.0
+        return (seen - first) / (at - began)
+
+    def _judge(self, holder: Player, used_its_turn: bool) -> None:
+        holder.excused_for = _LOOK if used_its_turn else min(2 * holder.excused_for, _ROUND)
+        with self._lock:
+            if not used_its_turn and holder in self._ring:
+                holder.excused_until = time.monotonic() + holder.excused_for
+                self._ring.remove(holder)
+
+
+def _look(players: list[Player], seconds: float) -> tuple[list[Player], float]:
+    """Those that ran meanwhile, and the sleeps a second of the whole process."""
+    began, sleeps, used = time.monotonic(), clocks.sleeps_of_all_threads(), time.process_time()
+    before = [each.clock.seconds() for each in players]
+    time.sleep(seconds)
+    elapsed = time.monotonic() - began
+    shares = {
+        each: (each.clock.seconds() - then) / elapsed for each, then in zip(players, before, strict=True)
+    }
+    if (time.process_time() - used) / elapsed > 0.85 * clocks.cores():
+        for each, share in shares.items():
+            if each.usage and 0.05 < share < 0.7:
+                each.usage.short_of_cores += elapsed
+    busy = [each for each, share in shares.items() if share > 0.005]
+    return busy, (clocks.sleeps_of_all_threads() - sleeps) / elapsed
+
+
+def _find_rivals(players: list[Player]) -> tuple[list[Player], float]:
+    """Those that fight, and the cores' worth of work that they get done side by side."""
+    now = time.monotonic()
+    if len(players := [each for each in players if each.excused_until < now]) < 2:
+        return [], 0.0
+    before = list(map(_read, players))
+    cost = 1.5 * statistics.median(_cost_of_sleeping() for _ in range(9))  # waking a thread costs too
+    rivals, done = [], 0.0
+    for player, then in zip(players, before, strict=True):
+        elapsed, used, sleeps = (new - old for new, old in zip(_read(player), then, strict=True))
+        if sleeps > _FIGHTING * elapsed:
+            rivals.append(player)
+            done += max(0, used - cost * sleeps) / elapsed
+    return rivals, done
+
+
+def _read(player: Player) -> tuple[float, float, float]:
+    sleeps = player.clock.sleeps()
+    return time.monotonic(), player.clock.seconds(), sleeps
+
+
+def _cost_of_sleeping() -> float:
+    """It differs tenfold between machines."""
+    began = time.thread_time()
+    time.sleep(0.001)
+    return time.thread_time() - began
