@@ -8,7 +8,7 @@ from benchmarks.kernel import Kernel, kernel
 from benchmarks.rows import Row
 
 _LOAD = "%load_ext gpucells"
-_TRIPS = 100
+_TRIPS = 20
 _RESIDENT = "__import__('psutil').Process().memory_info().rss / 2**20"
 
 
@@ -22,9 +22,9 @@ def cells(rounds: int) -> Iterator[Row]:
     for _ in range(rounds):
         with kernel("import torch", _LOAD, "%%gputask --wait\nx = 0") as notebook:
             trips: list[list[float]] = [[], [], []]
-            for _ in range(5):  # in one kernel, since two alike differ by more than the target allows
+            for _ in range(15):  # in one kernel, since two alike differ by more than the target allows
                 trips[0] += [_round_trip(notebook, "%%gputask\nx = 1") for _ in range(_TRIPS)]
-                notebook.run("%gpuwait", "__import__('time').sleep(0.5)")
+                notebook.run("%gpuwait", "__import__('time').sleep(0.1)")
                 trips[1] += [_round_trip(notebook, "x = 1") for _ in range(_TRIPS)]
                 notebook.run("%unload_ext gpucells")
                 trips[2] += [_round_trip(notebook, "x = 1") for _ in range(_TRIPS)]

@@ -10,14 +10,17 @@ _SETUP = """
     import os, torch
     from torch import nn
 
-    def train(width, batch, steps, device="cpu"):
+    def train(width, batch, steps, device="cpu", draws=False):
         torch.manual_seed(0)
         X, y = torch.randn(1024, width, device=device), torch.randn(1024, 1, device=device)
-        layers = nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, width), nn.ReLU()
+        hidden = nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.1 * draws)
+        layers = *hidden, nn.Linear(width, width), nn.ReLU()
+        rows = torch.arange(batch, device=device)
         model = nn.Sequential(*layers, nn.Linear(width, 1)).to(device)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(steps):
-            rows = torch.randint(1024, (batch,), device=device)
+            if draws:
+                rows = torch.randint(1024, (batch,), device=device)
             loss = nn.functional.mse_loss(model(X[rows]), y[rows])
             optimizer.zero_grad()
             loss.backward()
@@ -36,8 +39,9 @@ _SETUP = """
             x.add_(1)
         return x.sum().item()
 """
-_SMALL, _SMALL_ON_GPU = "train(32, 32, 4000)", "train(32, 32, 2000, 'cuda')"
-_LARGE, _PYTHON = "train(1024, 256, 40)", "count(25_000_000)"
+_SMALL, _SMALL_ON_GPU = "train(32, 32, 2000)", "train(32, 32, 1000, 'cuda')"
+_DRAWING = "train(32, 32, 2000, draws=True)"
+_LARGE, _PYTHON = "train(1024, 256, 25)", "count(20_000_000)"
 
 
 def _compare(
@@ -60,11 +64,16 @@ def _compare(
 
 def on_cpu(rounds: int) -> Iterator[Row]:
     with kernel(_SETUP) as notebook:
-        yield Row("One launch-bound task", "s", *_compare(notebook, [_SMALL], rounds), at_most=1.05)
+        for label, call in (
+            ("One launch-bound task", "train(32, 32, 600)"),
+            ("The same, with two random draws a step", "train(32, 32, 600, draws=True)"),
+        ):
+            yield Row(label, "s", *_compare(notebook, [call], 4 * rounds), at_most=1.05)
         for label, calls, options, target in (
             ("Two launch-bound tasks", [_SMALL] * 2, "", 0.95),
-            ("The same beside a pure-Python task", [_SMALL, _SMALL, _PYTHON], "", 0.9),
-            ("The same two with `--backend process`, warm", [_SMALL] * 2, "--backend process", 1.6),
+            ("The same, with two random draws a step", [_DRAWING] * 2, "", 0.95),
+            ("Two launch-bound tasks beside a pure-Python one", [_SMALL, _SMALL, _PYTHON], "", 0.9),
+            ("Two launch-bound tasks with `--backend process`, warm", [_SMALL] * 2, "--backend process", 1.6),
             ("Two compute-bound tasks", [_LARGE] * 2, "", 1.7),
         ):
             yield Row(label, "s", *_compare(notebook, calls, rounds, options), at_least=target)
@@ -75,9 +84,9 @@ def on_stand_in(rounds: int) -> Iterator[Row]:
     with kernel(_SETUP, stand_in=True) as notebook:
         for label, calls, target in (
             ("Two launch-bound tasks, stand-in", [_SMALL_ON_GPU] * 2, 0.95),
-            ("The same beside a pure-Python task, stand-in", [_SMALL_ON_GPU, _SMALL_ON_GPU, _PYTHON], 0.9),
+            ("The same beside a pure-Python one, stand-in", [_SMALL_ON_GPU, _SMALL_ON_GPU, _PYTHON], 0.9),
         ):
             yield Row(label, "s", *_compare(notebook, calls, rounds, same=False), at_least=target)
         notebook.run("os.environ['NOGPU_LAUNCH_US'] = '20000'")
-        times = _compare(notebook, ["launch(50)"] * 8, min(rounds, 3), same=False)
+        times = _compare(notebook, ["launch(100)"] * 8, min(rounds, 2), same=False)
         yield Row("Eight device-bound tasks, stand-in (scheduler only)", "s", *times, at_least=7.5)

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import ast
 from dataclasses import dataclass
+from typing import get_args
 
 from gpucells.analysis import rewrite, scopes
+
+_SCOPES_AND_AWAITS = frozenset(
+    get_args(scopes.FunctionNode | scopes.Comprehension | ast.ClassDef | ast.Global)
+    + get_args(ast.Await | ast.AsyncFor | ast.AsyncWith)
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +40,18 @@ def program(
     first_shown = {"all": 0, "none": len(statements)}.get(show, len(statements) - 1)
     displayed = (i for i, node in enumerate(statements) if i >= first_shown and isinstance(node, ast.Expr))
     bound = frozenset(scopes.bound_by_cell(statements)) - {rewrite.TEMPORARY}
+    nodes = list(ast.walk(tree))
+    is_flat = _SCOPES_AND_AWAITS.isdisjoint(map(type, nodes))  # as most are, which spares more walks
     return Program(
         statements,
         frozenset(displayed),
         filename,
         flags,
         timed,
-        any(map(_awaits, scopes.in_scope(body))),
-        frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)) | bound,
+        not is_flat and any(map(_awaits, scopes.in_scope(body))),
+        frozenset(node.id for node in nodes if isinstance(node, ast.Name)) | bound,
         bound,
-        frozenset(scopes.real_globals(body)),
+        frozenset(() if is_flat else scopes.real_globals(body)),
     )
 
 

@@ -135,6 +135,8 @@ def eager_scopes(nodes: Iterable[ast.AST]) -> set[ast.AST]:
     pending = list(nodes)
     while pending:
         node = pending.pop()
+        if type(node) in _LEAVES:
+            continue
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp):
             eager.add(node)
         elif isinstance(node, ast.Starred) and isinstance(node.value, ast.GeneratorExp):

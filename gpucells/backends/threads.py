@@ -19,6 +19,7 @@ class ThreadPool:
         self._idle: list[_Inbox] = []
         self._lock = threading.Lock()
         self._closed = False
+        self._here = threading.local()
 
     def run(self, job: Callable[[], object]) -> None:
         with self._lock:
@@ -29,14 +30,22 @@ class ThreadPool:
                 threading.Thread(target=self._serve, args=(inbox,), name="gpucells", daemon=True).start()
         inbox.put(job)
 
+    def offer_this_thread(self) -> None:
+        """Its job is about to end, and will not wait again. The next is spared the waking of another."""
+        if (inbox := getattr(self._here, "busy", None)) is not None:
+            with self._lock:
+                if not self._closed and len(self._idle) < _MOST_IDLE:
+                    self._idle.append(inbox)
+                    self._here.busy = None
+
     def _serve(self, inbox: _Inbox) -> None:
         while job := inbox.get():
+            self._here.busy = inbox
             job()
             del job  # or the task would live as long as the thread is idle
-            with self._lock:
-                if self._closed or len(self._idle) >= _MOST_IDLE:
-                    return
-                self._idle.append(inbox)
+            self.offer_this_thread()
+            if self._here.busy is not None:
+                return
 
     def close(self) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """Make a plain cell wait for the tasks that it conflicts with.
 
-An AST transformer is the one hook that can refuse a cell, for `await` cells too, and still answer Stop.
+Transforming its tree is the one step that can refuse a cell, for `await` cells too, and still answer Stop.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from IPython.core.error import InputRejected
 from gpucells.analysis import rewrite
 from gpucells.ipython.interrupts import stop_deferred
 from gpucells.ipython.status import StatusBoard
+from gpucells.ipython.trees import visit_trees
 from gpucells.model import errors
 from gpucells.model.context import current_task
 from gpucells.model.patches import Patches
@@ -25,7 +26,7 @@ _HANDLE = "__gpucells_gate__"  # how a rewritten cell reaches the gate
 
 
 class TaskFailed(errors.TaskFailed, InputRejected):
-    """IPython drops a transformer that raises anything but InputRejected."""
+    """InputRejected is the only error that IPython expects from transforming a tree."""
 
 
 class VariableLost(errors.VariableLost, InputRejected):
@@ -49,8 +50,7 @@ class Gate:
         self._runtime = runtime
         self._board = board
         self._running = _Running()
-        shell.ast_transformers.append(self)
-        patches.on_undo(lambda: shell.ast_transformers.remove(self))
+        visit_trees(shell, patches, self.visit)
         patches.listen(shell.events, "pre_execute", self._before)
         patches.listen(shell.events, "post_execute", self._after)
         patches.set(builtins, _HANDLE, self)

@@ -18,6 +18,7 @@ from gpucells.runtime.task import Task
 _RECORDED = frozenset(
     {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output", "comm_msg"}
 )
+_PASSED = ("execute_input", "execute_reply")  # sent for every cell
 _PATIENCE = 1.0  # seconds that a replay waits for a pause in the output
 
 
@@ -77,6 +78,8 @@ class Tap:
         *args: Any,
         **options: Any,
     ) -> Any:
+        if msg_or_type in _PASSED:
+            return self._send(stream, msg_or_type, content, parent, *args, **options)
         whole = msg_or_type if isinstance(msg_or_type, dict) else {}
         kind = whole.get("header", {}).get("msg_type") if whole else msg_or_type
         request = request_id(whole.get("parent_header", parent))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import re
 import textwrap
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from gpucells.ipython.dashboard import Dashboards
 
 _MAP_OPTION = re.compile(r"""((?<!\S)--map[=\s]\s*(?:"[^"]*"|'[^']*'|[^\s"'])+)""")
+_parse_task = functools.lru_cache(maxsize=256)(options.TASK.parse)
 
 
 @contextlib.contextmanager
@@ -89,7 +91,7 @@ class GPUCells(Magics):
         with _as_usage_error():
             if current_task():
                 raise BadRequest("A task cannot submit another. Give each its own cell.")
-            given = options.TASK.parse(self._expand(line))
+            given = _parse_task(self._expand(line))
             count = session.shell.displayhook.prompt_count
             program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
             known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()

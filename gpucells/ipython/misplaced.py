@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from IPython.core.error import InputRejected
 from IPython.core.magic import no_var_expand
 
+from gpucells.ipython.trees import visit_trees
 from gpucells.model.errors import GPUCellsError
 from gpucells.model.patches import Patches
 
@@ -25,24 +26,20 @@ class MisplacedMagic(GPUCellsError, InputRejected):
         )
 
 
-class _Check:
-    """As an AST transformer, it refuses the cell before any of it runs, and is not fooled by strings."""
-
-    def visit(self, tree: ast.Module) -> ast.Module:
-        for position, statement in enumerate(tree.body):
-            match statement:
-                case ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(name), *_])):
-                    if name == _AS_LINE_MAGIC and position == 0:
-                        raise MisplacedMagic("A comment", "Move the comment below it.")
-                    if name == _AS_LINE_MAGIC:
-                        raise MisplacedMagic("Code", "Move that code below it, or to a cell of its own.")
-        return tree
+def _check(tree: ast.Module) -> ast.Module:
+    """On the tree, it refuses the cell before any of it runs, and is not fooled by strings."""
+    for position, statement in enumerate(tree.body):
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant(name), *_])):
+                if name == _AS_LINE_MAGIC and position == 0:
+                    raise MisplacedMagic("A comment", "Move the comment below it.")
+                if name == _AS_LINE_MAGIC:
+                    raise MisplacedMagic("Code", "Move that code below it, or to a cell of its own.")
+    return tree
 
 
 def explain(shell: Any, patches: Patches) -> None:
-    check = _Check()
-    shell.ast_transformers.insert(0, check)  # ahead of the gate, which may wait for tasks
-    patches.on_undo(lambda: shell.ast_transformers.remove(check))
+    visit_trees(shell, patches, _check, first=True)  # ahead of the gate, which may wait for tasks
     _watch_loading_cell(shell, patches)
 
 

@@ -18,6 +18,7 @@ from gpucells.ipython.gate import Gate
 from gpucells.ipython.interrupts import cancel_on_second_stop
 from gpucells.ipython.sampler import Sampler
 from gpucells.ipython.status import StatusBoard, wait_with_notice
+from gpucells.ipython.trees import visit_trees
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest
 from gpucells.model.patches import Patches
@@ -75,8 +76,7 @@ class Session:
     def _watch_cells(self) -> None:
         shell = self.shell
         self._trees = trees = _FirstTree()
-        shell.ast_transformers.append(trees)
-        self.patches.on_undo(lambda: shell.ast_transformers.remove(trees))
+        visit_trees(shell, self.patches, trees.visit)
         self.patches.listen(shell.events, "pre_execute", lambda: setattr(trees, "first", None))
         self.patches.listen(shell.events, "post_run_cell", self._after_cell)
 

@@ -87,7 +87,7 @@ class StatusBoard:
     def add(self, task: Task, output: TaskOutput) -> None:
         self.on_add(task, output)
         line = Line(self._shell, output.request)
-        line.show(text.status_line(self._runtime.snapshot(task)), badged=True)
+        line.show(text.status_line(self._runtime.snapshot(task, with_why=False)), badged=True)
         with self._lock:
             self._lines[task] = line, output
             start, self._watching = not self._watching, True
@@ -117,7 +117,7 @@ class StatusBoard:
 
     def _update(self, task: Task, line: Line, output: TaskOutput) -> None:
         message, until = self._offer
-        status = text.status_line(self._runtime.snapshot(task))
+        status = text.status_line(self._runtime.snapshot(task, with_why=False))
         with self._lock:
             if task in self._lines and not task.state.finished:
                 # After `clear_output(wait=True)`, a new display would wipe the cell too soon.

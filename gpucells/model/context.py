@@ -109,9 +109,8 @@ def current_task() -> Surroundings | None:
     return None if task is None or task.ended else task
 
 
-def originating_task() -> Surroundings | None:
-    """Also once it has ended: a thread that it left behind still prints to its cell."""
-    return _current.get()
+# Also once it has ended: a thread that it left behind still prints to its cell.
+originating_task: Callable[[], Surroundings | None] = _current.get
 
 
 @contextlib.contextmanager

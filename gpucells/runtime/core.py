@@ -247,9 +247,9 @@ class Runtime:
     def names(self) -> list[str]:
         return list(self._by_name)
 
-    def snapshot(self, task: Task) -> TaskInfo:
+    def snapshot(self, task: Task, with_why: bool = True) -> TaskInfo:
         with self.shared.lock:
-            return explain.snapshot(task)
+            return explain.snapshot(task, with_why)
 
     def snapshots(self) -> tuple[TaskInfo, ...]:
         with self.shared.lock:

@@ -22,13 +22,13 @@ _ROUTES = {
 _ENOUGH_POLLS = 5
 
 
-def snapshot(task: Task) -> TaskInfo:
+def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
     wait = _present_wait(task)
     return TaskInfo(
         name=task.spec.name,
         state=task.state,
         device=task.device,
-        why="\n".join(_story(task)),
+        why="\n".join(_story(task)) if with_why else "",
         waiting_for=wait.what + (f" (line {wait.line})" if wait.line else "") if wait else None,
         hint=(wait.hint or None) if wait else None,
         error=task.error,

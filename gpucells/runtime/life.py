@@ -203,8 +203,12 @@ class Life:
     def _publish_and_leave(self) -> None:
         shared, task, cell = self._shared, self._task, self._cell
         with shared.lock:
-            shared.exit(task, self._turns.variables())
-            if cell.fence is None and self._body.meter is None:
+            variables = self._turns.variables()
+            if is_drained := cell.fence is None and self._body.meter is None:
+                shared.pool.offer_this_thread()
+            shared.exit(task, variables)
+            del variables
+            if is_drained:
                 return self._leave()
         ended_well = self._body.ending is None
         self._guarded(self._drain)

@@ -63,7 +63,9 @@ class Scheduler:
 
     def newly_queued(self) -> list[tuple[int, Shortage]]:
         """Tasks that have come to wait for room, or for another kind of it, since this was last asked."""
-        news, self._queue.news = self._queue.news, []
+        if not (news := self._queue.news):
+            return []
+        self._queue.news = []
         return [
             (entry.number, lack) for entry in dict.fromkeys(news) if (lack := self._queue.shortage(entry))
         ]

@@ -47,11 +47,21 @@ class Queue:
         self._lines: dict[Hashable, _Line] = {}
         self._kinds: dict[Hashable, list[_Line]] = {}  # in the order of their heads
         self._line_of: dict[int, _Line] = {}
+        self._lone: Entry | None = None  # came to an empty queue, and needs no line if it fits
 
     def __bool__(self) -> bool:
-        return bool(self._lines)
+        return bool(self._lines or self._lone)
 
     def add(self, entry: Entry) -> None:
+        """`pop` must follow before anything is removed."""
+        if not self:
+            self._lone = entry
+            return
+        lone, self._lone = self._lone, None
+        for each in filter(None, (lone, entry)):
+            self._line_up(each)
+
+    def _line_up(self, entry: Entry) -> None:
         key = entry.demand, entry.seat, entry.started, entry.may_block, entry.is_item
         if (line := self._lines.get(key)) is None:
             devices = frozenset(device for seat in entry.seats for device in seat.devices)
@@ -105,6 +115,12 @@ class Queue:
 
     def pop(self) -> tuple[Entry, Seat | None] | None:
         """The next task that may run, and where."""
+        if lone := self._lone:
+            self._lone = None
+            seat, lacks = self._choose(lone, set())
+            if lacks is None:
+                return lone, seat
+            self._line_up(lone)
         lines = sorted(
             (line for kind in self._kinds.values() for line in kind[:LOOKAHEAD]), key=_Line.urgency
         )

@@ -98,7 +98,8 @@ class Room:
         entry.holds_share = sign > 0
         self._parallel += sign
         for device in seat.devices:
-            self._free[device] += -share if sign > 0 else share
+            free = self._free[device]
+            self._free[device] = free - share if sign > 0 else free + share
             self._working[device] += sign * bool(share or seat.memory or seat.sms)
 
     def preference(self, seat: Seat) -> tuple[int, Fraction]:
