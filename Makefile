@@ -3,6 +3,7 @@
 # make labextension rebuild the JupyterLab extension into .venv, if its sources changed
 # make test         every check: lint, tests, example notebooks, oldest supported kernel
 # make quick        lint and the tests not marked slow
+# make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make format       apply ruff's fixes and formatting
 #
 # Each installs what it needs into .venv first, and again only after pyproject.toml changes.
@@ -18,7 +19,7 @@ PARALLEL := -n $(JOBS) --dist loadgroup
 OLDEST := $(VENV)/oldest
 WITH_OLDEST := PYTHONPATH="$(abspath $(OLDEST))"
 
-.PHONY: demo lab labextension test quick lint format test-suite test-notebooks test-oldest
+.PHONY: bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -48,6 +49,9 @@ lint: $(VENV)/.installed-dev
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 test-suite: labextension
 	$(PYTEST) $(PARALLEL)

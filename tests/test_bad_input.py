@@ -148,7 +148,7 @@ def test_unloading_undoes_every_patch(kernels):
                 return [
                     *map(type, patchable),
                     threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit,
-                    builtins.breakpoint, sys.breakpointhook, [*sys.meta_path], [*shell.ast_transformers],
+                    builtins.breakpoint, sys.breakpointhook, [*sys.meta_path], shell.transform_ast,
                     {event: list(callbacks) for event, callbacks in shell.events.callbacks.items()},
                 ]
             before = hooks()

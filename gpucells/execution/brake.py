@@ -105,10 +105,17 @@ if sys.version_info >= (3, 12):
             while not _armed:
                 sys.monitoring.set_local_events(_tool(), _watched.popitem()[1], 0)
 
-    def _on_event(code: CodeType, source: int, target: int = -1) -> None:
-        if target < source and (brake := _armed.get(threading.get_ident())):
-            _disarm(brake)
-            brake.stop_here()
+    def _on_event(code: CodeType, source: int, target: int = -1) -> object:
+        try:
+            if target < source and (brake := _armed.get(threading.get_ident())):
+                _disarm(brake)
+                brake.stop_here()
+        except KeyboardInterrupt as error:
+            # A loop's jump may lie outside its `try` or `with`, so this is sent again to land further on.
+            # After an ordinary call it would land right here.
+            send = _api("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
+            return [*map(send, [threading.get_ident()], [type(error)])]
+        return None
 
 else:
     _RESUME = opcode.opmap["RESUME"]

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Protocol
 
-from gpucells.runners import cache, doctor, run
+from gpucells.runners import bench, cache, doctor, run
 from gpucells.runners.versions import installed
 
 
@@ -18,7 +18,7 @@ class Command(Protocol):
     def run(self, arguments: argparse.Namespace) -> int: ...
 
 
-COMMANDS: dict[str, Command] = {"run": run, "cache": cache, "doctor": doctor}
+COMMANDS: dict[str, Command] = {"run": run, "cache": cache, "doctor": doctor, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

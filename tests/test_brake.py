@@ -1,0 +1,81 @@
+"""Holding a thread. Python 3.11 and later releases differ, so run this on each: it needs no torch."""
+
+import contextlib
+import ctypes
+import threading
+import time
+from types import SimpleNamespace
+
+from gpucells.execution.brake import Brake, brakes_work
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def counting(may_stop=lambda: True):
+    state = SimpleNamespace(count=0, brake=None, over=False, error=None)
+
+    def count():
+        brake = Brake()
+        brake.may_stop, state.brake = may_stop, brake
+        try:
+            while not state.over:
+                state.count = sum((state.count, 1))
+        except KeyboardInterrupt as error:
+            state.error = error
+
+    thread = threading.Thread(target=count)
+    thread.start()
+    until(lambda: state.count)
+    try:
+        yield state
+    finally:
+        state.over = True
+        state.brake.release()
+        thread.join()
+
+
+def hold(brake):
+    until(lambda: brake.apply() or brake.stopped)
+
+
+def test_brakes_work_on_this_python():
+    assert brakes_work()
+
+
+def test_only_the_braked_thread_stops_and_it_goes_on_when_released():
+    with counting() as held, counting() as free:
+        for _ in range(5):
+            hold(held.brake)
+            stopped_at, goal = held.count, free.count + 100_000
+            until(lambda goal=goal: free.count > goal)
+            assert held.count == stopped_at
+
+            held.brake.release()
+
+            until(lambda stopped_at=stopped_at: held.count > stopped_at)
+
+
+def test_it_goes_on_where_it_may_not_stop():
+    asked = []
+    with counting(lambda: asked.append(True)) as state:
+        until(lambda: state.brake.apply() or asked)
+        goal = state.count + 100_000
+
+        until(lambda: state.count > goal)
+
+
+def test_a_cancellation_of_a_held_thread_lands_in_its_own_code():
+    with counting() as state:
+        hold(state.brake)
+
+        thread, error = ctypes.c_ulong(state.brake.thread), ctypes.py_object(KeyboardInterrupt)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+        state.brake.release()
+
+        until(lambda: state.error)
