@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -17,10 +18,11 @@ def until(condition):
 
 
 @contextlib.contextmanager
-def counting(may_stop=lambda: True):
+def counting(may_stop=lambda: True, tracer=None):
     state = SimpleNamespace(count=0, brake=None, over=False, error=None)
 
     def count():
+        sys.settrace(tracer)
         brake = Brake()
         brake.may_stop, state.brake = may_stop, brake
         try:
@@ -28,6 +30,7 @@ def counting(may_stop=lambda: True):
                 state.count = sum((state.count, 1))
         except KeyboardInterrupt as error:
             state.error = error
+        state.tracer = sys.gettrace()
 
     thread = threading.Thread(target=count)
     thread.start()
@@ -79,3 +82,15 @@ def test_a_cancellation_of_a_held_thread_lands_in_its_own_code():
         state.brake.release()
 
         until(lambda: state.error)
+
+
+def test_a_debuggers_tracer_stays():
+    def tracer(*event):
+        return None
+
+    with counting(lambda: False, tracer) as state:
+        state.brake.apply()
+        goal = state.count + 1000
+        until(lambda: state.count > goal)
+
+    assert state.tracer is tracer

@@ -110,20 +110,6 @@ def test_stop_reaches_a_plain_cell_that_takes_turns(kernel):
     assert kernel.look("sys.gettrace()") is None
 
 
-def test_a_tracer_of_the_tasks_own_stays(kernel):
-    kernel.run("def tracer(*event): return None")
-    kernel.run(
-        "%%gputask a\nsys.settrace(tracer)\nfight()\nkept = sys.gettrace() is tracer\nsys.settrace(None)"
-    )
-    kernel.run("%%gputask b\nfight()")
-    kernel.run("%%gputask c\nfight()")
-    until_in_turns(kernel, "a", "b", "c")
-
-    kernel.gates.open()
-
-    assert kernel.run("kept").result == "True"
-
-
 def test_a_fork_is_never_held(kernel):
     kernel.run("""
         import os
@@ -178,3 +164,22 @@ def test_a_switch_interval_that_the_user_sets_stays(fresh_kernel):
     fresh_kernel.run("%%gputask --wait\nimport sys; sys.setswitchinterval(0.02)")
 
     assert fresh_kernel.run("sys.getswitchinterval()").result == "0.02"
+
+
+@pytest.mark.slow
+def test_compiling_in_turns_gives_the_plain_result(kernel):
+    kernel.run("""
+        def compiled(scale):
+            x = torch.arange(4.0)
+            return torch.compile(lambda x: (x * scale).cumsum(0), backend="aot_eager", fullgraph=True)(x)
+    """)
+    kernel.run("%%gputask a\nfight('first')\nfirst = compiled(2)")
+    kernel.run("%%gputask b\nfight('first')\nsecond = compiled(3)")
+    kernel.run("%%gputask c\nfight()")
+    until_in_turns(kernel, *"abc")
+
+    kernel.gates.open("first")
+
+    assert kernel.run("first.tolist(), second.tolist()").result == str(
+        ([0.0, 2.0, 6.0, 12.0], [0.0, 3.0, 9.0, 18.0])
+    )

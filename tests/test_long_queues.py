@@ -1,0 +1,55 @@
+"""Long queues are indexed and summarised for speed, which must lose no order."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+LENGTH = 300
+
+
+def queue(kernel, *cells):
+    for sent in [kernel.send(f"%%gputask\n{cell}") for cell in cells]:
+        assert not kernel.wait(sent).error
+
+
+def test_a_long_chain_keeps_its_order_and_lets_others_pass(kernel):
+    kernel.run("log = []")
+    kernel.run("%%gputask\ngate()\nlog.append('first')\ntotal = 0")
+    queue(
+        kernel, *(f"log.append({n})" if n % 2 else f"total = (total * 3 + {n}) % 1009" for n in range(LENGTH))
+    )
+
+    assert kernel.run("%%gputask --wait\n6 * 7").result == "42"
+    kernel.gates.open()
+
+    total = 0
+    for n in range(0, LENGTH, 2):
+        total = (total * 3 + n) % 1009
+    assert kernel.run("total, log == ['first', *range(1, 300, 2)]").result == f"({total}, True)"
+
+
+def test_a_writer_waits_for_the_oldest_of_many_readers(kernel):
+    kernel.run("data = [1]")
+    kernel.run("%%gputask oldest\ngate()\nseen = sum(data)")
+    kernel.run("%%gputask\ngate('later')\nbase = 0")
+    queue(kernel, *(f"part_{n} = base + sum(data)" for n in range(LENGTH)))
+    kernel.run("%%gputask writer\ndata.append(2)")
+
+    kernel.gates.open("later")
+    waiting_for = "__import__('gpucells').task('writer').waiting_for or ''"
+    kernel.run(f"assert part_0 == part_{LENGTH - 1} == 1")
+    kernel.until(lambda: "oldest" in kernel.look(waiting_for), "the writer to wait for the oldest reader")
+    kernel.gates.open()
+
+    assert kernel.run("seen, data").result == "(1, [1, 2])"
+
+
+def test_cancelling_a_long_chain_leaves_the_notebook_as_it_was(kernel):
+    kernel.run("import gpucells\ntotal = -1")
+    kernel.run("%%gputask\ngate()\ntotal = 0")
+    queue(kernel, *["total += 1"] * LENGTH)
+
+    kernel.run("%gpucancel --all")
+
+    states = f"{{task.state for task in gpucells.tasks()[-{LENGTH + 1}:]}}"
+    kernel.until(lambda: kernel.look(states) <= {"cancelled", "skipped"}, "the chain to end")
+    assert kernel.look("total") == -1
