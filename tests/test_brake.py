@@ -28,7 +28,7 @@ def counting(may_stop=lambda: True, tracer=None):
         try:
             while not state.over:
                 state.count = sum((state.count, 1))
-        except KeyboardInterrupt as error:
+        except BaseException as error:
             state.error = error
         state.tracer = sys.gettrace()
 
@@ -82,6 +82,7 @@ def test_a_cancellation_of_a_held_thread_lands_in_its_own_code():
         state.brake.release()
 
         until(lambda: state.error)
+    assert isinstance(state.error, KeyboardInterrupt)
 
 
 def test_a_debuggers_tracer_stays():
@@ -94,3 +95,19 @@ def test_a_debuggers_tracer_stays():
         until(lambda: state.count > goal)
 
     assert state.tracer is tracer
+
+
+def test_an_audit_hook_that_gives_up_the_gil_harms_no_thread():
+    slow_events = {"sys.settrace"}
+    sys.addaudithook(lambda event, _: event in slow_events and time.sleep(0.002))
+    try:
+        with counting() as first, counting() as second:
+            for _ in range(20):
+                until(lambda: all([each.brake.apply() or each.brake.stopped for each in (first, second)]))
+                first.brake.release()
+                second.brake.release()
+                until(lambda: not (first.brake.stopped or second.brake.stopped))
+    finally:
+        slow_events.clear()
+
+    assert (first.error, second.error) == (None, None)

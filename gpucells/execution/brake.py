@@ -141,21 +141,29 @@ else:
             frame = sys._getframe(1)
             (before, offset), self._last = self._last, (id(frame), frame.f_lasti)
             went_round = before == id(frame) and frame.f_lasti < offset
-            if went_round or frame.f_code.co_code[frame.f_lasti] == _RESUME or not self._brake.applied:
-                sys.settrace(None)
+            is_safe = went_round or frame.f_code.co_code[frame.f_lasti] == _RESUME
+            if (is_safe or not self._brake.applied) and _try_to_set(sys.settrace, None):
                 self._brake.stop_here()
             return False
 
         def __call__(self, *event: object) -> None:
             """In case the thread takes it from `sys.gettrace`, and puts it back later."""
-            sys.settrace(None)
+            _try_to_set(sys.settrace, None)
+
+    def _try_to_set(setter: Callable[..., object], *arguments: object) -> bool:
+        """Python refuses while another thread is at it, which an audit hook makes possible."""
+        try:
+            setter(*arguments)
+        except RuntimeError:
+            return False
+        return True
 
     def _arm(brake: Brake) -> None:
         if not _ThreadState.from_address(brake.thread_state).tracer:  # a debugger's must stay
             pointer = ctypes.c_void_p
             set_trace = _api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, ctypes.py_object)
             is_true = ctypes.cast(_api("PyObject_IsTrue", ctypes.c_int), pointer)
-            set_trace(brake.thread_state, is_true, _Tracer(brake))
+            _try_to_set(set_trace, brake.thread_state, is_true, _Tracer(brake))
 
     def _disarm(brake: Brake) -> None:
         """The tracer removes itself."""
