@@ -103,7 +103,7 @@ def test_an_audit_hook_that_gives_up_the_gil_harms_no_thread():
     try:
         with counting() as first, counting() as second:
             for _ in range(20):
-                until(lambda: all([each.brake.apply() or each.brake.stopped for each in (first, second)]))
+                until(lambda: sum(each.brake.apply() or each.brake.stopped for each in (first, second)) == 2)
                 first.brake.release()
                 second.brake.release()
                 until(lambda: not (first.brake.stopped or second.brake.stopped))
