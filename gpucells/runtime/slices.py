@@ -24,7 +24,8 @@ from gpucells.model.context import on_behalf_of
 from gpucells.runtime.usage import Usage
 
 SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
-_LOOK, _TICK, _SLICE, _ROUND = 0.025, 0.0125, 0.075, 1.5  # seconds
+_LOOK, _TICK, _SLICE, _ROUND = 0.025, 0.02, 0.075, 1.5  # seconds
+_CYCLE = 0.5  # seconds that a few tasks share out between them, since each change of turn starts cold
 _FIGHTING = 400  # sleeps a second, of one thread
 _WORTH_OVERLAP = 1.15  # cores' worth of work
 _IDLE = 0.2  # of a core
@@ -124,7 +125,8 @@ class Slicer:
                 others = (each for each in waiting if each is not holder)
                 holder = min(others, key=lambda each: (each.usage is not None, each.last_turn))
                 sleeps = clocks.sleeps_of_all_threads()
-                self._judge(holder, self._turn(holder) >= 0.75 * min(1, done_side_by_side))
+                length = max(_SLICE, _CYCLE / len(waiting) * all(each.usage for each in waiting))
+                self._judge(holder, self._turn(holder, length) >= 0.75 * min(1, done_side_by_side))
                 holder.last_turn = now = time.monotonic()
                 for each in waiting:
                     if each.usage:
@@ -138,11 +140,11 @@ class Slicer:
                 for each in ring:
                     each.brake.release()
 
-    def _turn(self, holder: Player) -> float:
+    def _turn(self, holder: Player, length: float) -> float:
         """Return how much of a core it used."""
         began = at = time.monotonic()
         first = seen = holder.clock.seconds()
-        while at - began < _SLICE:
+        while at - began < length:
             with self._lock:  # under which the threads in the ring are alive
                 if holder not in self._ring or len(self._ring) < 2:
                     return 1.0
