@@ -61,10 +61,11 @@ class Kernel:
 
 
 @contextlib.contextmanager
-def kernel(*cells: str, stand_in: bool = False) -> Iterator[Kernel]:
-    """On the CPU, or on the stand-in driver. Each operator gets one thread."""
+def kernel(*cells: str, stand_in: bool = False, threads: int = 1) -> Iterator[Kernel]:
+    """On the CPU, or on the stand-in driver. `threads` is how many each operator gets."""
     with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | {"IPYTHONDIR": folder, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | {"IPYTHONDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+        env["OMP_NUM_THREADS"] = str(threads)
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
         if stand_in:

@@ -13,6 +13,7 @@ import weakref
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
+from gpucells.adapters import openmp
 from gpucells.adapters.blocks import Block
 from gpucells.backends import parcels
 from gpucells.backends.messages import Call, Died, Receiver, Reply
@@ -42,7 +43,9 @@ class ProcessLink:
         self._lock = threading.Lock()
         self._pid: int | None = None  # while it has not been reaped, and so cannot be another's
         self._ended = False
-        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": visible_device} if visible_device else {})
+        environment = openmp.for_worker(os.environ)
+        if visible_device:
+            environment["CUDA_VISIBLE_DEVICES"] = visible_device
         with on_behalf_of(None):
             threading.Thread(
                 target=self._live, args=(environment,), name="gpucells link", daemon=True

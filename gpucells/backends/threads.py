@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from gpucells.adapters import openmp
 from gpucells.model.context import on_behalf_of
 
 _MOST_IDLE = 128
@@ -46,6 +47,8 @@ class ThreadPool:
             self.offer_this_thread()
             if self._here.busy is not None:
                 return
+            if inbox.empty():
+                openmp.dismiss_team()
 
     def close(self) -> None:
         with self._lock:

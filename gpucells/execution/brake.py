@@ -24,11 +24,12 @@ _LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
 class Brake:
     """Made on the thread that it holds. The caller sees to it that this lives as long as it is applied."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_stop: Callable[[], object] = bool) -> None:
         self.may_stop: Callable[[], bool] = bool  # asked on that thread
         self.thread = threading.get_ident()
         self.applied = self.stopped = False
         self.thread_state = _api("PyThreadState_Get", ctypes.c_void_p)()
+        self._on_stop = on_stop
         self._pid = os.getpid()
         self._wake: SimpleQueue[None] = SimpleQueue()
 
@@ -48,6 +49,7 @@ class Brake:
         if self.applied and os.getpid() == self._pid and self.may_stop():
             try:
                 self.stopped = True
+                self._on_stop()
                 with contextlib.suppress(Empty):
                     while self.applied:
                         self._wake.get(timeout=_LONGEST)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from gpucells.adapters import openmp
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
@@ -97,6 +98,8 @@ class Runtime:
             task.note(
                 f"It ran in the foreground{instead}, after all earlier tasks, because {why_foreground}."
             )
+        else:
+            openmp.dismiss_team()
         announce(task)
         with shared.lock:
             self._supersede(spec, cell.number)
@@ -310,6 +313,7 @@ class Runtime:
             if order and any(task.number >= order for task in tasks):
                 raise BadRequest("A task can wait only for tasks that were submitted before it.")
             tasks = tasks or [t for t in self._unreported.values() if not order or t.number < order]
+        openmp.dismiss_team()
         deadline = None if timeout is None else time.monotonic() + timeout
         for task in reversed(tasks):
             label = reasons.label(task.spec.name)

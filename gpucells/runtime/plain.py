@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpucells.adapters import openmp
 from gpucells.execution.namespace import ABSENT, store
 from gpucells.model.errors import DeviceLost, TaskFailed
 from gpucells.runtime import reasons
@@ -130,6 +131,8 @@ class PlainCell:
             shared.plain_cells.remove(cell.number)
             shared.sweep()
             others_running = bool(shared.unfinished)
+        if others_running:
+            openmp.dismiss_team()
         # A running task's stream could reuse memory that this cell's queued work has yet to read.
         # A task that is submitted later cannot: it starts behind that work.
         held = [cell.claims, self.held] if cell.claims.uses or self.held else None

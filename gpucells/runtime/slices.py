@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpucells.adapters import clocks
+from gpucells.adapters import clocks, openmp
 from gpucells.adapters.generators.torch import is_drawing
 from gpucells.execution.brake import Brake, brakes_work
 from gpucells.model.context import on_behalf_of
@@ -54,6 +54,7 @@ class Slicer:
         self._thread = threading.local()
         self._watching = False
         self._users = 0
+        self._in_workers = 0  # tasks that compete for this machine's cores, but not for the GIL
         self._interval = sys.getswitchinterval()
 
     def join(
@@ -63,7 +64,7 @@ class Slicer:
         player = None
         if clocks.AVAILABLE and not getattr(self._thread, "playing", False):  # one cell can run another
             if not hasattr(self._thread, "brake"):
-                self._thread.brake, self._thread.clock = Brake(), clocks.ThreadClock()
+                self._thread.brake, self._thread.clock = Brake(openmp.dismiss_team), clocks.ThreadClock()
             player = Player(self._thread.brake, self._thread.clock, usage, is_stopping)
             player.brake.may_stop = lambda: may_stop() and not self._keeps_others_out()
             self._thread.playing = True
@@ -74,11 +75,23 @@ class Slicer:
                 sys.setswitchinterval(min(self._interval, SWITCH_INTERVAL))
             if player:
                 self._players.add(player)
-            if len(self._players) > 1 and not self._watching:
-                self._watching = True
-                with on_behalf_of(None):
-                    threading.Thread(target=self._watch, name="gpucells slices", daemon=True).start()
+            self._start_watching()
         return lambda: self._leave(player)
+
+    def count_worker(self, change: int) -> None:
+        with self._lock:
+            self._in_workers += change
+            self._start_watching()
+
+    @property
+    def _has_company(self) -> bool:
+        return len(self._players) > (0 if self._in_workers else 1)
+
+    def _start_watching(self) -> None:
+        if self._has_company and not self._watching:
+            self._watching = True
+            with on_behalf_of(None):
+                threading.Thread(target=self._watch, name="gpucells slices", daemon=True).start()
 
     def _keeps_others_out(self) -> bool:
         return is_drawing() or any(lock._is_owned() for lock in self._locks)
@@ -100,16 +113,20 @@ class Slicer:
 
     def _watch(self) -> None:
         can_hold, pause = getattr(sys, "_is_gil_enabled", lambda: True)() and brakes_work(), _LOOK
+        crowd = openmp.Crowd()  # which ends with this thread
         while True:
             with self._lock:
-                if len(self._players) < 2:
+                if not self._has_company:
                     self._watching = False
                     return
                 players = list(self._players)
             busy, sleep_rate = _look(players, pause)
+            others = min(len(busy) + self._in_workers - 1, clocks.cores())
+            crowd.resize(others)
             rivals, done = _find_rivals(busy) if sleep_rate > 2 * _FIGHTING else ([], 0.0)
             pause = min(2 * pause, 4 * _LOOK)
             while len(rivals) > 1 and done < _WORTH_OVERLAP and can_hold:
+                crowd.resize(others - (len(rivals) - 1))
                 self._take_turns(rivals, done)
                 rivals, done = _find_rivals([*self._players.copy()])
                 pause = _LOOK

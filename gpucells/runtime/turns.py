@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from gpucells.adapters import openmp
 from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.execution.namespace import ABSENT
@@ -164,6 +165,7 @@ class Turns:
             clock.stop()
         self._shared.lock.release()
         try:
+            openmp.dismiss_team()
             until_woken()
         finally:
             self._shared.lock.acquire()

@@ -49,6 +49,7 @@ class RemoteAttempt:
         stopper = Stopper(worker)
         self._task.usage.stream = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
+        self._shared.slicer.count_worker(+worker.link.local)
         try:
             self._begin()
             try:
@@ -65,6 +66,7 @@ class RemoteAttempt:
         except WorkerDied:
             self._mourn()
         finally:
+            self._shared.slicer.count_worker(-worker.link.local)
             stopper.dismiss()
             body.interrupter.relay = body.peek = None
             if worker.death:
