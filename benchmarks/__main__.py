@@ -13,6 +13,7 @@ GROUPS = {
     "cells": overheads.cells,
     "loading": overheads.loading,
     "cpu": overlap.on_cpu,
+    "threads": overlap.on_every_core,
     "stand-in": overlap.on_stand_in,
     "sleeps": overheads.sleeps,
     "scale": overheads.scale,

@@ -1,5 +1,6 @@
 """Cells as tasks against the same cells in turn, as plain cells."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from benchmarks.kernel import Kernel, kernel
@@ -42,21 +43,28 @@ _SETUP = """
 _SMALL, _SMALL_ON_GPU = "train(32, 32, 2000)", "train(32, 32, 1000, 'cuda')"
 _DRAWING = "train(32, 32, 2000, draws=True)"
 _LARGE, _PYTHON = "train(1024, 256, 25)", "count(20_000_000)"
+_IN_WORKERS = "--backend process"
 
 
 def _compare(
-    notebook: Kernel, calls: Sequence[str], rounds: int, options: str = "", same: bool = True
+    notebook: Kernel,
+    calls: Sequence[str],
+    rounds: int,
+    options: str = "",
+    same: bool = True,
+    baseline: Kernel | None = None,
 ) -> tuple[Sequence[float], str, Sequence[float]]:
     """The two take turns to go first. The first round warms both up."""
     plain = [f"result_{at} = {call}" for at, call in enumerate(calls)]
-    tasks = [f"%%gputask {options}\n{cell}" for cell in plain]
+    ways = (notebook, [f"%%gputask {options}\n{cell}" for cell in plain]), (baseline or notebook, plain)
     names = ", ".join(f"result_{at}" for at in range(len(calls)))
     seconds: tuple[list[float], list[float]] = [], []
     results = set()
     for number in range(1 + rounds):
         for kind in (0, 1) if number % 2 else (1, 0):
-            seconds[kind].append(notebook.run(*(tasks, plain)[kind], "%gpuwait"))
-            results.add(notebook.value(names))
+            where, cells = ways[kind]
+            seconds[kind].append(where.run(*cells, "%gpuwait"))
+            results.add(where.value(names))
     if same and len(results) > 1:
         raise RuntimeError(f"tasks and plain cells gave different results: {results}")
     return seconds[0][1:], "In turn", seconds[1][1:]
@@ -65,18 +73,32 @@ def _compare(
 def on_cpu(rounds: int) -> Iterator[Row]:
     with kernel(_SETUP) as notebook:
         for label, call in (
-            ("One launch-bound task", "train(32, 32, 600)"),
-            ("The same, with two random draws a step", "train(32, 32, 600, draws=True)"),
+            ("One launch-bound task", _SMALL),
+            ("The same, with two random draws a step", _DRAWING),
         ):
-            yield Row(label, "s", *_compare(notebook, [call], 4 * rounds), at_most=1.05)
+            yield Row(label, "s", *_compare(notebook, [call], 5 * rounds), at_most=1.05)
         for label, calls, options, target in (
             ("Two launch-bound tasks", [_SMALL] * 2, "", 0.95),
             ("The same, with two random draws a step", [_DRAWING] * 2, "", 0.95),
             ("Two launch-bound tasks beside a pure-Python one", [_SMALL, _SMALL, _PYTHON], "", 0.9),
-            ("Two launch-bound tasks with `--backend process`, warm", [_SMALL] * 2, "--backend process", 1.6),
+            ("Two launch-bound tasks with `--backend process`, warm", [_SMALL] * 2, _IN_WORKERS, 1.6),
             ("Two compute-bound tasks", [_LARGE] * 2, "", 1.7),
         ):
-            yield Row(label, "s", *_compare(notebook, calls, rounds, options), at_least=target)
+            yield Row(label, "s", *_compare(notebook, calls, 3 * rounds, options), at_least=target)
+
+
+def on_every_core(rounds: int) -> Iterator[Row]:
+    """The plain cells have a kernel of their own, since a task could slow the cells after it."""
+    threads = os.cpu_count() or 1
+    with kernel(_SETUP, threads=threads) as notebook, kernel(_SETUP, threads=threads) as baseline:
+        for label, calls, options in (
+            ("One launch-bound task", [_SMALL], ""),
+            ("Two launch-bound tasks", [_SMALL] * 2, ""),
+            ("The same with `--backend process`", [_SMALL] * 2, _IN_WORKERS),
+            ("Two compute-bound tasks", [_LARGE] * 2, ""),
+        ):
+            times = _compare(notebook, calls, 3 * rounds, options, baseline=baseline)
+            yield Row(f"{label}, a thread per core", "s", *times, at_least=0.95)
 
 
 def on_stand_in(rounds: int) -> Iterator[Row]:

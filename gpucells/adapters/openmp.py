@@ -13,11 +13,12 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
+from gpucells.adapters import clocks
+from gpucells.model.patches import loaded
+
 _SOFT_PAUSE = 1
-_BRIEF_SPIN = "1000"  # turns of the loop, where the default is 300,000
 
 
 def dismiss_team() -> None:
@@ -27,27 +28,23 @@ def dismiss_team() -> None:
 
 
 class Crowd:
-    """Has OpenMP count other busy threads against the cores, by keeping as many idle helpers.
-
-    All calls must come from one thread.
-    """
+    """Stops the spinning while others want the cores, by keeping enough idle helpers. For one thread."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self._kept: tuple[int, int] | None = None
 
-    def resize(self, size: int) -> None:
-        if size > 0 and size != self._size:
-            for library in _libraries(len(sys.modules)):
-                library.GOMP_parallel(library.omp_get_thread_num, None, 1 + size, 0)
-        elif size <= 0 < self._size:
+    def expect(self, others: int) -> None:
+        """Cells that are running beside this one, here or in other processes."""
+        if others <= 0:
+            self._kept = None
             dismiss_team()
-        self._size = size
-
-
-def for_worker(environment: Mapping[str, str]) -> dict[str, str]:
-    """A worker cannot tell how many others share the cores."""
-    chosen = "OMP_WAIT_POLICY" in environment
-    return dict(environment) if chosen else {"GOMP_SPINCOUNT": _BRIEF_SPIN, **environment}
+        elif libraries := _libraries(len(sys.modules)):
+            team, cores = torch.get_num_threads() if (torch := loaded("torch")) else 1, clocks.cores()
+            helpers = max(1, cores - team + 1) if team > 1 and team * (1 + others) > cores else 1
+            if self._kept != (helpers, len(libraries)):
+                self._kept = helpers, len(libraries)
+                for library in libraries:
+                    library.GOMP_parallel(library.omp_get_thread_num, None, 1 + helpers, 0)
 
 
 @functools.lru_cache(maxsize=1)
@@ -55,7 +52,7 @@ def _libraries(modules_imported: int) -> list[ctypes.CDLL]:
     """Each wheel brings its own copy."""
     found = []
     with contextlib.suppress(OSError):
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
+        lines = Path("/proc/self/maps").read_bytes().splitlines() if clocks.AVAILABLE else []
         for path in {line.split(maxsplit=5)[-1] for line in lines if b"/libgomp" in line}:
             with contextlib.suppress(OSError):
                 library = ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)

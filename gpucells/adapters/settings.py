@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpucells.adapters import ambient, openmp
+from gpucells.adapters import ambient
 from gpucells.model.patches import Patches, loaded
 
 _TORCH_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.conv.fp32_precision")
@@ -133,7 +133,7 @@ class Settings:
             if (module := loaded(name)) is not None
         }
         self._folder = os.getcwd()
-        self._machine = (list(sys.path), openmp.for_worker(os.environ)) if same_machine else None
+        self._machine = (list(sys.path), dict(os.environ)) if same_machine else None
 
     def apply(self, patches: Patches) -> None:
         if os.path.isdir(self._folder):

@@ -175,6 +175,13 @@ class Free:
 
 
 @dataclass(frozen=True, slots=True)
+class Company:
+    """How many other cells are running on the worker's machine."""
+
+    others: int
+
+
+@dataclass(frozen=True, slots=True)
 class Peek:
     """Answered with a pickle, or None."""
 

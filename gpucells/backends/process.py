@@ -13,7 +13,6 @@ import weakref
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
-from gpucells.adapters import openmp
 from gpucells.adapters.blocks import Block
 from gpucells.backends import parcels
 from gpucells.backends.messages import Call, Died, Receiver, Reply
@@ -43,9 +42,7 @@ class ProcessLink:
         self._lock = threading.Lock()
         self._pid: int | None = None  # while it has not been reaped, and so cannot be another's
         self._ended = False
-        environment = openmp.for_worker(os.environ)
-        if visible_device:
-            environment["CUDA_VISIBLE_DEVICES"] = visible_device
+        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": visible_device} if visible_device else {})
         with on_behalf_of(None):
             threading.Thread(
                 target=self._live, args=(environment,), name="gpucells link", daemon=True

@@ -8,17 +8,19 @@ they get more done, and one that waits loses its turn, so cells that wait for ea
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from gpucells.adapters import clocks, openmp
 from gpucells.adapters.generators.torch import is_drawing
+from gpucells.backends.messages import Company
 from gpucells.execution.brake import Brake, brakes_work
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.usage import Usage
@@ -54,7 +56,8 @@ class Slicer:
         self._thread = threading.local()
         self._watching = False
         self._users = 0
-        self._in_workers = 0  # tasks that compete for this machine's cores, but not for the GIL
+        self._workers: set[Callable[[Company], object]] = set()  # they want cores, but not this GIL
+        self._busy = 0  # the cores that the players used at the last look
         self._interval = sys.getswitchinterval()
 
     def join(
@@ -78,14 +81,30 @@ class Slicer:
             self._start_watching()
         return lambda: self._leave(player)
 
-    def count_worker(self, change: int) -> None:
+    def join_from(self, tell_worker: Callable[[Company], object]) -> Callable[[], object]:
+        """For a task in a worker on this machine. Return how to leave."""
+
+        if not clocks.AVAILABLE:
+            return bool
+
+        def update(change: Callable[[Any], object]) -> None:
+            with self._lock:
+                change(tell_worker)
+                self._tell_workers(self._busy)
+                self._start_watching()
+
+        update(self._workers.add)
+        return lambda: update(self._workers.remove)
+
+    def _tell_workers(self, busy: int) -> None:
         with self._lock:
-            self._in_workers += change
-            self._start_watching()
+            self._busy = busy
+            for tell in self._workers:
+                tell(Company(busy + len(self._workers) - 1))
 
     @property
     def _has_company(self) -> bool:
-        return len(self._players) > (0 if self._in_workers else 1)
+        return len(self._players) + len(self._workers) > 1
 
     def _start_watching(self) -> None:
         if self._has_company and not self._watching:
@@ -118,15 +137,16 @@ class Slicer:
             with self._lock:
                 if not self._has_company:
                     self._watching = False
+                    self._tell_workers(0)
                     return
                 players = list(self._players)
             busy, sleep_rate = _look(players, pause)
-            others = min(len(busy) + self._in_workers - 1, clocks.cores())
-            crowd.resize(others)
-            rivals, done = _find_rivals(busy) if sleep_rate > 2 * _FIGHTING else ([], 0.0)
+            crowd.expect(len(self._workers) + _cores_for(sorted(busy.values())[:-1]))
+            self._tell_workers(_cores_for(busy.values()))  # again and again, since one may yet load OpenMP
+            rivals, done = _find_rivals([*busy]) if sleep_rate > 2 * _FIGHTING else ([], 0.0)
             pause = min(2 * pause, 4 * _LOOK)
             while len(rivals) > 1 and done < _WORTH_OVERLAP and can_hold:
-                crowd.resize(others - (len(rivals) - 1))
+                crowd.expect(len(self._workers) + _cores_for([busy[each] for each in busy.keys() - rivals]))
                 self._take_turns(rivals, done)
                 rivals, done = _find_rivals([*self._players.copy()])
                 pause = _LOOK
@@ -186,8 +206,8 @@ class Slicer:
                 self._ring.remove(holder)
 
 
-def _look(players: list[Player], seconds: float) -> tuple[list[Player], float]:
-    """Those that ran meanwhile, and the sleeps a second of the whole process."""
+def _look(players: list[Player], seconds: float) -> tuple[dict[Player, float], float]:
+    """Those that ran meanwhile with their shares of a core, and the sleeps a second of the whole process."""
     began, sleeps, used = time.monotonic(), clocks.sleeps_of_all_threads(), time.process_time()
     before = [each.clock.seconds() for each in players]
     time.sleep(seconds)
@@ -199,8 +219,12 @@ def _look(players: list[Player], seconds: float) -> tuple[list[Player], float]:
         for each, share in shares.items():
             if each.usage and 0.05 < share < 0.7:
                 each.usage.short_of_cores += elapsed
-    busy = [each for each, share in shares.items() if share > 0.005]
+    busy = {each: share for each, share in shares.items() if share > 0.005}
     return busy, (clocks.sleeps_of_all_threads() - sleeps) / elapsed
+
+
+def _cores_for(shares: Iterable[float]) -> int:
+    return math.ceil(sum(shares) - _IDLE)
 
 
 def _find_rivals(players: list[Player]) -> tuple[list[Player], float]:

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from gpucells.adapters.blocks import LARGE
+from gpucells.adapters.openmp import Crowd
 from gpucells.backends import messages
 from gpucells.backends.messages import Call, Reply
 from gpucells.backends.parcels import Carrier, DeviceHandle, Inline, Parcel
@@ -35,6 +36,7 @@ class Server:
         self._kept: dict[str, Any] = {}  # blocks, and what parcels depend on
         self._job: Job | None = None
         self._imports = Imports()
+        self._crowd = Crowd()
         self._console = Console(self._tell)
         self._seeds = Seeds(self._ask, self._tell, self._console.namespace)
 
@@ -72,6 +74,8 @@ class Server:
         match request:
             case messages.Free():
                 self._free(request.key, job)
+            case messages.Company():
+                self._crowd.expect(request.others)
             case messages.Export():
                 return self._export(request)
             case _ if job is not None:

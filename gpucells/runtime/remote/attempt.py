@@ -49,7 +49,7 @@ class RemoteAttempt:
         stopper = Stopper(worker)
         self._task.usage.stream = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
-        self._shared.slicer.count_worker(+worker.link.local)
+        leave = self._shared.slicer.join_from(worker.tell) if worker.link.local else bool
         try:
             self._begin()
             try:
@@ -66,7 +66,7 @@ class RemoteAttempt:
         except WorkerDied:
             self._mourn()
         finally:
-            self._shared.slicer.count_worker(-worker.link.local)
+            leave()
             stopper.dismiss()
             body.interrupter.relay = body.peek = None
             if worker.death:
