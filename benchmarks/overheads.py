@@ -52,7 +52,7 @@ def sleeps(rounds: int) -> Iterator[Row]:
 
 
 def _per_task(count: int, as_map: bool) -> tuple[float, float]:
-    """Milliseconds a task, and the MiB that as many tasks again add."""
+    """Milliseconds a task, and the MiB that they add."""
     many = [f"%%gputask --map i=range({count})\nx = i"] if as_map else ["%%gputask\nx = 1"] * count
     with kernel(_LOAD, "%%gputask --wait\nx = 0") as notebook:
         before = notebook.value(_RESIDENT)

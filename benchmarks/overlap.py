@@ -82,7 +82,7 @@ def on_cpu(rounds: int) -> Iterator[Row]:
             ("The same, with two random draws a step", [_DRAWING] * 2, "", 0.95),
             ("Two launch-bound tasks beside a pure-Python one", [_SMALL, _SMALL, _PYTHON], "", 0.9),
             ("Two launch-bound tasks with `--backend process`, warm", [_SMALL] * 2, _IN_WORKERS, 1.6),
-            ("Two compute-bound tasks", [_LARGE] * 2, "", 1.7),
+            ("Two compute-bound tasks, one thread each", [_LARGE] * 2, "", 1.7),
         ):
             yield Row(label, "s", *_compare(notebook, calls, 3 * rounds, options), at_least=target)
 

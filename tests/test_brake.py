@@ -8,6 +8,7 @@ import time
 from types import SimpleNamespace
 
 from gpucells.execution.brake import Brake, brakes_work
+from gpucells.model.errors import Interruption
 
 
 def until(condition):
@@ -73,16 +74,57 @@ def test_it_goes_on_where_it_may_not_stop():
         until(lambda: state.count > goal)
 
 
-def test_a_cancellation_of_a_held_thread_lands_in_its_own_code():
-    with counting() as state:
-        hold(state.brake)
+def test_a_cancellation_does_not_skip_the_clean_up_in_which_a_thread_is_held():
+    state = SimpleNamespace(brake=None, released=False, cleaned=False, cancelled=False)
 
-        thread, error = ctypes.c_ulong(state.brake.thread), ctypes.py_object(KeyboardInterrupt)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
-        state.brake.release()
+    def cancel():
+        send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        send(ctypes.c_ulong(state.brake.thread), ctypes.py_object(Interruption))
 
-        until(lambda: state.error)
-    assert isinstance(state.error, KeyboardInterrupt)
+    def work():
+        brake = Brake()
+        brake.may_stop = lambda: True
+        brake.cancel_again = lambda: until(lambda: state.cleaned) or cancel()
+        try:
+            state.brake = brake
+            while not state.released:
+                time.sleep(0)
+            state.cleaned = True
+            until(lambda: False)
+        except Interruption:
+            state.cancelled = True
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    until(lambda: state.brake)
+    hold(state.brake)
+
+    cancel()
+    state.released = True
+    state.brake.release()
+
+    thread.join()
+    assert state.cleaned and state.cancelled
+
+
+def test_a_loop_on_one_line_is_held():
+    brakes, running = [], [True]
+
+    def work():
+        brakes.append(Brake())
+        brakes[0].may_stop = lambda: True
+        return {-each for each in iter(running.__len__, 0)}
+
+    threading.Thread(target=work).start()
+    until(lambda: brakes)
+    try:
+        for _ in range(3):
+            hold(brakes[0])
+            brakes[0].release()
+            until(lambda: not brakes[0].stopped)
+    finally:
+        running.clear()
+        brakes[0].release()
 
 
 def test_a_debuggers_tracer_stays():

@@ -53,3 +53,21 @@ def test_cancelling_a_long_chain_leaves_the_notebook_as_it_was(kernel):
     states = f"{{task.state for task in gpucells.tasks()[-{LENGTH + 1}:]}}"
     kernel.until(lambda: kernel.look(states) <= {"cancelled", "skipped"}, "the chain to end")
     assert kernel.look("total") == -1
+
+
+def test_what_the_oldest_task_will_store_is_known_to_the_newest(kernel):
+    kernel.run("import torch\nhooks = {}")
+    kernel.run("%%gputask first\ngate()\nhooks['seed'] = lambda: torch.manual_seed(1)")
+    for _ in range(40):
+        kernel.run("%%gputask --after first\npass")
+    kernel.run("%%gputask\nhooks['seed']()\npass")
+    kernel.run("%%gputask\ndrawn = torch.rand(1)")
+    kernel.gates.open()
+    kernel.run("%gpuwait")
+
+    kernel.run("%%gputask first\ngate('again')\nhooks['again'] = lambda: torch.manual_seed(1)")
+    kernel.run("%%gputask\nhooks['again']()\npass")
+    kernel.run("%%gputask\nin_a_short_queue = torch.rand(1)")
+    kernel.gates.open("again")
+
+    assert kernel.run("torch.equal(drawn, in_a_short_queue)").result == "True"

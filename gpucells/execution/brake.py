@@ -1,22 +1,26 @@
 """Hold another thread where it is. To that thread, it is only a long wait for the GIL.
 
-It stops where Python would also let an exception from another thread land: on entering a function, or on
-going round a loop. Anywhere else, a cancellation could come between a `with` block and its exit.
+It stops on entering a function, or on going round a loop. That is often the start of some clean-up, which a
+cancellation or Stop must not skip. So one that arrives meanwhile is sent again once the thread is under way.
 """
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import functools
 import opcode
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from types import CodeType
 from typing import Any
+
+from gpucells.model.errors import Interruption
 
 _LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
 
@@ -26,6 +30,7 @@ class Brake:
 
     def __init__(self, on_stop: Callable[[], object] = bool) -> None:
         self.may_stop: Callable[[], bool] = bool  # asked on that thread
+        self.cancel_again: Callable[[], object] | None = None
         self.thread = threading.get_ident()
         self.applied = self.stopped = False
         self.thread_state = _api("PyThreadState_Get", ctypes.c_void_p)()
@@ -53,6 +58,14 @@ class Brake:
                 with contextlib.suppress(Empty):
                     while self.applied:
                         self._wake.get(timeout=_LONGEST)
+            except Interruption:
+                if self.cancel_again is None:
+                    raise
+                _thread.start_new_thread(self.cancel_again, ())  # `Thread.start` would wait for it
+            except KeyboardInterrupt:
+                if threading.current_thread() is not threading.main_thread():
+                    raise
+                _thread.start_new_thread(signal.pthread_kill, (self.thread, signal.SIGINT))
             finally:
                 self.stopped = False
 
@@ -107,20 +120,13 @@ if sys.version_info >= (3, 12):
             while not _armed:
                 sys.monitoring.set_local_events(_tool(), _watched.popitem()[1], 0)
 
-    def _on_event(code: CodeType, source: int, target: int = -1) -> object:
-        try:
-            if target < source and (brake := _armed.get(threading.get_ident())):
-                _disarm(brake)
-                brake.stop_here()
-        except KeyboardInterrupt as error:
-            # A loop's jump may lie outside its `try` or `with`, so this is sent again to land further on.
-            # After an ordinary call it would land right here.
-            send = _api("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
-            return [*map(send, [threading.get_ident()], [type(error)])]
-        return None
+    def _on_event(code: CodeType, source: int, target: int = -1) -> None:
+        if target < source and (brake := _armed.get(threading.get_ident())):
+            _disarm(brake)
+            brake.stop_here()
 
 else:
-    _RESUME = opcode.opmap["RESUME"]
+    _STARTS = opcode.opmap["RESUME"], opcode.opmap["FOR_ITER"]
 
     class _ThreadState(ctypes.Structure):
         """The start of Python 3.11's, whose layout is final."""
@@ -143,8 +149,8 @@ else:
             frame = sys._getframe(1)
             (before, offset), self._last = self._last, (id(frame), frame.f_lasti)
             went_round = before == id(frame) and frame.f_lasti < offset
-            is_safe = went_round or frame.f_code.co_code[frame.f_lasti] == _RESUME
-            if (is_safe or not self._brake.applied) and _try_to_set(sys.settrace, None):
+            is_at_start = went_round or frame.f_code.co_code[frame.f_lasti] in _STARTS
+            if (is_at_start or not self._brake.applied) and _try_to_set(sys.settrace, None):
                 self._brake.stop_here()
             return False
 

@@ -31,6 +31,8 @@ class Namespace(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name == "__annotations__":
             return self._real.setdefault(name, {})
+        if (value := self._plain.get(name, ABSENT)) is not ABSENT:  # another thread has just moved it
+            return value
         if name in self.shared:
             value = self._real.get(name, ABSENT)
         else:
@@ -79,6 +81,7 @@ class Namespace(dict[str, Any]):
     def run_plainly(self, work: Callable[[dict[str, Any]], object]) -> None:
         """Python reads and writes a plain dict several times faster. The work must delete no name."""
         self._plain = dict(self)
+        self.clear()  # or what the loop rebinds would live until its end
         try:
             work(self._plain)
         finally:
@@ -87,8 +90,8 @@ class Namespace(dict[str, Any]):
 
     def written(self) -> dict[str, Any]:
         """What the task has bound, with ABSENT for what it has deleted."""
-        plain = self._plain  # first, since another thread may be moving them back
-        values = self | plain
+        plain = self._plain  # before and after, since another thread may be moving them either way
+        values = self | plain | self._plain
         bound = {
             name: value for name, value in values.items() if self._fetched.get(name, ABSENT) is not value
         }

@@ -46,9 +46,7 @@ class Attempt:
     def run(self, inputs: Inputs | None) -> None:
         body, program = self._body, self._body.program
         runner = Runner(program, body.compiler, self._shared.ledger.namespace, body.namespace)
-        leave = self._shared.slicer.join(
-            self._task.usage, body.interrupter.is_exposed_here, lambda: body.ending
-        )
+        leave = self._shared.slicer.join(self._task.usage, body.interrupter, lambda: body.ending)
         try:
             if inputs:
                 self._fetch(len(program.statements))

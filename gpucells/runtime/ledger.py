@@ -37,14 +37,21 @@ class Ledger:
         self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
         self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
         self._readers: dict[str, dict[Cell, None]] = {}  # by name: the open tasks that have it as an input
+        self._storing: set[Cell] = set()  # the open tasks that will put something into a live object
 
     def add(self, cell: Cell) -> None:
         self.open[cell.number] = cell
         for name in cell.inputs:
             self._readers.setdefault(name, {})[cell] = None
         self._list(cell, cell.claims.binds)
+        self._note_stores(cell)
+
+    def _note_stores(self, cell: Cell) -> None:
+        if cell in self._listed and cell.footprint and cell.footprint.stores:
+            self._storing.add(cell)
 
     def remove(self, cell: Cell) -> None:
+        self._storing.discard(cell)
         self._list(cell, set())
         for name in cell.inputs:
             del self._readers[name][cell]
@@ -132,14 +139,15 @@ class Ledger:
 
     def refresh(self, cell: Cell) -> None:
         """Bring the claims of this cell and all before it up to date."""
-        running: list[Cell] = []
+        changing: list[Cell] = []
         for each in (*self.earlier(cell), cell):
             if each.exited:
                 continue
             if each.is_stale:
-                self._trace(each, running)
+                self._trace(each, changing, changing)
                 each.sketched = False
-            running.append(each)
+            if each.claims.changes or (each.footprint and each.footprint.stores):
+                changing.append(each)
 
     def sketch(self, cell: Cell) -> None:
         """For a task that is being submitted. It is sure to be refreshed before it runs."""
@@ -147,13 +155,14 @@ class Ledger:
             return self.refresh(cell)
         cell.sketched = False
         if cell.is_stale:
-            self._trace(cell, self.nearest()[::-1])
+            storing = sorted((each for each in self._storing if not each.exited), key=_number)
+            self._trace(cell, self.nearest()[::-1], storing)
         cell.sketched = True
         return None
 
-    def _trace(self, cell: Cell, earlier: list[Cell]) -> None:
+    def _trace(self, cell: Cell, earlier: list[Cell], storing: list[Cell]) -> None:
         cell.bases = {}
-        stores = [other.footprint.stores for other in earlier if other.footprint and other.footprint.stores]
+        stores = [other.footprint.stores for other in storing if other.footprint and other.footprint.stores]
         world = World(self._notebook, lambda name: self._lookup(cell, name), stores)
         needs = footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, cell.missed)
         if needs.doubtful - cell.missed:
@@ -172,6 +181,7 @@ class Ledger:
             claims.imports = imports
         cell.needs, cell.footprint, cell.claims = needs, footprint, claims
         cell.revision += 1
+        self._note_stores(cell)
         if self._listed.get(cell, claims.binds) != claims.binds:
             self._list(cell, claims.binds)
         for other in earlier:

@@ -46,7 +46,7 @@ class PlainCell:
         if residents := self._shared.remote.residents:
             residents.prepare(cell.needs.total)
         if self._shared.live:
-            self._leave_slices = self._shared.slicer.join(None, lambda: True)
+            self._leave_slices = self._shared.slicer.join()
         return through_gate
 
     @property

@@ -22,6 +22,7 @@ from gpucells.adapters import clocks, openmp
 from gpucells.adapters.generators.torch import is_drawing
 from gpucells.backends.messages import Company
 from gpucells.execution.brake import Brake, brakes_work
+from gpucells.execution.interrupter import Interrupter
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.usage import Usage
 
@@ -61,15 +62,23 @@ class Slicer:
         self._interval = sys.getswitchinterval()
 
     def join(
-        self, usage: Usage | None, may_stop: Callable[[], bool], is_stopping: Callable[[], object] = bool
+        self,
+        usage: Usage | None = None,
+        interrupter: Interrupter | None = None,
+        is_stopping: Callable[[], object] = bool,
     ) -> Callable[[], None]:
-        """On the cell's thread. Return how to leave."""
+        """On the cell's thread. Return how to leave. A plain cell gives no arguments."""
         player = None
         if clocks.AVAILABLE and not getattr(self._thread, "playing", False):  # one cell can run another
             if not hasattr(self._thread, "brake"):
                 self._thread.brake, self._thread.clock = Brake(openmp.dismiss_team), clocks.ThreadClock()
             player = Player(self._thread.brake, self._thread.clock, usage, is_stopping)
-            player.brake.may_stop = lambda: may_stop() and not self._keeps_others_out()
+            player.brake.may_stop = lambda: (
+                not (is_stopping() or self._keeps_others_out())
+                and (interrupter is None or interrupter.is_exposed_here())
+            )
+            if interrupter:  # by then a retry may have begun
+                player.brake.cancel_again = lambda: interrupter.request() if is_stopping() else None
             self._thread.playing = True
         with self._lock:
             self._users += 1
@@ -123,7 +132,8 @@ class Slicer:
             ):  # or it is the user's
                 sys.setswitchinterval(self._interval)
             if player:
-                self._thread.playing, player.brake.may_stop = False, bool
+                self._thread.playing = False
+                player.brake.may_stop, player.brake.cancel_again = bool, None
                 self._players.remove(player)
                 if player in self._ring:
                     self._ring.remove(player)

@@ -13,6 +13,7 @@ import ctypes
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -165,7 +166,7 @@ class Torch:
 
     def _family(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchFamily | None:
         device = kwargs.get("device")
-        for arg in args if device is None else ():
+        for arg in (*args, kwargs.get("out")) if device is None else ():
             if isinstance(arg, self._torch.Tensor):
                 device = arg.device
                 break
@@ -211,8 +212,9 @@ def _taking_a_generator(operator: Any) -> Any:
 
 
 def is_drawing() -> bool:
-    """Whether this thread keeps all others from drawing."""
-    return bool(_swap_lock._is_owned())  # type: ignore[attr-defined]
+    """Whether this thread may keep others from drawing: by our lock, or by one that torch took on its way."""
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return _swap_lock._is_owned() or any(code.co_filename == __file__ for code in callers)  # type: ignore[attr-defined]
 
 
 def _keep_compiler_out(dynamo: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import sys
 from pathlib import Path
 
@@ -44,12 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
         execution.run(kernels.Launch(None, Path.cwd(), None), report.Rounds(_say), received)
     if received and execution.stop:
         return _SIGNALLED + received[0]
-    if execution.stop or execution.failed_cells:
+    failed = bool(execution.stop or execution.failed_cells)
+    if failed:
         print(summary(execution, all_outputs=False))
-        return _FAILED
-    measured = report.Measured(**json.loads(execution.notebook.cells[-1].outputs[0].text))
-    print(report.render(measured, judge=not arguments.quick))
-    return _FAILED if report.disagreements(measured) else 0
+    if measured := report.latest(execution.notebook):
+        print(report.render(measured, judge=not arguments.quick))
+    return _FAILED if failed or not measured or report.disagreements(measured) else 0
 
 
 def _say(sentence: str) -> None:

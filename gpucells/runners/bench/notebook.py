@@ -11,6 +11,7 @@ from nbformat import NotebookNode, v4
 
 WAYS = PLAIN, TASKS, BY_HAND = "plain cells", "gpucells", "by hand"
 SWEEPS = "Sweep of eight MLPs", "Sweep of eight GRUs"
+PUBLISH = "publish()"
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +22,7 @@ class _Workload:
 
 
 def build(rounds: int, scale: float, has_cupy: bool) -> NotebookNode:
-    """The last cell prints the timings. The first of each kind is the warm-up."""
+    """The timings are printed after each workload, in case a later one fails. Round 0 warms up."""
     cells = ["%load_ext gpucells", resources.files(__package__).joinpath("workloads.py").read_text("utf-8")]
     for workload in _workloads(scale):
         if has_cupy or not workload.with_cupy:
@@ -29,7 +30,8 @@ def build(rounds: int, scale: float, has_cupy: bool) -> NotebookNode:
                 cells.append(f"print('{workload.name}: {f'round {number}' if number else 'warming up'}')")
                 for at in range(len(WAYS)):  # they take turns to go first
                     cells += _timed(workload, WAYS[(number + at) % len(WAYS)])
-    notebook: NotebookNode = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in [*cells, "publish()"]])
+            cells.append(PUBLISH)
+    notebook: NotebookNode = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in cells])
     return notebook
 
 
@@ -39,10 +41,10 @@ def _workloads(scale: float) -> Iterator[_Workload]:
 
     yield _Workload(SWEEPS[0], [[f"fit(perceptrons[{at}], {steps(1000)})"] for at in range(8)])
     yield _Workload(SWEEPS[1], [[f"fit(recurrents[{at}], {steps(200)})"] for at in range(8)])
+    yield _Workload("Copy beside compute", [[f"upload({steps(200)})"], [f"multiply({steps(400)})"]])
     stages = f"smooth({{}}, {steps(2000)})", "score({})"
     chains = [[f"embed(batches[{at}], {steps(4000)})", *stages] for at in range(4)]
     yield _Workload("torch to CuPy pipeline", chains, with_cupy=True)
-    yield _Workload("Copy beside compute", [[f"upload({steps(200)})"], [f"multiply({steps(400)})"]])
 
 
 def _timed(workload: _Workload, way: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from statistics import median
 
 from nbformat import NotebookNode
 
-from gpucells.runners.bench.notebook import BY_HAND, PLAIN, SWEEPS, TASKS, WAYS
+from gpucells.runners.bench.notebook import BY_HAND, PLAIN, PUBLISH, SWEEPS, TASKS, WAYS
 from gpucells.runners.execution import Watcher
 from gpucells.views import text
 
@@ -40,6 +41,13 @@ class Rounds(Watcher):
     def output_added(self, output: NotebookNode) -> None:
         if output.get("name") == "stdout" and not output.text.startswith("{"):
             self._say(output.text.strip())
+
+
+def latest(notebook: NotebookNode) -> Measured | None:
+    """Of the workloads that were finished."""
+    outputs = (output for cell in notebook.cells if cell.source == PUBLISH for output in cell.outputs)
+    printed = [output.text for output in outputs if output.get("name") == "stdout"]
+    return Measured(**json.loads(printed[-1])) if printed else None
 
 
 def disagreements(measured: Measured) -> list[str]:
