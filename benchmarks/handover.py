@@ -58,6 +58,7 @@ def ours() -> dict[str, float]:
 
 
 def rows(rounds: int) -> Iterator[Row | str]:
+    rounds = min(rounds, 3)  # each starts every peer afresh
     results = [{"gpucells": ours()} | {name: peers.measure(name) for name in PEERS} for _ in range(rounds)]
 
     def times(name: str, measure: str) -> list[float]:
