@@ -359,3 +359,12 @@ def test_tensors_return_to_their_devices(kernels, machine):
         kernel.run("%%gputask\nbusy(0.5); x.copy_(two);")
         assert not run(kernel, body).hit
         assert kernel.look("host.tolist()") == [2, 2, 2]
+
+
+def test_the_task_table_marks_a_hit(kernel):
+    notes = []
+    for _ in range(2):
+        kernel.run("%%gputask marked --cache --wait\nmarked = 6 * 7")
+        notes.append("restored from the cache" in kernel.run("%gputasks").stdout.splitlines()[-1])
+
+    assert notes == [False, True]

@@ -65,6 +65,7 @@ def task_table(tasks: Sequence[TaskInfo]) -> str:
         started = "" if task.started_at is None else f"+{duration(task.started_at - origin)}"
         ran = "" if (seconds := elapsed(task)) is None else duration(seconds)
         note = f"waiting for {task.waiting_for}" if task.waiting_for else task.error or ""
+        note = note or ("restored from the cache" if task.cached else "")
         peak = "" if task.peak_bytes is None else size_text(task.peak_bytes)
         rows.append((task.name, task.state, task.device, started, ran, peak, note))
     hidden = len(tasks) - len(shown)
