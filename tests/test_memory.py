@@ -254,9 +254,69 @@ class TestCaches:
         assert not {"cudaFree", "cudaMalloc"} & set(kernel.look("[c['call'] for c in calls()]"))
 
     @needs_cupy
-    def test_cupy_gets_torchs_cache(self, kernel, with_cupy):
+    @pytest.mark.parametrize("pool", ["cupy.get_default_memory_pool()", "cupy.cuda.MemoryPool()"])
+    def test_cupy_gets_torchs_cache(self, kernel, with_cupy, pool):
         finish(kernel, "a", body="block(3000).numel()")
-        finish(kernel, "b", "--mem 0", "array(3000).size")
+        finish(kernel, "b", "--mem 0", f"{pool}.malloc(3000 << 20).mem.size")
+
+    @needs_cupy
+    @pytest.mark.parametrize(
+        "code", ["array(3000).size", "ThreadPoolExecutor().submit(array, 3000).result().size"]
+    )
+    def test_a_plain_cells_cupy_gets_the_cache_that_tasks_left(self, kernel, with_cupy, code):
+        kernel.run("from concurrent.futures import ThreadPoolExecutor")
+        finish(kernel, "a", body="block(3000).numel()")
+        kernel.run(code)
+
+    @needs_cupy
+    def test_so_does_a_cupy_that_is_imported_after_the_tasks(self, kernels):
+        with kernels.lend(MACHINE, fresh=True) as kernel:
+            kernel.run("import gpucells, torch")
+            finish(kernel, "a", body="torch.empty(3000 << 20, dtype=torch.uint8, device='cuda').numel()")
+            kernel.run("import nogpu_cupy, cupy\ncupy.empty(3000 << 20, 'u1').size")
+
+    @needs_cupy
+    def test_a_plain_cell_that_asks_too_much_gets_cupys_own_error(self, kernel, with_cupy):
+        finish(kernel, "a")
+        cell = kernel.fail("array(5000)")
+        assert "Out of memory allocating 5,242,880,000 bytes" in cell.error
+        assert "During handling" not in cell.traceback and "gpucells/" not in cell.traceback
+
+    @needs_cupy
+    def test_cupys_allocator_is_put_back_on_unloading(self, kernel, with_cupy):
+        finish(kernel, "a")
+        assert kernel.look("cupy.cuda.get_allocator().__self__ is cupy.get_default_memory_pool()")
+        kernel.run("%unload_ext gpucells")
+        assert kernel.look("cupy.cuda.get_allocator() == cupy.get_default_memory_pool().malloc")
+
+    @needs_cupy
+    @pytest.mark.parametrize("tasks_before", [0, 1])
+    def test_the_users_own_cupy_allocator_stays(self, kernels, tasks_before):
+        with kernels.lend(MACHINE, fresh=True) as kernel:
+            kernel.run("import gpucells, torch, nogpu_cupy, cupy\nmine = cupy.cuda.MemoryPool().malloc")
+            for _ in range(tasks_before):
+                finish(kernel, "a")
+            kernel.run("cupy.cuda.set_allocator(mine)")
+            finish(kernel, "b")
+            assert kernel.look("cupy.cuda.get_allocator() is mine")
+            kernel.run("%unload_ext gpucells")
+            assert kernel.look("cupy.cuda.get_allocator() is mine")
+
+    @needs_cupy
+    def test_a_plain_cells_torch_gets_the_cupy_caches_that_tasks_left(self, kernel, with_cupy):
+        """Top to bottom, the second array would have reused the memory of the first."""
+        for name in "ab":
+            hold(kernel, name, body="array(700).size")
+        for name in "ab":
+            kernel.gates.open(name)
+            assert kernel.outcome(name) == "done"
+        kernel.run("block(3000).numel()")
+
+    @needs_cupy
+    def test_a_plain_cell_leaves_a_small_cupy_cache(self, kernel, with_cupy):
+        finish(kernel, "a", body="array(100).size")
+        kernel.run("block(100).numel()")
+        assert kernel.look("cupy.get_default_memory_pool().free_bytes()") == 100 * MIB
 
     @needs_cupy
     def test_reservations_together_get_cupys_cache(self, kernel, with_cupy):
@@ -270,6 +330,7 @@ class TestCaches:
         hold(kernel, "a", body="array(3000).size")
         # The monitor goes round several times before it stops this one.
         failure(kernel, "slow", "--device cuda:1 --timeout 0.5s", "gate('slow')")
+        kernel.run("plain = 1")
         assert kernel.look("cupy.get_default_memory_pool().total_bytes()") == 3000 * MIB
 
 

@@ -14,7 +14,7 @@ from gpucells.adapters import absent, buffers
 from gpucells.model.context import on_behalf_of
 from gpucells.model.devices import gpu_label
 from gpucells.model.objects import Inspector, Kind
-from gpucells.model.patches import loaded
+from gpucells.model.patches import Patches, loaded
 from gpucells.model.snapshots import Holding
 
 _ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (bytes|KiB|MiB|GiB)")
@@ -97,6 +97,36 @@ def when_torch_runs_out(method: Callable[[int], object]) -> None:
 
     with contextlib.suppress(AttributeError, RuntimeError):
         loaded("torch")._C._cuda_attach_out_of_memory_observer(observer)
+
+
+def when_cupy_runs_out(patches: Patches, make_room: Callable[[int], object]) -> None:
+    """Call a function with the device's index, then try that allocation again. It serves every thread.
+
+    An allocator that the user has set is left alone.
+    """
+
+    def wrap(cupy: Any) -> None:
+        pool = cupy.get_default_memory_pool()
+        malloc = pool.malloc
+
+        def allocate(size: int) -> Any:
+            __tracebackhide__ = True
+            try:
+                return malloc(size)
+            except MemoryError:
+                make_room(cupy.cuda.runtime.getDevice())
+            return malloc(size)
+
+        def swap(old: object, new: object) -> None:
+            if cupy.cuda.get_allocator() == old:
+                with contextlib.suppress(ValueError):  # inside `using_allocator`
+                    cupy.cuda.set_allocator(new)
+
+        vars(allocate)["__self__"] = pool  # for code that finds the current pool this way
+        swap(malloc, allocate)
+        patches.on_undo(lambda: swap(allocate, malloc))
+
+    patches.when_imported("cupy", wrap)
 
 
 def give_back_caches(index: int) -> None:

@@ -15,6 +15,8 @@ from gpucells.model.patches import Patches
 from gpucells.runtime.task import Task
 from gpucells.scheduler.messages import Measured, Seat
 
+_TOLERATED_CACHE = 0.1  # of the free memory: how much CuPy may keep from plain cells after tasks
+
 
 class Budget:
     def __init__(self, cuda: Cuda, inventory: Inventory, patches: Patches) -> None:
@@ -23,7 +25,9 @@ class Budget:
         self.devices: set[str] = set()  # those that memory has been asked of
         self._cuda = cuda
         self._inventory = inventory
-        self._listening = False
+        self._patches = patches
+        self._listening = self._guarding_cupy = False
+        self.cupy_grew_on: set[int] = set()  # devices, under tasks, since the last `trim_cupy`
         self._dropped = 0, 0  # the task whose failure last cost replicas, and their size
         patches.on_undo(self.replicas.clear)
 
@@ -106,7 +110,25 @@ class Budget:
         (number, size), self._dropped = self._dropped, (0, 0)
         return size if number == task.number else 0
 
+    # Each stream has a cache of its own, so tasks leave more cached than the same cells would in turn.
+    # torch and CuPy cannot free each other's.
+
+    def guard_cupy(self) -> None:
+        """From now on the caches go when CuPy runs out, in plain cells too."""
+        if not self._guarding_cupy:
+            self._guarding_cupy = True
+            memory.when_cupy_runs_out(self._patches, self.give_back)
+
+    def trim_cupy(self) -> None:
+        """Before a plain cell, when no task runs. torch cannot try again, so this must come beforehand."""
+        while self.cupy_grew_on:
+            index = self.cupy_grew_on.pop()
+            free = memory.free_bytes(index)
+            if free is not None and memory.cupy_cache(index) > free * _TOLERATED_CACHE:
+                memory.cupy_cache(index, release=True)
+
     def before_cupy_grows(self, index: int, size: int) -> None:
-        """CuPy cannot free torch's cache, and would fail beside it."""
+        """In a task, whichever pool it uses."""
+        self.cupy_grew_on.add(index)
         if (free := memory.free_bytes(index)) is not None and free < size:
             self.give_back(index)

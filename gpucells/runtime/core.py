@@ -69,6 +69,15 @@ class Runtime:
     def tasks_run(self) -> bool:
         return bool(self.shared.live)
 
+    def make_room_for_plain_cell(self) -> None:
+        """Only between tasks, because freeing waits for the whole device."""
+        shared = self.shared
+        if shared.budget.cupy_grew_on:
+            with shared.lock:
+                between_tasks = all(task.cell.exited for task in shared.live.values())
+            if between_tasks:
+                shared.budget.trim_cupy()
+
     def limit(self, most_parallel: int | None) -> None:
         with self.shared.lock:
             self.shared.tell(Limited(most_parallel))
@@ -89,6 +98,8 @@ class Runtime:
             if not spec.fans_out:
                 compiler.warm_up(cell.shared)
         home, why_foreground = self._find_home(spec, cell)
+        if home is not None:
+            shared.budget.guard_cupy()
         demand = shared.placement.demand(spec, home, why_foreground)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
