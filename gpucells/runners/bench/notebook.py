@@ -30,7 +30,8 @@ def build(rounds: int, scale: float, has_cupy: bool) -> NotebookNode:
                 cells.append(f"print('{workload.name}: {f'round {number}' if number else 'warming up'}')")
                 for at in range(len(WAYS)):  # they take turns to go first
                     cells += _timed(workload, WAYS[(number + at) % len(WAYS)])
-            cells.append(PUBLISH)
+            # The caches of 17 streams could fill a small GPU, and be freed in the middle of a timing.
+            cells += [PUBLISH, "torch.cuda.empty_cache()"]
     notebook: NotebookNode = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in cells])
     return notebook
 
