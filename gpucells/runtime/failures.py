@@ -10,6 +10,8 @@ from gpucells.analysis.world import Notebook
 from gpucells.model.claims import Claims, Touch
 from gpucells.runtime.cells import Cell
 
+_SWEPT_PER_CALL = 64  # wrecks, on average, while tasks are unfinished
+
 
 @dataclass(eq=False, slots=True)
 class Failure:
@@ -44,6 +46,7 @@ class Wrecks:
     def __init__(self, notebook: Notebook) -> None:
         self._notebook = notebook
         self._all: list[Wreck] = []
+        self._sweeps_asked = 0  # since the last that was made
 
     def __bool__(self) -> bool:
         return bool(self._all)
@@ -68,8 +71,12 @@ class Wrecks:
     def may_bind(self, name: str) -> bool:
         return any(name in wreck.claims.binds for wreck in self._all)
 
-    def sweep(self, oldest: int) -> None:
+    def sweep(self, oldest: int, more_to_come: bool) -> None:
         """`oldest` is the number of the oldest cell that has yet to finish, or of the next one."""
+        self._sweeps_asked += 1
+        if more_to_come and len(self._all) > self._sweeps_asked * _SWEPT_PER_CALL:
+            return  # or cancelling a long queue would take quadratic time
+        self._sweeps_asked = 0
         self._all = [wreck for wreck in self._all if wreck.cleared_at is None or oldest <= wreck.cleared_at]
         for wreck in self._all:
             if not wreck.hollow and oldest > wreck.last_witness:

@@ -243,6 +243,6 @@ class Ledger:
     def sweep(self, running_plain: int | None) -> None:
         if self.wrecks:
             oldest = next(iter(self.open), self.newest + 1)
-            self.wrecks.sweep(min(oldest, running_plain or oldest))
+            self.wrecks.sweep(min(oldest, running_plain or oldest), more_to_come=bool(self.open))
         if not self.open and not self.wrecks:
             self._setters.clear()
