@@ -71,3 +71,30 @@ def test_what_the_oldest_task_will_store_is_known_to_the_newest(kernel):
     kernel.gates.open("again")
 
     assert kernel.run("torch.equal(drawn, in_a_short_queue)").result == "True"
+
+
+@pytest.mark.parametrize("rng", ["split", "exact"])
+def test_tasks_that_never_draw_leave_no_chain_of_generators(fresh_kernel, rng):
+    kernel = fresh_kernel
+    kernel.run(f"import gc, gpucells\n%config GPUCells.rng = {rng!r}")
+    queue(kernel, *["pass"] * LENGTH)
+    kernel.until(lambda: kernel.look("all(task.state == 'done' for task in gpucells.tasks())"), "the tasks")
+
+    kept = "sum(type(each).__module__ == 'gpucells.runtime.streams' for each in gc.get_objects())"
+    assert 0 < kernel.look(kept) < LENGTH  # each task is dealt four
+
+
+def test_a_long_queue_draws_what_tasks_in_turn_do(kernel):
+    def last_draw(options):
+        kernel.run("import random\nrandom.seed(1)")
+        kernel.run(f"%%gputask {options}\nfirst = random.random()")
+        for _ in range(100):
+            kernel.run(f"%%gputask {options}\npass")
+            kernel.run("plain = 1")
+        kernel.run("%%gputask\ndrawn = random.random()")
+        return kernel.run("drawn").result
+
+    in_turn = last_draw("--wait")
+    kernel.run("%gpuwait")
+    kernel.run("%%gputask blocker\ngate('blocker')")
+    assert last_draw("") == in_turn

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from gpucells.runtime.streams import UNSEEDED, Fork, Origin, Source, Stream, res
 from gpucells.runtime.task import Task
 
 _LIBRARIES = ("random", "numpy", "cupy", "torch")
+_SHORTEN_EVERY = 32  # tasks. Not each, since an undecided one would have the whole chain walked in vain
 _STATES = (  # a module, how to get its state and how to set it
     ("random", "getstate", "setstate"),
     ("numpy.random", "get_state", "set_state"),
@@ -39,6 +41,7 @@ class Randomness:
         self.diversion = Diversion(self, shared.notebook.namespace, patches)
         self._tails: dict[str, Stream] = {}  # the notebook's next numbers come after these
         self._settled: dict[str, tuple[int, int | None]] = {}  # a digest, and the key that led to it
+        self._dealt = itertools.count(1)
         patches.on_undo(self.rest)
 
     # The runtime's side
@@ -51,6 +54,9 @@ class Randomness:
             before = self._tails.get(name) or self._present(name)
             streams[name] = self._tails[name] = Stream(task.number, before, exact, will_seed)
         self._give(task, streams)
+        if task.body and not next(self._dealt) % _SHORTEN_EVERY:
+            # Nothing else frees the chain of a library that no task draws from.
+            task.body.on_exit += [functools.partial(resolve, stream) for stream in streams.values()]
 
     def deal_item(self, item: Task, whole: dict[str, Stream], index: int) -> None:
         forks = {name: Fork(stream, index) for name, stream in list(whole.items())}
