@@ -1,4 +1,4 @@
-"""Admission by memory, the meters, limits and the out-of-memory report, on the stand-in driver."""
+"""Admission by memory, the meters, limits, caches and the out-of-memory report, on the stand-in driver."""
 
 import importlib.util
 import re
@@ -285,6 +285,7 @@ class TestCaches:
     @needs_cupy
     def test_cupys_allocator_is_put_back_on_unloading(self, kernel, with_cupy):
         finish(kernel, "a")
+        assert kernel.look("cupy.cuda.get_allocator() != cupy.get_default_memory_pool().malloc")
         assert kernel.look("cupy.cuda.get_allocator().__self__ is cupy.get_default_memory_pool()")
         kernel.run("%unload_ext gpucells")
         assert kernel.look("cupy.cuda.get_allocator() == cupy.get_default_memory_pool().malloc")
@@ -303,23 +304,34 @@ class TestCaches:
             assert kernel.look("cupy.cuda.get_allocator() is mine")
 
     @needs_cupy
-    def test_a_plain_cells_torch_gets_the_cupy_caches_that_tasks_left(self, kernel, with_cupy):
-        """Top to bottom, the second array would have reused the memory of the first."""
-        for name in "ab":
-            hold(kernel, name, body="array(700).size")
-        for name in "ab":
-            kernel.gates.open(name)
-            assert kernel.outcome(name) == "done"
-        kernel.run("block(3000).numel()")
+    def test_setting_cupys_default_pool_again_loses_nothing(self, kernel, with_cupy):
+        finish(kernel, "a")
+        kernel.run("cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)")
+        finish(kernel, "b", body="block(3000).numel()")
+        assert kernel.run("array(3000).size").text == str(3000 * MIB)
 
     @needs_cupy
-    def test_a_plain_cell_leaves_a_small_cupy_cache(self, kernel, with_cupy):
-        finish(kernel, "a", body="array(100).size")
-        kernel.run("block(100).numel()")
-        assert kernel.look("cupy.get_default_memory_pool().free_bytes()") == 100 * MIB
+    def test_a_limit_on_cupys_pool_costs_torch_no_cache(self, kernel, with_cupy):
+        finish(kernel, "a", body="block(500).numel()")
+        kernel.run("pool = cupy.get_default_memory_pool()\npool.set_limit(1 << 20)")
+        assert "limit set to" in kernel.fail("try:\n    array(10)\nfinally:\n    pool.set_limit(0)").error
+        assert kernel.look("torch.cuda.memory_reserved()") >= 500 * MIB
+
+    def test_unloading_gives_them_back(self, kernel):
+        finish(kernel, "a", body="block(500).numel()")
+        kernel.run("%unload_ext gpucells")
+        assert kernel.look("torch.cuda.memory_reserved()") < 500 * MIB
+
+    @needs_cupy
+    def test_looking_at_cupys_cache_makes_no_context_on_another_gpu(self, kernels):
+        with kernels.lend(MACHINE, fresh=True) as kernel:
+            kernel.run("import gpucells, torch, nogpu_cupy, cupy\ntorch.cuda.set_device(1)")
+            finish(kernel, "a", body="torch.empty(8, device='cuda').numel()")
+            assert kernel.look("[torch._C._cuda_hasPrimaryContext(at) for at in (0, 1)]") == [False, True]
 
     @needs_cupy
     def test_reservations_together_get_cupys_cache(self, kernel, with_cupy):
+        hold(kernel, "other")  # or the next task would be alone, and get it for that reason
         finish(kernel, "a", body="array(1500).size")
         hold(kernel, "b", "--mem 1700MiB")
         finish(kernel, "c", "--mem 1700MiB")
@@ -332,6 +344,63 @@ class TestCaches:
         failure(kernel, "slow", "--device cuda:1 --timeout 0.5s", "gate('slow')")
         kernel.run("plain = 1")
         assert kernel.look("cupy.get_default_memory_pool().total_bytes()") == 3000 * MIB
+
+
+@needs_cupy
+@pytest.mark.usefixtures("with_cupy")
+class TestCupysCachesMakeWayForTorch:
+    """Top to bottom, each array would have reused the memory of the one before."""
+
+    def two_caches(self, kernel, mib=700):
+        for name in "ab":
+            hold(kernel, name, body=f"array({mib}).size")
+        for name in "ab":
+            kernel.gates.open(name)
+            assert kernel.outcome(name) == "done"
+
+    def cached(self, kernel):
+        return kernel.look("cupy.get_default_memory_pool().free_bytes()") / MIB
+
+    def test_in_a_plain_cell(self, kernel):
+        self.two_caches(kernel)
+        assert kernel.run("block(3000).numel()").text == str(3000 * MIB)
+
+    def test_beside_a_task_on_another_gpu(self, kernel):
+        hold(kernel, "elsewhere", "--device cuda:1")
+        self.test_in_a_plain_cell(kernel)
+
+    def test_after_a_wait_in_the_same_cell(self, kernel):
+        for name in "ab":
+            hold(kernel, name, body="array(700).size")
+        sent = kernel.send("gate('plain')\n%gpuwait\nblock(3000).numel()")
+        kernel.until_reached("plain")
+        kernel.gates.open_all()
+        assert not kernel.wait(sent).error
+
+    @pytest.mark.parametrize(("first_line", "kept"), [("pass", 700), ("exec('pass')", 0)])
+    def test_in_a_lone_task_which_keeps_what_it_can_reuse(self, kernel, first_line, kept):
+        self.two_caches(kernel)
+        finish(kernel, "c", body=f"{first_line}\nblock(3000).numel()")
+        assert self.cached(kernel) == kept
+        assert "idle caches were given back" in kernel.look("gpucells.task('c').why")
+
+    def test_when_a_tasks_result_is_deleted_later(self, kernel):
+        finish(kernel, "a", body="x = array(1500)")
+        for cell in ("n = x.size", "del x", "y = array(1500)"):
+            kernel.run(cell)
+        assert kernel.run("block(1500).numel()").text == str(1500 * MIB)
+
+    def test_small_ones_stay_until_room_is_short(self, kernel):
+        self.two_caches(kernel, 160)
+        kernel.run("filler = block(3000)")
+        assert self.cached(kernel) == 320
+        assert kernel.run("block(600).numel()").text == str(600 * MIB)
+
+    def test_the_cache_of_plain_cells_stays(self, kernel):
+        finish(kernel, "a", body="array(1).size")
+        kernel.run("array(1500).size")
+        kernel.run("plain = 1")
+        assert self.cached(kernel) == 1500
 
 
 class TestReplicas:

@@ -345,7 +345,7 @@ class TestOnGpus:
             import nogpu_cupy, cupy, sys, threading
             x, asked = cupy.empty(1 << 20, "u1"), []
             def spy(frame, event, argument):
-                if event == "call" and frame.f_code.co_name in ("with_context", "cupy_pool", "enumerated"):
+                if event == "call" and frame.f_code.co_name in ("with_context", "_on_device", "enumerated"):
                     asked.append(frame.f_code.co_name)
             threading.setprofile(spy)
         """)
@@ -353,7 +353,7 @@ class TestOnGpus:
             open_view(kernel)
         finally:
             kernel.run("threading.setprofile(None)")
-        assert "cupy_pool" in kernel.look("asked")
+        assert "_on_device" in kernel.look("asked")
         start(
             kernel,
             "a",

@@ -26,6 +26,15 @@ def _has_driver() -> bool:
     return True
 
 
+def with_context() -> set[int]:
+    """The devices that torch knows to have a context. Asking makes none."""
+    torch = loaded("torch")
+    has_context = torch and torch.cuda.is_initialized() and getattr(torch._C, "_cuda_hasPrimaryContext", None)
+    with contextlib.suppress(RuntimeError):
+        return set(filter(has_context, range(torch.cuda.device_count()))) if has_context else set()
+    return set()
+
+
 @dataclass(frozen=True, slots=True)
 class Fence:
     """The point that one thread's work had reached, on every device in use."""

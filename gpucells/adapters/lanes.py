@@ -56,6 +56,10 @@ class Lanes:
             lane.exclusive = exclusive and len(lane.tenants) == 1
             return lane
 
+    def of(self, index: int) -> list[Lane]:
+        with self._lock:
+            return list(self._lanes.get(index, ()))
+
     def release(self, lane: Lane, tenant: str) -> None:
         with self._lock:
             lane.tenants.remove(tenant)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from gpucells.adapters import absent, buffers
-from gpucells.model.context import on_behalf_of
+from gpucells.adapters import absent, buffers, cupy_pool
 from gpucells.model.devices import gpu_label
 from gpucells.model.objects import Inspector, Kind
-from gpucells.model.patches import Patches, loaded
+from gpucells.model.patches import loaded
 from gpucells.model.snapshots import Holding
 
 _ASKED = re.compile(r"(?:Tried to allocate|Out of memory allocating) ([\d.,]+) (bytes|KiB|MiB|GiB)")
@@ -35,55 +33,11 @@ def free_bytes(index: int) -> int | None:
     return None
 
 
-def cupy_cache(index: int, release: bool = False) -> int:
-    cupy = loaded("cupy")
-    if cupy is None:
-        return 0
-    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(index):
-        pool = cupy.get_default_memory_pool()
-        if release:
-            pool.free_all_blocks()
-        return int(pool.free_bytes())
-    return 0
-
-
-def with_context() -> set[int]:
-    """The devices that torch knows to have a context. Asking makes none."""
-    torch = loaded("torch")
-    has_context = torch and torch.cuda.is_initialized() and getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    with contextlib.suppress(RuntimeError):
-        return set(filter(has_context, range(torch.cuda.device_count()))) if has_context else set()
-    return set()
-
-
-def cupy_pool(index: int) -> tuple[int, int] | None:
-    """The bytes in use and the bytes cached. It would make a context on a device that has none."""
-    cupy, figures = loaded("cupy"), []
-
-    def read() -> None:
-        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
-            cupy.cuda.runtime.setDevice(index)
-            pool = cupy.get_default_memory_pool()
-            figures.append((int(pool.used_bytes()), int(pool.free_bytes())))
-
-    with contextlib.suppress(RuntimeError), on_behalf_of(None):
-        if cupy.cuda.runtime.getDevice() == index:
-            read()
-        else:  # switching this thread back could make a context on the device that it was on
-            thread = threading.Thread(target=read, name="gpucells pool reader", daemon=True)
-            thread.start()
-            thread.join()
-    return figures[0] if figures else None
-
-
 def outside_the_pools(index: int) -> int:
     """What is in use, but not by this process's torch or CuPy."""
-    cuda, cupy = loaded("torch").cuda, loaded("cupy")
+    cuda = loaded("torch").cuda
     free, total = cuda.mem_get_info(index)
-    pooled = cuda.memory_reserved(index)
-    if cupy is not None:
-        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError), cupy.cuda.Device(index):
-            pooled += cupy.get_default_memory_pool().total_bytes()
+    pooled = cuda.memory_reserved(index) + sum(cupy_pool.figures(index) or ())
     return max(0, int(total - free - pooled))
 
 
@@ -99,39 +53,9 @@ def when_torch_runs_out(method: Callable[[int], object]) -> None:
         loaded("torch")._C._cuda_attach_out_of_memory_observer(observer)
 
 
-def when_cupy_runs_out(patches: Patches, make_room: Callable[[int], object]) -> None:
-    """Call a function with the device's index, then try that allocation again. It serves every thread.
-
-    An allocator that the user has set is left alone.
-    """
-
-    def wrap(cupy: Any) -> None:
-        pool = cupy.get_default_memory_pool()
-        malloc = pool.malloc
-
-        def allocate(size: int) -> Any:
-            __tracebackhide__ = True
-            try:
-                return malloc(size)
-            except MemoryError:
-                make_room(cupy.cuda.runtime.getDevice())
-            return malloc(size)
-
-        def swap(old: object, new: object) -> None:
-            if cupy.cuda.get_allocator() == old:
-                with contextlib.suppress(ValueError):  # inside `using_allocator`
-                    cupy.cuda.set_allocator(new)
-
-        vars(allocate)["__self__"] = pool  # for code that finds the current pool this way
-        swap(malloc, allocate)
-        patches.on_undo(lambda: swap(allocate, malloc))
-
-    patches.when_imported("cupy", wrap)
-
-
 def give_back_caches(index: int) -> None:
     """Freeing waits for the whole device, so this is only for when room is short."""
-    cupy_cache(index, release=True)
+    cupy_pool.release(index)
     with contextlib.suppress(RuntimeError):
         loaded("torch").cuda.empty_cache()
 

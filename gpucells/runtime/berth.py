@@ -37,10 +37,7 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     # A task on the CPU may still touch a GPU, and so needs a stream too.
     indices = [index for index in map(gpu_index, seat.devices if seat else ()) if index is not None]
     on_gpu, indices = bool(indices), indices or [task.home]
-    for index in indices if seat and on_gpu else ():
-        for_worker = task.in_worker and shared.budget.make_room_for_worker(index)
-        if (seat and shared.budget.make_room(index, seat.memory, _promised(shared, index))) or for_worker:
-            task.note("Room was short, so idle caches were given back before it started.")
+    gave_back = [_make_room(shared, task, index) for index in indices if on_gpu]
     if task.foreground:
         if task.spec.is_placed:
             entered.enter_context(cuda.on_device(indices[0]))
@@ -49,9 +46,42 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
         _meter_cupy(shared, body.meter, entered)
     else:
         _take_lanes(shared, task, indices, on_gpu, entered)
+    gave_back += [_trim_if_alone(shared, task, index) for index in indices if on_gpu]
+    if any(gave_back):
+        task.note("Room was short, so idle caches were given back before it started.")
     shared.monitor()
     if body.submit_fence:
         cuda.queue_behind(body.submit_fence)
+
+
+def _make_room(shared: Shared, task: Task, index: int) -> bool:
+    assert task.seat is not None
+    for_worker = task.in_worker and shared.budget.make_room_for_worker(index)
+    return shared.budget.make_room(index, task.seat.memory, _promised(shared, index)) or for_worker
+
+
+def _trim_if_alone(shared: Shared, task: Task, index: int) -> bool:
+    assert task.body is not None
+    if index not in shared.budget.cupy_devices or not _is_idle(shared, index, apart_from=task):
+        return False
+    return shared.budget.trim_cupy(index, keep=() if task.in_worker else task.body.lanes)
+
+
+def trim_idle_gpus(shared: Shared) -> None:
+    """Tasks leave a cache on each of their streams, where the same cells in turn would have left one."""
+    for index in shared.budget.cupy_devices.copy():
+        if _is_idle(shared, index):
+            shared.budget.trim_cupy(index)
+
+
+def _is_idle(shared: Shared, index: int, apart_from: Task | None = None) -> bool:
+    """Freeing waits for the whole device, and would stall a task that runs there."""
+    with shared.lock:
+        return not any(
+            task.seat and gpu_label(index) in task.seat.devices
+            for task in shared.seated.values()
+            if not (task is apart_from or task.cell.exited or task.in_worker)
+        )
 
 
 def _take_thread_row(shared: Shared, task: Task) -> None:

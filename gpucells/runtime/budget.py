@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from gpucells.adapters import memory
+from gpucells.adapters import cupy_pool, memory
 from gpucells.adapters.copies import Replicas
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.inventory import Inventory
+from gpucells.adapters.lanes import Lane
 from gpucells.adapters.meters import Meters
 from gpucells.model.context import current_task
 from gpucells.model.devices import gpu_index
@@ -15,7 +16,7 @@ from gpucells.model.patches import Patches
 from gpucells.runtime.task import Task
 from gpucells.scheduler.messages import Measured, Seat
 
-_TOLERATED_CACHE = 0.1  # of the free memory: how much CuPy may keep from plain cells after tasks
+_TOLERATED_CACHE = 0.1  # of the free memory: how much CuPy may keep between tasks
 
 
 class Budget:
@@ -23,12 +24,13 @@ class Budget:
         self.meters = Meters(patches)
         self.replicas = Replicas(cuda)
         self.devices: set[str] = set()  # those that memory has been asked of
+        self.cupy_guard = cupy_pool.Guard(patches, self.give_back)
+        self.cupy_devices: set[int] = set()  # those on which tasks have used it
         self._cuda = cuda
         self._inventory = inventory
-        self._patches = patches
-        self._listening = self._guarding_cupy = False
-        self.cupy_grew_on: set[int] = set()  # devices, under tasks, since the last `trim_cupy`
+        self._listening = False
         self._dropped = 0, 0  # the task whose failure last cost replicas, and their size
+        patches.on_undo(self._abandon_lanes)
         patches.on_undo(self.replicas.clear)
 
     def measure(self, tasks: Iterable[Task]) -> Measured:
@@ -59,7 +61,7 @@ class Budget:
 
     def _out_of_torchs_reach(self, index: int) -> int:
         """What could be given back, but not by torch, which frees its own cache before it gives up."""
-        return memory.cupy_cache(index) + self.replicas.idle_bytes(index)
+        return cupy_pool.cached(index) + self.replicas.idle_bytes(index)
 
     def make_room(self, index: int, needed: int = 0, promised: int = 0) -> bool:
         """Give back caches if room is short, and return whether it did.
@@ -110,25 +112,25 @@ class Budget:
         (number, size), self._dropped = self._dropped, (0, 0)
         return size if number == task.number else 0
 
-    # Each stream has a cache of its own, so tasks leave more cached than the same cells would in turn.
-    # torch and CuPy cannot free each other's.
+    def trim_cupy(self, index: int, keep: Collection[Lane] = ()) -> bool:
+        """Free what tasks have left in CuPy's caches if that is much, and return whether it did.
 
-    def guard_cupy(self) -> None:
-        """From now on the caches go when CuPy runs out, in plain cells too."""
-        if not self._guarding_cupy:
-            self._guarding_cupy = True
-            memory.when_cupy_runs_out(self._patches, self.give_back)
+        torch cannot try again when it runs out, so this must come beforehand.
+        """
+        cached = cupy_pool.cached(index)
+        if not cached or cached <= (memory.free_bytes(index) or 0) * _TOLERATED_CACHE:
+            return False
+        lanes = (lane for lane in self._cuda.lanes.of(index) if lane.cupy_stream and lane not in keep)
+        cupy_pool.release(index, [lane.cupy_stream for lane in lanes])
+        return cupy_pool.cached(index) < cached
 
-    def trim_cupy(self) -> None:
-        """Before a plain cell, when no task runs. torch cannot try again, so this must come beforehand."""
-        while self.cupy_grew_on:
-            index = self.cupy_grew_on.pop()
-            free = memory.free_bytes(index)
-            if free is not None and memory.cupy_cache(index) > free * _TOLERATED_CACHE:
-                memory.cupy_cache(index, release=True)
+    def _abandon_lanes(self) -> None:
+        """Nothing will use their caches again, or free them when room is short."""
+        for index in filter(self._cuda.lanes.of, range(self._cuda.count)):
+            memory.give_back_caches(index)
 
     def before_cupy_grows(self, index: int, size: int) -> None:
         """In a task, whichever pool it uses."""
-        self.cupy_grew_on.add(index)
+        self.cupy_devices.add(index)
         if (free := memory.free_bytes(index)) is not None and free < size:
             self.give_back(index)

@@ -25,7 +25,7 @@ from gpucells.model.overview import Overview
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import TaskInfo
 from gpucells.model.spec import CPU, PROCESS, RAY, Resources, TaskSpec
-from gpucells.runtime import explain, reasons
+from gpucells.runtime import berth, explain, reasons
 from gpucells.runtime.cache.rules import refuse_side_effects
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.endings import cancellation
@@ -70,13 +70,7 @@ class Runtime:
         return bool(self.shared.live)
 
     def make_room_for_plain_cell(self) -> None:
-        """Only between tasks, because freeing waits for the whole device."""
-        shared = self.shared
-        if shared.budget.cupy_grew_on:
-            with shared.lock:
-                between_tasks = all(task.cell.exited for task in shared.live.values())
-            if between_tasks:
-                shared.budget.trim_cupy()
+        berth.trim_idle_gpus(self.shared)
 
     def limit(self, most_parallel: int | None) -> None:
         with self.shared.lock:
@@ -99,7 +93,7 @@ class Runtime:
                 compiler.warm_up(cell.shared)
         home, why_foreground = self._find_home(spec, cell)
         if home is not None:
-            shared.budget.guard_cupy()
+            shared.budget.cupy_guard.renew()
         demand = shared.placement.demand(spec, home, why_foreground)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
@@ -342,6 +336,8 @@ class Runtime:
                 task.finished.wait()
             elif not task.finished.is_set():
                 self.shared.notice(task.finished, label, "")
+        if not caller:
+            self.make_room_for_plain_cell()
         self._raise_unseen(tasks, in_foreground=not caller or caller.foreground)
 
     def _raise_unseen(self, tasks: list[Task], in_foreground: bool) -> None:

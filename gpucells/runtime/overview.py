@@ -8,7 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Sized
 
-from gpucells.adapters import memory
+from gpucells.adapters import cupy_pool
+from gpucells.adapters.cuda import with_context
 from gpucells.adapters.meters import Pool
 from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
 from gpucells.model.overview import MOST_PAUSES, MOST_UNFINISHED, DeviceView, Need, Overview, Pause, RunView
@@ -67,8 +68,8 @@ class Overseer:
         if quiet:
             return None
         owned, pools = self._shared.budget.meters.cupy_blocks(), {}
-        for index in memory.with_context() | set(self.census.devices):
-            if (figures := memory.cupy_pool(index)) is None:
+        for index in with_context() | set(self.census.devices):
+            if (figures := cupy_pool.figures(index)) is None:
                 return None
             own = owned.get(index, {})
             pools[index] = Pool(own, max(0, figures[0] - sum(own.values())), figures[1])

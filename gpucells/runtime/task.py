@@ -85,7 +85,7 @@ class Body:
     final: bool = False  # no retry may follow
     shelf: Any = None  # where its checkpoint is kept, once it has used one
     on_success: dict[str, Callable[[], None]] = field(default_factory=dict)
-    on_exit: list[Callable[[], None]] = field(default_factory=list)
+    on_exit: list[Callable[[], object]] = field(default_factory=list)
     on_finish: list[Callable[[], None]] = field(default_factory=list)
     watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
 

@@ -6,7 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from gpucells.adapters import memory
+from gpucells.adapters import cupy_pool
+from gpucells.adapters.cuda import with_context
 from gpucells.backends.messages import Memory
 from gpucells.model.patches import loaded
 
@@ -17,7 +18,7 @@ def give_back_memory() -> None:
     with contextlib.suppress(RuntimeError):
         if torch and torch.cuda.is_initialized():
             torch.cuda.empty_cache()
-            if cupy and cupy.cuda.runtime.getDevice() in memory.with_context():  # else it would make one
+            if cupy and cupy.cuda.runtime.getDevice() in with_context():  # else it would make one
                 cupy.get_default_memory_pool().free_all_blocks()
 
 
@@ -34,7 +35,7 @@ class Gauge:
 
     def _allocated(self) -> tuple[int, int]:
         stats = loaded("torch").cuda.memory_stats_as_nested_dict(self._gpu).get("requested_bytes", {})
-        totals, pool = stats.get("all", {}), loaded("cupy") and memory.cupy_pool(self._gpu)
+        totals, pool = stats.get("all", {}), cupy_pool.figures(self._gpu)
         arrays = pool[0] if pool else 0
         return totals.get("current", 0) + arrays, totals.get("peak", 0) + arrays
 
