@@ -41,6 +41,15 @@ class Extension:
             "comm_open", {"comm_id": uuid.uuid4().hex, "target_name": "gpucells", "data": data}, subshell
         )
 
+    def control(self, kind, **content):
+        self.client.control_channel.send(self.client.session.msg(kind, content))
+        return self.client.control_channel.get_msg(timeout=60)["content"]
+
+    def create_subshell(self):
+        if "kernel subshells" not in self.control("kernel_info_request").get("supported_features", ()):
+            pytest.skip("this ipykernel has no subshells")
+        return self.control("create_subshell_request")["subshell_id"]
+
     def hello(self):
         """The replays, by cell."""
         self.messages.clear()
@@ -126,13 +135,7 @@ def test_only_changes_are_sent_and_a_cell_run_again_is_forgotten(kernel, connect
 
 
 def test_cancel_over_a_subshell_reaches_a_waiting_kernel_and_leaves_it_busy(kernel, connected):
-    if "kernel subshells" not in kernel.look("get_ipython().kernel.kernel_info").get(
-        "supported_features", ()
-    ):
-        pytest.skip("this ipykernel has no subshells")
-    client = connected.client
-    client.control_channel.send(client.session.msg("create_subshell_request", {}))
-    subshell = client.control_channel.get_msg(timeout=60)["content"]["subshell_id"]
+    subshell = connected.create_subshell()
     kernel.run("%%gputask a\ngate(); x = 1")
     waiting = kernel.send("x")
     kernel.until(lambda: "Waiting" in waiting.text, "the plain cell to wait")
@@ -161,6 +164,17 @@ def test_sampling_ends_with_the_last_lease(fresh_kernel, ending):
     assert kernel.look(SAMPLING)
     kernel.run("lab.LEASE = 0")
     extension.send("leave" if ending == "leave" else "watch", page="other")
+    kernel.until(lambda: not kernel.look(SAMPLING), "sampling to end")
+
+
+@pytest.mark.parametrize("kind", ["hello", "watch"])
+def test_a_lease_ends_with_the_subshell_that_asked_for_it(fresh_kernel, kind):
+    kernel, extension = fresh_kernel, Extension(fresh_kernel)
+    kernel.run("import gpucells.ipython.lab as lab\nlab.LEASE = 1000")
+    subshell = extension.create_subshell()
+    extension.send(kind, subshell)
+    kernel.until(lambda: len(extension.heard("state")) > 1, "a second sample")
+    extension.control("delete_subshell_request", subshell_id=subshell)
     kernel.until(lambda: not kernel.look(SAMPLING), "sampling to end")
 
 

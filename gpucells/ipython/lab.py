@@ -125,13 +125,15 @@ class LabLink:
     def _on_request(self, comm: Any, message: dict[str, Any]) -> None:
         comm._closed = True  # quietly: pages log an error at the closing of a comm that they do not know
         self._kernel.comm_manager.unregister_comm(comm)
-        self._on_subshell = bool(message["header"].get("subshell_id"))
+        subshell = threading.current_thread() if message["header"].get("subshell_id") else None
+        self._on_subshell = subshell is not None
         data = message["content"].get("data")
         match data:
             case {"version": schema.VERSION, "type": "hello", "page": str(page)}:
                 self._greet(page)
+                self._leases.grant(page, LEASE, subshell)
             case {"version": schema.VERSION, "type": "watch", "page": str(page)}:
-                self._leases.grant(page, LEASE)
+                self._leases.grant(page, LEASE, subshell)
             case {"version": schema.VERSION, "type": "leave", "page": str(page)}:
                 self._leases.end(page)
             case {"version": schema.VERSION, "type": "cancel", "run": int(number)}:
@@ -158,7 +160,6 @@ class LabLink:
                 self._send("replay", page=page, **schema.replay(request, recording))
         with self._lock:
             self._connected, self._sent = True, None
-        self._leases.grant(page, LEASE)
 
     def _publish(self, overview: Overview) -> None:
         current = self._current

@@ -34,9 +34,11 @@ export class Channel {
 
   /** Nothing here waits, since the page may be unloading. */
   close(kernelLives: boolean): void {
-    if (kernelLives && this.opening) {
+    if (kernelLives && this.subshell) {
+      // This is the goodbye too. It would overtake a `leave`, which the kernel would then take for an error.
+      this.post('control', 'delete_subshell_request', { subshell_id: this.subshell })?.dispose();
+    } else if (kernelLives && this.opening) {
       this.sendNow({ type: 'leave' });
-      this.deleteSubshell();
     }
     this.closed = true;
   }
@@ -55,12 +57,6 @@ export class Channel {
       }
     })();
     return this.opening;
-  }
-
-  private deleteSubshell(): void {
-    if (this.subshell) {
-      this.post('control', 'delete_subshell_request', { subshell_id: this.subshell })?.dispose();
-    }
   }
 
   /** Never settles if the kernel goes away first. */
