@@ -1,4 +1,4 @@
-"""How much of a core a thread uses, and how often it goes to sleep. Only Linux tells."""
+"""How long a thread runs and waits for a core, and how often it goes to sleep. Only Linux tells."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 import time
 
 _SLEEPS = re.compile(rb"^voluntary_ctxt_switches:\s*(\d+)", re.MULTILINE)
+_NANOSECONDS_QUEUED = re.compile(rb"^\d+ (\d+)")
 AVAILABLE = sys.platform == "linux"
 
 
@@ -18,7 +19,7 @@ class ThreadClock:
 
     def __init__(self) -> None:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._status = f"/proc/self/task/{threading.get_native_id()}/status"
+        self._folder = f"/proc/self/task/{threading.get_native_id()}"
 
     def seconds(self) -> float:
         try:
@@ -26,11 +27,19 @@ class ThreadClock:
         except OSError:
             return 0.0
 
+    def seconds_queued(self) -> float:
+        """Always 0 if Linux was built without scheduler statistics."""
+        return self._read("schedstat", _NANOSECONDS_QUEUED) / 1e9
+
     def sleeps(self) -> int:
+        return self._read("status", _SLEEPS)
+
+    def _read(self, file: str, figure: re.Pattern[bytes]) -> int:
         with contextlib.suppress(OSError):
-            descriptor = os.open(self._status, os.O_RDONLY)  # `open` would give up the GIL more often
+            path = f"{self._folder}/{file}"
+            descriptor = os.open(path, os.O_RDONLY)  # `open` would give up the GIL more often
             try:
-                return int(found[1]) if (found := _SLEEPS.search(os.read(descriptor, 1 << 16))) else 0
+                return int(found[1]) if (found := figure.search(os.read(descriptor, 1 << 16))) else 0
             finally:
                 os.close(descriptor)
         return 0

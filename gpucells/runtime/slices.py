@@ -1,20 +1,16 @@
 """Cells that fight over the GIL take turns at it, in long slices.
 
-A small operator gives up the GIL for microseconds, and taking it back from another thread costs more than
-that. Such threads sleep thousands of times a second, which is how they are found. Turns are kept only while
-they get more done, and one that waits loses its turn, so cells that wait for each other still meet.
+Turns are kept only while they get more done, and one that waits loses its turn, so cells that wait for each
+other still meet.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
-import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -24,27 +20,13 @@ from gpucells.backends.messages import Company
 from gpucells.execution.brake import Brake, brakes_work
 from gpucells.execution.interrupter import Interrupter
 from gpucells.model.context import on_behalf_of
+from gpucells.runtime.contention import FIGHTING, IDLE, LOOK, Player, cores_for, find_rivals, look
 from gpucells.runtime.usage import Usage
 
 SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
-_LOOK, _TICK, _SLICE, _ROUND = 0.025, 0.02, 0.075, 1.5  # seconds
+_TICK, _SLICE, _ROUND = 0.02, 0.075, 1.5  # seconds
 _CYCLE = 0.5  # seconds that a few tasks share out between them, since each change of turn starts cold
-_FIGHTING = 400  # sleeps a second, of one thread
 _WORTH_OVERLAP = 1.15  # cores' worth of work
-_IDLE = 0.2  # of a core
-
-
-@dataclass(eq=False, slots=True)
-class Player:
-    """A cell whose thread may be held."""
-
-    brake: Brake
-    clock: clocks.ThreadClock
-    usage: Usage | None  # None for a plain cell
-    is_stopping: Callable[[], object]
-    last_turn: float = 0.0
-    excused_until: float = 0.0
-    excused_for: float = _LOOK
 
 
 class Slicer:
@@ -141,7 +123,7 @@ class Slicer:
                     self._wake.put(None)
 
     def _watch(self) -> None:
-        can_hold, pause = getattr(sys, "_is_gil_enabled", lambda: True)() and brakes_work(), _LOOK
+        can_hold, pause = getattr(sys, "_is_gil_enabled", lambda: True)() and brakes_work(), LOOK
         crowd = openmp.Crowd()  # which ends with this thread
         while True:
             with self._lock:
@@ -150,16 +132,16 @@ class Slicer:
                     self._tell_workers(0)
                     return
                 players = list(self._players)
-            busy, sleep_rate = _look(players, pause)
-            crowd.expect(len(self._workers) + _cores_for(sorted(busy.values())[:-1]))
-            self._tell_workers(_cores_for(busy.values()))  # again and again, since one may yet load OpenMP
-            rivals, done = _find_rivals([*busy]) if sleep_rate > 2 * _FIGHTING else ([], 0.0)
-            pause = min(2 * pause, 4 * _LOOK)
+            busy, sleep_rate = look(players, pause)
+            crowd.expect(len(self._workers) + cores_for(sorted(busy.values())[:-1]))
+            self._tell_workers(cores_for(busy.values()))  # again and again, since one may yet load OpenMP
+            rivals, done = find_rivals([*busy]) if sleep_rate > 2 * FIGHTING else ([], 0.0)
+            pause = min(2 * pause, 4 * LOOK)
             while len(rivals) > 1 and done < _WORTH_OVERLAP and can_hold:
-                crowd.expect(len(self._workers) + _cores_for([busy[each] for each in busy.keys() - rivals]))
+                crowd.expect(len(self._workers) + cores_for([busy[each] for each in busy.keys() - rivals]))
                 self._take_turns(rivals, done)
-                rivals, done = _find_rivals([*self._players.copy()])
-                pause = _LOOK
+                rivals, done = find_rivals([*self._players.copy()])
+                pause = LOOK
             del players, busy, rivals
 
     def _take_turns(self, rivals: list[Player], done_side_by_side: float) -> None:
@@ -178,7 +160,7 @@ class Slicer:
                 for each in waiting:
                     if each.usage:
                         each.usage.in_turns += now - began
-                is_noisy = clocks.sleeps_of_all_threads() - sleeps > 4 * _FIGHTING * (now - began)
+                is_noisy = clocks.sleeps_of_all_threads() - sleeps > 4 * FIGHTING * (now - began)
                 if is_noisy and any(each.excused_until < now for each in self._players.copy() - {*waiting}):
                     return  # a newcomer may be fighting with whoever has the turn
         finally:
@@ -204,62 +186,13 @@ class Slicer:
                 self._wake.get(timeout=_TICK)
                 continue
             before, was, at, seen = at, seen, time.monotonic(), holder.clock.seconds()
-            if seen - was < _IDLE * (at - before):
+            if seen - was < IDLE * (at - before):
                 return 0.0
         return (seen - first) / (at - began)
 
     def _judge(self, holder: Player, used_its_turn: bool) -> None:
-        holder.excused_for = _LOOK if used_its_turn else min(2 * holder.excused_for, _ROUND)
+        holder.excused_for = LOOK if used_its_turn else min(2 * holder.excused_for, _ROUND)
         with self._lock:
             if not used_its_turn and holder in self._ring:
                 holder.excused_until = time.monotonic() + holder.excused_for
                 self._ring.remove(holder)
-
-
-def _look(players: list[Player], seconds: float) -> tuple[dict[Player, float], float]:
-    """Those that ran meanwhile with their shares of a core, and the sleeps a second of the whole process."""
-    began, sleeps, used = time.monotonic(), clocks.sleeps_of_all_threads(), time.process_time()
-    before = [each.clock.seconds() for each in players]
-    time.sleep(seconds)
-    elapsed = time.monotonic() - began
-    shares = {
-        each: (each.clock.seconds() - then) / elapsed for each, then in zip(players, before, strict=True)
-    }
-    if (time.process_time() - used) / elapsed > 0.85 * clocks.cores():
-        for each, share in shares.items():
-            if each.usage and 0.05 < share < 0.7:
-                each.usage.short_of_cores += elapsed
-    busy = {each: share for each, share in shares.items() if share > 0.005}
-    return busy, (clocks.sleeps_of_all_threads() - sleeps) / elapsed
-
-
-def _cores_for(shares: Iterable[float]) -> int:
-    return math.ceil(sum(shares) - _IDLE)
-
-
-def _find_rivals(players: list[Player]) -> tuple[list[Player], float]:
-    """Those that fight, and the cores' worth of work that they get done side by side."""
-    now = time.monotonic()
-    if len(players := [each for each in players if each.excused_until < now]) < 2:
-        return [], 0.0
-    before = list(map(_read, players))
-    cost = 1.5 * statistics.median(_cost_of_sleeping() for _ in range(9))  # waking a thread costs too
-    rivals, done = [], 0.0
-    for player, then in zip(players, before, strict=True):
-        elapsed, used, sleeps = (new - old for new, old in zip(_read(player), then, strict=True))
-        if sleeps > _FIGHTING * elapsed:
-            rivals.append(player)
-            done += max(0, used - cost * sleeps) / elapsed
-    return rivals, done
-
-
-def _read(player: Player) -> tuple[float, float, float]:
-    sleeps = player.clock.sleeps()
-    return time.monotonic(), player.clock.seconds(), sleeps
-
-
-def _cost_of_sleeping() -> float:
-    """It differs tenfold between machines."""
-    began = time.thread_time()
-    time.sleep(0.001)
-    return time.thread_time() - began
