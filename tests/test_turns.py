@@ -1,25 +1,37 @@
 """Cells that fight over the GIL take turns, and nothing else about them changes."""
 
+import os
 import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="turns are taken only on Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="turns need Linux and two cores"
+)
 
 SETUP = """
-    import sys, threading, time, torch
+    import os, sys, threading, time, torch
 
-    def fight(name="gate", each=lambda: None):
-        '''Launch-bound work, until the gate opens.'''
+    CORES = tuple(sorted(os.sched_getaffinity(0)))
+
+    def fight(core, name="gate", each=lambda: None):
+        '''Launch-bound work, until the gate opens.
+
+        A busy machine may put two threads on one core, where they need not fight.
+        '''
         x = torch.zeros(8)
-        while True:
-            for _ in range(200):
-                x.add_(1)
-                each()
-            try:
-                return gate(name, seconds=0)
-            except TimeoutError:
-                pass
+        os.sched_setaffinity(0, {CORES[core % len(CORES)]})
+        try:
+            while True:
+                for _ in range(200):
+                    x.add_(1)
+                    each()
+                try:
+                    return gate(name, seconds=0)
+                except TimeoutError:
+                    pass
+        finally:
+            os.sched_setaffinity(0, CORES)
 """
 
 
@@ -38,15 +50,28 @@ def until_in_turns(kernel, *names):
         kernel.until(lambda name=name: "took turns" in why(kernel, name), f"{name} to take turns")
 
 
-def test_gpuwhy_says_that_they_took_turns_and_what_would_help(kernel):
-    kernel.run("%%gputask a\nfight()")
-    kernel.run("%%gputask b\nfight()")
-    until_in_turns(kernel, "a", "b")
-    kernel.gates.open()
+def until_gpuwhy_says(kernel, name, words):
+    said = [""]
+    kernel.until(lambda: said.append(kernel.run(f"%gpuwhy {name}").stdout) or words in said[-1], repr(words))
+    return said[-1]
 
-    text = kernel.run("%gpuwait\n%gpuwhy a").stdout
+
+def test_gpuwhy_says_that_they_took_turns_and_what_would_help(kernel):
+    kernel.run("%%gputask a\nfight(0)")
+    kernel.run("%%gputask b\nfight(1)")
+
+    text = until_gpuwhy_says(kernel, "a", "took turns")
 
     assert "bound by Python" in text and "--backend process" in text
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs scheduler statistics")
+def test_gpuwhy_says_when_tasks_are_left_with_one_core(kernel):
+    kernel.run("import hashlib\ndef without_the_gil(): hashlib.pbkdf2_hmac('sha256', b'', b'', 10_000)")
+    kernel.run("%%gputask a\nfight(0, each=without_the_gil)")
+    kernel.run("%%gputask b\nfight(0, each=without_the_gil)")
+
+    assert "max_parallel" in until_gpuwhy_says(kernel, "a", "got less than one")
 
 
 def test_a_task_alone_or_beside_a_sleeper_takes_no_turns(kernel):
@@ -69,9 +94,9 @@ def test_a_task_alone_or_beside_a_sleeper_takes_no_turns(kernel):
 )
 def test_tasks_that_take_turns_still_meet(kernel, meeting):
     kernel.run("barrier, flags = threading.Barrier(2), []")
-    for name in "ab":
+    for core, name in enumerate("ab"):
         kernel.run(
-            f"%%gputask {name} --readonly barrier,flags\nfight()\nfor step in range(5):\n    {meeting}"
+            f"%%gputask {name} --readonly barrier,flags\nfight({core})\nfor step in range(5):\n    {meeting}"
         )
     until_in_turns(kernel, "a", "b")
 
@@ -83,8 +108,8 @@ def test_tasks_that_take_turns_still_meet(kernel, meeting):
 def test_a_held_task_can_be_cancelled_and_leaves_its_with_block(kernel):
     for name in "abc":
         kernel.run(f"lock_{name} = threading.Lock()")
-    for name in "abc":
-        kernel.run(f"%%gputask {name}\nwhile True:\n    with lock_{name}:\n        fight()")
+    for core, name in enumerate("abc"):
+        kernel.run(f"%%gputask {name}\nwhile True:\n    with lock_{name}:\n        fight({core})")
     until_in_turns(kernel, *"abc")
 
     kernel.run("%gpucancel a b")
@@ -94,12 +119,13 @@ def test_a_held_task_can_be_cancelled_and_leaves_its_with_block(kernel):
 
 
 def test_stop_reaches_a_plain_cell_that_takes_turns(kernel):
-    kernel.run("%%gputask a\nfight()")
+    kernel.run("%%gputask a\nfight(0)")
     cell = kernel.send("""
         import gpucells
+        os.sched_setaffinity(0, {CORES[1]})
         while "took turns" not in gpucells.task("a").why:
             sum(i for i in range(100_000))
-        fight("plain")
+        fight(1, "plain")
     """)
     kernel.until_reached("plain")
 
@@ -119,8 +145,8 @@ def test_a_fork_is_never_held(kernel):
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
     """)
-    kernel.run("%%gputask b\nfight()")
-    kernel.run("%%gputask a\nfight('first')\nfor _ in range(20):\n    fight('first'); fork_and_wait()")
+    kernel.run("%%gputask b\nfight(0)")
+    kernel.run("%%gputask a\nfight(1, 'first')\nfor _ in range(20):\n    fight(1, 'first'); fork_and_wait()")
     until_in_turns(kernel, "a", "b")
 
     kernel.gates.open("first")
@@ -130,14 +156,14 @@ def test_a_fork_is_never_held(kernel):
 
 def test_seeded_draws_are_the_same_in_turns(kernel):
     kernel.run("""
-        def noisy(seed, name):
+        def noisy(seed, core):
             torch.manual_seed(seed)
             drawn = []
-            fight(name, lambda: drawn.append(torch.rand(1).item()))
+            fight(core, each=lambda: drawn.append(torch.rand(1).item()))
             return drawn
     """)
-    kernel.run("%%gputask a\nfirst = noisy(1, 'gate')")
-    kernel.run("%%gputask b\nsecond = noisy(2, 'gate')")
+    kernel.run("%%gputask a\nfirst = noisy(1, core=0)")
+    kernel.run("%%gputask b\nsecond = noisy(2, core=1)")
     until_in_turns(kernel, "a", "b")
     kernel.gates.open()
 
@@ -173,9 +199,9 @@ def test_compiling_in_turns_gives_the_plain_result(kernel):
             x = torch.arange(4.0)
             return torch.compile(lambda x: (x * scale).cumsum(0), backend="aot_eager", fullgraph=True)(x)
     """)
-    kernel.run("%%gputask a\nfight('first')\nfirst = compiled(2)")
-    kernel.run("%%gputask b\nfight('first')\nsecond = compiled(3)")
-    kernel.run("%%gputask c\nfight()")
+    kernel.run("%%gputask a\nfight(0, 'first')\nfirst = compiled(2)")
+    kernel.run("%%gputask b\nfight(1, 'first')\nsecond = compiled(3)")
+    kernel.run("%%gputask c\nfight(2)")
     until_in_turns(kernel, *"abc")
 
     kernel.gates.open("first")
