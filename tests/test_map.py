@@ -47,7 +47,7 @@ class TestOrder:
         cell = kernel.run("%%gputask --map i=range(2)\nprint(i)\nmeet()\ngate()")
 
         kernel.until_reached()
-        kernel.until(lambda: cell.stdout, "the first item's output")
+        kernel.until(lambda: cell.stdout.endswith("\n"), "the first item's line")
 
         assert cell.stdout == "0\n"
 
