@@ -244,23 +244,16 @@ def test_finished_cells_make_room_before_running_ones(fresh_kernel):
 
 
 def test_a_replay_and_the_output_after_it_neither_overlap_nor_leave_a_gap(kernel, connected):
-    source = """
-        %%gputask a
-        import itertools, pathlib
-        for i in itertools.count():
-            display(i)
-            if pathlib.Path('enough').exists(): break
-    """
-    cell = kernel.run(source, cell_id="one")
+    # Not endless, or a client that is slower than the kernel would never catch up.
+    cell = kernel.run("%%gputask a\nfor i in range(900):\n    display(i)\ngate()", cell_id="one")
     kernel.until(lambda: len(cell.texts) > 5, "some output")
     replayed = connected.replayed("one").texts
-    (kernel.folder / "enough").touch()
+    kernel.gates.open()
     connected.until_state("a", "done")
-    (kernel.folder / "enough").unlink()
 
     kinds = [each["content"].get("data", {}).get("type") for each in connected.messages]
     later = connected.messages[kinds.index("replay") :]
     texts = replayed + [
         each["content"]["data"]["text/plain"] for each in later if each["msg_type"] == "display_data"
     ]
-    assert list(filter(str.isdigit, texts)) == list(filter(str.isdigit, cell.texts))
+    assert list(filter(str.isdigit, texts)) == list(map(str, range(900)))
