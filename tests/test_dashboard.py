@@ -343,6 +343,20 @@ class TestMagic:
         assert (kernel.state("job"), kernel.state("other")) == ("running", "running")
         board.until_shown("job ⊘ cancelled")
 
+    def test_a_task_that_is_shown_as_done_has_no_status_line_left_to_save(self, kernels):
+        with kernels.lend(CPU, fresh=True) as kernel:
+            board = Board(kernel)
+            # The lines' own thread would usually win the race.
+            kernel.run("from gpucells.ipython import status\nstatus._GATHER = 3600")
+            board.open()
+            cell = kernel.run("%%gputask job\ngate()")
+            assert cell.displays
+
+            kernel.gates.open()
+            board.until_shown("job . done")
+
+            assert not cell.displays
+
     def test_only_what_changes_is_sent(self, kernel, board):
         kernel.run("%%gputask early\nx = 1")
         kernel.run("%%gputask job\nx\ngate()")

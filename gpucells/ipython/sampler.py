@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from gpucells.ipython.status import StatusBoard
 from gpucells.model.context import on_behalf_of
 from gpucells.model.overview import Overview
 from gpucells.runtime.core import Runtime
@@ -20,8 +21,9 @@ _log = logging.getLogger(__name__)
 
 
 class Sampler:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, board: StatusBoard) -> None:
         self._runtime = runtime
+        self._board = board
         self._lock = threading.Lock()
         self._listeners: dict[object, Listener] = {}
         self._running = self._closed = False
@@ -85,6 +87,7 @@ class Sampler:
     def _sample(self, listeners: dict[object, Listener]) -> None:
         try:
             overview = self._runtime.overview()
+            self._board.clear_finished()  # whoever saves on seeing "done" must save no status line
         except Exception as error:
             return self._report(error)
         for key, listener in listeners.items():

@@ -48,10 +48,10 @@ class Session:
         self.runtime.shared.notebook.count_of = getattr(shell.compile, "_filename_map", {}).get
         self.runtime.shared.notice = functools.partial(wait_with_notice, shell)
         self.runtime.requesting_cell = lambda: Request.current(shell).cell_id
-        self.sampler = Sampler(self.runtime)
+        self.board = StatusBoard(shell, self.runtime)
+        self.sampler = Sampler(self.runtime, self.board)
         patches.on_undo(self.sampler.close)
         self._watch_cells()
-        self.board = StatusBoard(shell, self.runtime)
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
         self._holds_prints = False
