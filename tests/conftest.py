@@ -1,13 +1,17 @@
+import importlib.util
 import os
 
 import pytest
 from harness.leftovers import Leftovers
-from harness.machines import REAL_GPU, any_gpu, marks, stand_in
+from harness.machines import REAL_GPU, any_gpu, on, stand_in
 from harness.pool import KernelPool
 
+# The CUDA tests must be able to run where only pytest and the kernel's packages are installed.
+collect_ignore = [] if importlib.util.find_spec("playwright") else ["browser"]
 
-def _on(*machines):
-    return [pytest.param(machine, id=machine.name, marks=marks(machine)) for machine in machines]
+
+def pytest_report_header():
+    return ["playwright is not installed, so the browser tests are left out"] if collect_ignore else []
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,7 +66,7 @@ def worker_kernel(_kernel_with_workers, tmp_path):
     kernel.page.cells.clear()
 
 
-@pytest.fixture(params=_on(*any_gpu()))
+@pytest.fixture(params=on(*any_gpu()))
 def gpu_machine(request):
     """Runs the test on the stand-in, and again on a real GPU where there is one."""
     return request.param
@@ -80,14 +84,14 @@ def fresh_gpu_kernel(kernels, gpu_machine):
         yield kernel
 
 
-@pytest.fixture(params=_on(stand_in()))
+@pytest.fixture(params=on(stand_in()))
 def stand_in_kernel(kernels, request):
     """For tests that read the driver's trace."""
     with kernels.lend(request.param) as kernel:
         yield kernel
 
 
-@pytest.fixture(params=_on(REAL_GPU))
+@pytest.fixture(params=on(REAL_GPU))
 def real_gpu_kernel(kernels, request):
     """For tests that need kernels to compute."""
     with kernels.lend(request.param) as kernel:

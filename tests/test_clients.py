@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import nbformat
-import pexpect
 import pytest
 from harness.gates import Gates
 from harness.kernel import PATIENCE, Kernel
@@ -74,7 +73,8 @@ class Terminal:
         env = CPU.environment(folder) | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         arguments = ["-m", "IPython", "--no-banner", "--colors=nocolor", "--no-confirm-exit"]
         self.gates = Gates(folder)
-        self.process = pexpect.spawn(
+        self.pexpect = pytest.importorskip("pexpect")
+        self.process = self.pexpect.spawn(
             sys.executable, arguments, env=env, cwd=folder, encoding="utf-8", timeout=PATIENCE
         )
         self._count = 0
@@ -86,7 +86,7 @@ class Terminal:
         self.process.send(f"\x1b[200~{source}\x1b[201~\x1b\r")  # a bracketed paste, then Escape and Enter
 
     def shows(self, text):
-        return self.process.expect_exact([text, pexpect.TIMEOUT, pexpect.EOF]) == 0
+        return self.process.expect_exact([text, self.pexpect.TIMEOUT, self.pexpect.EOF]) == 0
 
 
 @pytest.fixture
@@ -129,6 +129,6 @@ def test_the_terminal_exits_with_a_task_running(terminal):
     terminal.enter("meet()")
     terminal.enter("exit")
 
-    terminal.process.expect(pexpect.EOF, timeout=20)
+    terminal.process.expect(terminal.pexpect.EOF, timeout=20)
 
     assert terminal.process.wait() == 0

@@ -7,7 +7,6 @@ import os
 import signal
 
 import nbformat
-import pexpect
 import psutil
 import pytest
 from harness.projects import COMMAND, LOAD, Project, notebook_of, shown, tagged
@@ -169,6 +168,7 @@ def test_a_notebook_without_gpucells_runs_in_its_folder_with_its_parameters(proj
 
 
 def test_a_terminal_gets_a_live_line(project):
+    pexpect = pytest.importorskip("pexpect")
     project.write("from probe import gate; gate()")
     env = project.env | {"TERM": "xterm"}
     with pexpect.spawn(COMMAND[0], [*COMMAND[1:], str(project.source)], env=env, timeout=90) as terminal:

@@ -13,6 +13,7 @@ import pytest
 
 NOGPU = Path(__file__).resolve().parents[1] / "nogpu"
 INSIDE = Path(__file__).resolve().parent / "inside"
+IN_GPU_CHECK = "GPUCELLS_CHECK" in os.environ
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,18 @@ def stand_in(gpus: str = "4096") -> Machine:
 
 
 def any_gpu(pretend_gpus: str = "4096") -> list[Machine]:
-    """The stand-in, and the real GPU too where there is one."""
-    return [stand_in(pretend_gpus), *([REAL_GPU] if has_real_gpu() else [])]
+    """The stand-in, and the real GPU too where there is one, or where gpu_check.py asks for its tests."""
+    return [stand_in(pretend_gpus), *([REAL_GPU] if IN_GPU_CHECK or has_real_gpu() else [])]
 
 
 def marks(machine: Machine) -> list[pytest.MarkDecorator]:
     """GPU tests share one pytest worker, so that they also share their kernels."""
     return [] if machine == CPU else [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
+
+
+def on(*machines: Machine) -> list:
+    """Parameters for a test or fixture. gpu_check.py tells the machine from the id."""
+    return [pytest.param(machine, id=machine.name, marks=marks(machine)) for machine in machines]
 
 
 @functools.cache
