@@ -37,18 +37,17 @@ def kernel(shared_kernel):
         yield shared_kernel
 
 
-@pytest.fixture
-def on_the_stand_in(kernel):
-    if kernel.machine != stand_in():
-        pytest.skip("needs the stand-in's trace, or its sizes")
-
-
 def transfers(kernel, name):
     return kernel.look(f"[(t.name, t.nbytes / {MIB}, t.route) for t in gpucells.task({name!r}).transfers]")
 
 
 def free_mib(kernel):
     return kernel.look("torch.cuda.mem_get_info()[0]") / MIB
+
+
+def slack_mib(kernel):
+    """A real driver takes memory of its own as it goes, for page tables and for code that it loads."""
+    return 0 if kernel.machine == stand_in() else 64
 
 
 def test_an_input_is_shared_and_changed_in_place(kernel):
@@ -129,7 +128,6 @@ def test_without_ipc_data_goes_through_the_host(kernel):
 
 
 @needs_cupy
-@pytest.mark.usefixtures("on_the_stand_in")
 def test_cupy_arrays_cross_too(kernel):
     kernel.run("import nogpu_cupy, cupy, numpy\nx = cupy.asarray(numpy.full(1 << 20, 5, 'i4'))")
     finish(kernel, "patch", WORKER, "import nogpu_cupy")
@@ -139,17 +137,24 @@ def test_cupy_arrays_cross_too(kernel):
     assert transfers(kernel, "a") == [("y", 4, "device")]
 
 
-@pytest.mark.usefixtures("on_the_stand_in")
 class TestMemory:
     def test_every_mapping_is_closed_and_nothing_touches_the_host(self, kernel):
-        kernel.run("x = filled(1)\n_ = calls()")
+        finish(kernel, "warm", WORKER, "x = None")
+        before = free_mib(kernel)
+        kernel.run("x = block(400)\n_ = calls()")
         finish(kernel, "a", WORKER, "y = x.clone()")
         kernel.run("z = y.clone()\ndel x\ntorch.cuda.empty_cache()")
         seen = kernel.look("[(c['call'], c['kind'], c['bytes']) for c in calls()]")
 
-        mappings = [call[5:9] for call, _, _ in seen if call.startswith(("cuIpcOpen", "cuIpcClose"))]
-        assert mappings == ["Open", "Clos"] * 2
-        assert not [size for _, kind, size in seen if kind in ("H2D", "D2H") and size >= MIB]
+        assert transfers(kernel, "a") == [("y", 400, "device")]
+        if kernel.machine == stand_in():
+            mappings = [call[5:9] for call, _, _ in seen if call.startswith(("cuIpcOpen", "cuIpcClose"))]
+            assert mappings == ["Open", "Clos"] * 2
+            assert not [size for _, kind, size in seen if kind in ("H2D", "D2H") and size >= MIB]
+        # A real GPU keeps freed memory for as long as another process maps it.
+        kernel.run("del y, z")
+        kernel.run("torch.cuda.empty_cache()")
+        kernel.until(lambda: free_mib(kernel) >= before - slack_mib(kernel), "both processes to let go")
 
     @pytest.mark.parametrize("ending", ["del y", "y = None", "y.cpu()[0].item()\ndel y"])
     def test_a_result_is_freed_in_its_worker(self, kernel, ending):
@@ -159,11 +164,13 @@ class TestMemory:
         kernel.run(ending)
         kernel.run("torch.cuda.empty_cache()")
 
-        kernel.until(lambda: free_mib(kernel) >= before + 200, "the worker to free it")
+        kernel.until(lambda: free_mib(kernel) >= before + 200 - slack_mib(kernel), "the worker to free it")
 
     def test_the_kernels_cache_makes_way_for_a_worker(self, kernel):
-        kernel.run("_ = block(2000).numel()")
-        finish(kernel, "a", WORKER, "size = block(2200).numel()")
+        finish(kernel, "warm", WORKER, "x = None")
+        most = int(free_mib(kernel) * 0.6)
+        kernel.run(f"_ = block({most}).numel()")
+        finish(kernel, "a", WORKER, f"size = block({most}).numel()")
 
     def test_the_dashboard_counts_what_workers_hold_and_fetches_nothing(self, kernel):
         kernel.run("x = block(10)")
@@ -180,11 +187,14 @@ class TestMemory:
         kernel.run("x = block(500)")
         finish(kernel, "make", WORKER, "y = block(600)")
         hold(kernel, "other", "", "z = block(1000)")
-        error = failure(kernel, "a", WORKER, "def work():\n    mine = block(300)\n    block(1500)\nwork()")
+        too_much = int(free_mib(kernel))  # beside its first 300 MiB, but not once `other` has ended
+        body = f"def work():\n    mine = block(300)\n    block({too_much})\nwork()"
+        error = failure(kernel, "a", WORKER, body)
 
         held = "this task: 300 MiB", "task 'other': 1000 MiB", "`y`: 600 MiB", "`x`: 500 MiB"
         assert "Memory on cuda:0 is held by:\n  " + "\n  ".join(held) in error
-        assert re.search(r"other processes: (512|768) MiB\n", error)
+        contexts = "(512|768) MiB" if kernel.machine == stand_in() else r"[\d.]+ [MG]iB"
+        assert re.search(rf"other processes: {contexts}\n", error)
         assert "it will wait its turn" in error
 
     def test_a_limit_stops_a_worker_task(self, kernel):
