@@ -4,6 +4,7 @@ They need a process of their own: ../test_nogpu.py starts one, with the devices 
 """
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -24,6 +25,7 @@ from gpucells.adapters import ipc
 from gpucells.adapters.blocks import Block
 
 MIB = 1 << 20
+runtime = ctypes.CDLL(None)  # for the calls that torch does not offer
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +62,10 @@ def busy(stream, seconds=0.4):
         cuda._sleep(int(seconds * 1e9))
 
 
+def mark(stream):
+    return stream.record_event(cuda.Event(enable_timing=True))
+
+
 def block(mib):
     return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 
@@ -75,6 +81,24 @@ def test_copies_carry_values():
     with traced() as calls:
         assert host.cuda().clone().to("cuda:1").tolist() == host.tolist()
     assert [c["kind"] for c in calls if c["kind"]] == ["H2D", "D2D", "P2P", "D2H"]
+
+
+def test_registered_memory_is_pinned():
+    host = torch.ones(1024)
+    assert cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0) == cuda.cudart().cudaError.success
+    assert host.is_pinned() and host[5:].is_pinned()
+    assert host.cuda().tolist() == host.tolist()
+    assert runtime.cudaHostUnregister(ctypes.c_void_p(host.data_ptr())) == 0
+    assert not host.is_pinned()
+    assert runtime.cudaHostUnregister(ctypes.c_void_p(host.data_ptr())) == runtime.cudaGetLastError() == 713
+
+
+def test_managed_memory_says_so():
+    pointer, attributes = ctypes.c_void_p(), (ctypes.c_int * 32)()
+    assert runtime.cudaMallocManaged(ctypes.byref(pointer), ctypes.c_size_t(MIB), 1) == 0
+    assert runtime.cudaPointerGetAttributes(attributes, pointer) == 0
+    assert attributes[0] == 3  # cudaMemoryTypeManaged
+    assert runtime.cudaFree(pointer) == 0
 
 
 def test_allocator_counts_and_runs_out():
@@ -105,6 +129,21 @@ def test_training_step_stays_on_its_stream():
     kernels = [c for c in calls if c["kind"] == "kernel"]
     assert {c["stream"] for c in kernels} == {stream.cuda_stream}
     assert len({c["thread"] for c in kernels}) == 2  # backward runs on autograd's own thread
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
+def test_attention_and_optimizers_run_under_autocast(dtype, capfd):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).cuda()
+    x = torch.randn(2, 16, 64, device="cuda")
+    with traced() as calls:
+        with torch.autocast("cuda", dtype, enabled=bool(dtype)):
+            loss = (layer(x) @ x.mT).sum()
+        loss.backward()
+        torch.optim.SGD(layer.parameters(), momentum=0.9).step()
+        torch.optim.Adam(layer.parameters(), fused=True).step()
+    assert all(p.grad is not None for p in layer.parameters())
+    assert any("flash" in c["kernel"] or "fmha" in c["kernel"] for c in calls)
+    assert "not implemented" not in capfd.readouterr().err
 
 
 # PyTorch's race detector
@@ -166,14 +205,53 @@ def test_handoff_copies_nothing_and_never_blocks():
 
 
 def test_streams_overlap_and_outlive_the_host():
-    a, b = cuda.Stream(), cuda.Stream()
-    start = a.record_event(cuda.Event(enable_timing=True))
+    a, b, idle = cuda.Stream(), cuda.Stream(), cuda.Stream()
+    start = mark(a)
     busy(a), busy(b)
     a.wait_stream(b)
-    end = a.record_event(cuda.Event(enable_timing=True))
-    assert not end.query()
-    end.synchronize()
-    assert 400 <= start.elapsed_time(end) < 800
+    end = mark(a)
+    finished = end.query()
+    host = mark(idle)  # how long the host took to get here, which depends on the machine's load
+    cuda.synchronize()
+    assert 400 <= start.elapsed_time(end) <= start.elapsed_time(host) + 400
+    assert not finished or start.elapsed_time(host) >= 400
+
+
+def blocking_stream():
+    handle = ctypes.c_void_p()
+    assert runtime.cudaStreamCreateWithPriority(ctypes.byref(handle), 0, 0) == 0
+    return cuda.ExternalStream(handle.value)
+
+
+@pytest.mark.parametrize("operation", ["kernel", "copy", "memset", "record", "wait"])
+def test_work_on_the_legacy_stream_is_a_barrier_for_blocking_streams(operation):
+    x, y = block(1), block(1)
+    legacy, before, after, free = cuda.default_stream(), blocking_stream(), blocking_stream(), cuda.Stream()
+    long_done = mark(free)
+    busy(before, 0.2)
+    end = mark(before)
+    unordered = mark(after)
+    {
+        "kernel": lambda: x.add_(1),
+        "copy": lambda: x.copy_(y),
+        "memset": x.zero_,
+        "record": legacy.record_event,
+        "wait": lambda: legacy.wait_event(long_done),
+    }[operation]()
+    ordered, host = mark(after), mark(free)
+    cuda.synchronize()
+    assert end.elapsed_time(ordered) >= 0
+    assert unordered.elapsed_time(host) >= 0  # blocking streams do not wait for each other
+
+
+def test_blocking_streams_and_the_legacy_stream_wait_for_each_others_events():
+    legacy, blocking, free = cuda.default_stream(), blocking_stream(), cuda.Stream()
+    for first, second in (legacy, blocking), (blocking, legacy):
+        busy(free, 0.2)
+        first.wait_event(end := mark(free))
+        later = mark(second)
+        second.synchronize()
+        assert end.query() and end.elapsed_time(later) >= 0
 
 
 def test_missing_wait_reads_stale_values():
@@ -278,6 +356,28 @@ torch.cuda.synchronize()
 """
 
 
+FORKS = """
+import ctypes, os, signal, threading, time
+c, out = ctypes.CDLL(None), ctypes.byref(ctypes.c_void_p())
+def fork():
+    if not os.fork():
+        signal.alarm(20)
+        print([c.cudaGetDeviceCount(out), c.cuInit(0), c.cudaMalloc(out, 8), c.cudaDeviceSynchronize()])
+        os._exit(0)
+    assert os.wait()[1] == 0
+fork()
+x, big = torch.ones(1).cuda(), torch.empty(8 << 20, dtype=torch.uint8, device="cuda")
+def hold_the_lock():
+    while forking: c.cudaMemset(ctypes.c_void_p(big.data_ptr()), 1, big.nbytes), time.sleep(1e-4)
+forking = True
+(thread := threading.Thread(target=hold_the_lock)).start()
+for _ in range(10): fork()
+forking = False
+thread.join()
+print(x.tolist())
+"""
+
+
 def exported(tensor):
     return ipc.export(Block.behind(tensor))[0]
 
@@ -316,18 +416,30 @@ torch.cuda.empty_cache()
     assert "freed while another process mapped it" in result.stderr
 
 
+def test_a_forked_child_has_cuda_only_if_its_parent_had_not_started_it():
+    with traced() as calls:
+        result = in_process(FORKS, NOGPU_TRACE=os.environ["NOGPU_TRACE"])
+    assert result.stdout == "[0, 0, 0, 0]\n" + "[3, 3, 3, 3]\n" * 10 + "[1.0]\n", result
+    refused = [c["kernel"] for c in calls if c["call"] == "after fork"]
+    assert refused == ["cudaGetDeviceCount", "cuInit", "cudaMalloc", "cudaDeviceSynchronize"] * 10
+
+
 # Green contexts and CuPy
+
+
+def green_context(sms):
+    return cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
 
 
 def test_green_context_gives_streams():
     torch.zeros(1, device="cuda")
-    context = cuda.green_contexts.GreenContext(num_sms=16)
+    context = green_context(16)
     stream = context.Stream()
     with cuda.stream(stream), traced() as calls:
         torch.ones(1, device="cuda")
     assert [c["stream"] for c in calls if c["kind"] == "kernel"] == [stream.cuda_stream]
     with pytest.raises(RuntimeError):
-        cuda.green_contexts.GreenContext(num_sms=1000)
+        green_context(1000)
 
 
 def test_cupy_shares_streams_and_memory():

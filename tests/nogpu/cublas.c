@@ -2,13 +2,14 @@
  * Unused trailing parameters are left out, so the vendor's headers are not included. */
 #include "nogpu.h"
 
-enum { SUCCESS = 0, EXECUTION_FAILED = 13 };
+enum { SUCCESS = 0, NOT_INITIALIZED = 1, EXECUTION_FAILED = 13 };
 typedef struct {
     cudaStream_t stream;
     int math_mode, pointer_mode;
 } Handle;
 
 int cublasCreate_v2(Handle **out) {
+    if (after_fork(__func__)) return NOT_INITIALIZED;
     *out = calloc(1, sizeof **out);
     return SUCCESS;
 }

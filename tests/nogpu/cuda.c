@@ -16,6 +16,7 @@ CUresult cuGetProcAddress(const char *symbol, void **out, int version, cuuint64_
 }
 
 CUresult cuInit(unsigned flags) {
+    DRIVER_CALL;
     find_visible();
     return visible_count ? OK : CUDA_ERROR_NO_DEVICE;
 }
@@ -35,30 +36,36 @@ CUresult cuLogsRegisterCallback(CUlogsCallback callback, void *data, CUlogsCallb
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle handle) { return OK; }
 
 CUresult cuDeviceGet(CUdevice *out, int ordinal) {
+    DRIVER_CALL;
     find_visible();
     *out = ordinal;
     return ordinal >= 0 && ordinal < visible_count ? OK : CUDA_ERROR_INVALID_DEVICE;
 }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    DRIVER_CALL;
     return (CUresult)cudaDeviceGetAttribute(value, (enum cudaDeviceAttr)attribute, device);
 }
 
 /* A device has one context, whose handle is the address of its entry in `visible`. */
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    DRIVER_CALL;
     if (cuDeviceGet(&device, device)) return CUDA_ERROR_INVALID_DEVICE;
     *flags = 0, *active = visible[device]->has_context;
     return OK;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) {
+    DRIVER_CALL;
     *out = (CUcontext)&visible[device];
     return cuDeviceGet(&device, device);
 }
 CUresult cuCtxGetCurrent(CUcontext *out) {
+    DRIVER_CALL;
     *out = context_is_current ? (CUcontext)&visible[current_device] : NULL;
     return OK;
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
+    DRIVER_CALL;
     context_is_current = false;
     return context ? (CUresult)cudaSetDevice((Device **)context - visible) : OK;
 }
@@ -67,11 +74,13 @@ static __thread CUcontext pushed[16];
 static __thread int depth;
 
 CUresult cuCtxPushCurrent(CUcontext context) {
+    DRIVER_CALL;
     if (!context || depth == sizeof pushed / sizeof *pushed) return CUDA_ERROR_INVALID_VALUE;
     cuCtxGetCurrent(&pushed[depth++]);
     return cuCtxSetCurrent(context);
 }
 CUresult cuCtxPopCurrent(CUcontext *out) {
+    DRIVER_CALL;
     if (!context_is_current) return CUDA_ERROR_INVALID_CONTEXT;
     if (out) cuCtxGetCurrent(out);
     CUcontext below = depth ? pushed[--depth] : NULL;
@@ -80,18 +89,27 @@ CUresult cuCtxPopCurrent(CUcontext *out) {
 }
 
 CUresult cuStreamCreate(CUstream *out, unsigned flags) {
+    DRIVER_CALL;
     return (CUresult)cudaStreamCreateWithFlags(out, flags);
 }
-CUresult cuStreamDestroy(CUstream stream) { return (CUresult)cudaStreamDestroy(stream); }
+CUresult cuStreamDestroy(CUstream stream) {
+    DRIVER_CALL;
+    return (CUresult)cudaStreamDestroy(stream);
+}
 
 /* Run-time compiled kernels. A function's handle is its name. */
 
 CUresult cuModuleLoadData(CUmodule *out, const void *image) {
+    DRIVER_CALL;
     *out = (CUmodule)1;
     return OK;
 }
-CUresult cuModuleUnload(CUmodule module) { return OK; }
+CUresult cuModuleUnload(CUmodule module) {
+    DRIVER_CALL;
+    return OK;
+}
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) {
+    DRIVER_CALL;
     *out = (CUfunction)strdup(name);
     return OK;
 }
@@ -103,12 +121,14 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gx, unsigned gy, unsigned gz, uns
 /* Green contexts hand out ordinary streams; SM counts are reported but limit nothing. */
 
 CUresult cuDeviceGetDevResource(CUdevice device, CUdevResource *out, CUdevResourceType type) {
+    DRIVER_CALL;
     if (cuDeviceGet(&device, device)) return CUDA_ERROR_INVALID_DEVICE;
     *out = (CUdevResource){.type = type, .sm.smCount = visible[device]->sms};
     return type == CU_DEV_RESOURCE_TYPE_SM ? OK : CUDA_ERROR_INVALID_RESOURCE_TYPE;
 }
 CUresult cuDevSmResourceSplitByCount(CUdevResource *out, unsigned *groups, const CUdevResource *in,
                                      CUdevResource *rest, unsigned flags, unsigned count) {
+    DRIVER_CALL;
     if (!count || count > in->sm.smCount) return CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION;
     if (!out || *groups > in->sm.smCount / count) *groups = in->sm.smCount / count;
     for (unsigned i = 0; out && i < *groups; i++)
@@ -117,18 +137,25 @@ CUresult cuDevSmResourceSplitByCount(CUdevResource *out, unsigned *groups, const
     return OK;
 }
 CUresult cuDevResourceGenerateDesc(CUdevResourceDesc *out, CUdevResource *resources, unsigned n) {
+    DRIVER_CALL;
     *out = (CUdevResourceDesc)1;
     return OK;
 }
 CUresult cuGreenCtxCreate(CUgreenCtx *out, CUdevResourceDesc desc, CUdevice device, unsigned flags) {
+    DRIVER_CALL;
     return cuDevicePrimaryCtxRetain((CUcontext *)out, device);
 }
-CUresult cuGreenCtxDestroy(CUgreenCtx green) { return OK; }
+CUresult cuGreenCtxDestroy(CUgreenCtx green) {
+    DRIVER_CALL;
+    return OK;
+}
 CUresult cuCtxFromGreenCtx(CUcontext *out, CUgreenCtx green) {
+    DRIVER_CALL;
     *out = (CUcontext)green;
     return OK;
 }
 CUresult cuGreenCtxStreamCreate(CUstream *out, CUgreenCtx green, unsigned flags, int priority) {
+    DRIVER_CALL;
     LOCK;
     int device = (Device **)green - visible;
     *out = (CUstream)new_stream(device, flags, priority);

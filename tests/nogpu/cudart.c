@@ -7,7 +7,7 @@ __thread int current_device;
 __thread bool context_is_current;
 static __thread cudaError_t last_error;
 
-static cudaError_t fail(cudaError_t error) { return error ? last_error = error : cudaSuccess; }
+cudaError_t fail(cudaError_t error) { return error ? last_error = error : cudaSuccess; }
 
 static cudaError_t check_device(int device) {
     find_visible();
@@ -16,7 +16,7 @@ static cudaError_t check_device(int device) {
                                                    : cudaSuccess;
 }
 
-static cudaError_t use_device(void) {
+cudaError_t use_device(void) {
     if (check_device(current_device)) return check_device(current_device);
     Device *d = visible[current_device];
     if (!d->has_context) {
@@ -27,15 +27,6 @@ static cudaError_t use_device(void) {
     context_is_current = true;
     return sticky_error;
 }
-
-#define TRY(call)                                                                                            \
-    do {                                                                                                     \
-        cudaError_t e_ = (call);                                                                             \
-        if (e_) return fail(e_);                                                                             \
-    } while (0)
-#define ENTER                                                                                                \
-    LOCK;                                                                                                    \
-    TRY(use_device())
 
 /* Errors */
 
@@ -48,13 +39,17 @@ cudaError_t cudaGetLastError(void) {
 
 #define ERRORS(X)                                                                                            \
     X(cudaSuccess, "no error")                                                                               \
-    X(cudaErrorInvalidValue, "invalid argument") X(cudaErrorMemoryAllocation, "out of memory")               \
-        X(cudaErrorNoDevice, "no CUDA-capable device is detected")                                           \
-            X(cudaErrorInvalidDevice, "invalid device ordinal")                                              \
-                X(cudaErrorInvalidResourceHandle, "invalid resource handle")                                 \
-                    X(cudaErrorNotReady, "device not ready")                                                 \
-                        X(cudaErrorAssert, "device-side assert triggered")                                   \
-                            X(cudaErrorNotSupported, "operation not supported")
+    X(cudaErrorInvalidValue, "invalid argument")                                                             \
+    X(cudaErrorMemoryAllocation, "out of memory")                                                            \
+    X(cudaErrorInitializationError, "initialization error")                                                  \
+    X(cudaErrorNoDevice, "no CUDA-capable device is detected")                                               \
+    X(cudaErrorInvalidDevice, "invalid device ordinal")                                                      \
+    X(cudaErrorInvalidResourceHandle, "invalid resource handle")                                             \
+    X(cudaErrorNotReady, "device not ready")                                                                 \
+    X(cudaErrorAssert, "device-side assert triggered")                                                       \
+    X(cudaErrorHostMemoryAlreadyRegistered, "part or all of the requested memory range is already mapped")   \
+    X(cudaErrorHostMemoryNotRegistered, "pointer does not correspond to a registered memory region")         \
+    X(cudaErrorNotSupported, "operation not supported")
 #define NAME(code, text) e == code ? #code:
 #define TEXT(code, text) e == code ? text:
 const char *cudaGetErrorName(cudaError_t e) { return ERRORS(NAME) "cudaErrorUnknown"; }
@@ -71,15 +66,18 @@ cudaError_t cudaRuntimeGetVersion(int *version) {
     return cudaSuccess;
 }
 cudaError_t cudaGetDeviceCount(int *count) {
+    RUNTIME_CALL(__func__);
     find_visible();
     *count = visible_count;
     return fail(check_device(0));
 }
 cudaError_t cudaGetDevice(int *device) {
+    RUNTIME_CALL(__func__);
     *device = current_device;
     return fail(check_device(0));
 }
 cudaError_t cudaSetDevice(int device) {
+    RUNTIME_CALL(__func__);
     TRY(check_device(device));
     LOCK;
     current_device = device;
@@ -87,25 +85,32 @@ cudaError_t cudaSetDevice(int device) {
     return cudaSuccess;
 }
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
+    RUNTIME_CALL(__func__);
     *least = 0;
     *greatest = -5;
     return cudaSuccess;
 }
-cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) { return fail(check_device(peer)); }
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+    RUNTIME_CALL(__func__);
+    return fail(check_device(peer));
+}
 
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+    RUNTIME_CALL(__func__);
     TRY(check_device(device) ?: check_device(peer));
     *can = device != peer && !visible[device]->parent;
     return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char *id, int length, int device) {
+    RUNTIME_CALL(__func__);
     TRY(check_device(device));
     snprintf(id, length, "0000:%02X:00.0", visible[device]->gpu + 1);
     return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *p, int device) {
+    RUNTIME_CALL(__func__);
     TRY(check_device(device));
     Device *d = visible[device];
     *p = (struct cudaDeviceProp){.major = 8,
@@ -136,6 +141,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *p, int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device) {
+    RUNTIME_CALL(__func__);
     struct cudaDeviceProp p;
     TRY(cudaGetDeviceProperties(&p, device));
     switch (attribute) {
@@ -233,6 +239,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned flags) {
     ENTER;
     Stream *stream = stream_of(s);
     TRACE(stream->device, s, e);
+    stream->busy_until = stream_ready(stream); /* a wait is ordered like any other work */
     if (((Event *)e)->done > stream->busy_until) stream->busy_until = ((Event *)e)->done;
     return cudaSuccess;
 }
@@ -287,8 +294,12 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) 
 }
 
 /* No stream is ever being captured into a graph. */
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+    RUNTIME_CALL(__func__);
+    return cudaSuccess;
+}
 cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status) {
+    RUNTIME_CALL(__func__);
     *status = cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
@@ -309,46 +320,75 @@ Block **link_to(const void *p) {
     return at;
 }
 
-static cudaError_t allocate(const char *call, void **out, size_t bytes, bool pinned) {
-    ENTER;
+static cudaError_t allocate(const char *call, void **out, size_t bytes, Memory type) {
+    ENTER_AS(call);
     Device *d = visible[current_device];
     *out = NULL;
     if (!bytes) return cudaSuccess;
-    if (!pinned && bytes > d->total - used(d)) return fail(cudaErrorMemoryAllocation);
+    if (type == PLAIN && bytes > d->total - used(d)) return fail(cudaErrorMemoryAllocation);
     char *base =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
     Block *block = malloc(sizeof *block);
-    *block = (Block){*out = base, bytes, current_device, pinned, blocks};
+    *block = (Block){*out = base, bytes, current_device, type, blocks};
     blocks = block;
-    if (!pinned) charge(d, bytes);
+    if (type == PLAIN) charge(d, bytes);
     trace(call, (Call){current_device, .bytes = bytes});
     return cudaSuccess;
 }
 
 /* Freeing waits for the whole device, as the real call may. */
 static cudaError_t release(const char *call, void *p) {
-    ENTER;
+    ENTER_AS(call);
     if (!p) return cudaSuccess;
     Block **at = link_to(p), *block = *at;
-    if (!block || block->base != p || block->opened) return fail(cudaErrorInvalidValue);
+    if (!block || block->base != p || block->opened || block->type == REGISTERED)
+        return fail(cudaErrorInvalidValue);
     *at = block->next;
     trace(call, (Call){block->device, .bytes = block->bytes});
     wait_until(device_ready(block->device));
     wait_until(last_use(block->base, block->bytes));
-    if (!block->pinned) charge(visible[block->device], -block->bytes);
+    if (block->type == PLAIN) charge(visible[block->device], -block->bytes);
     end_export(block);
     munmap(block->base, block->bytes);
     free(block);
     return cudaSuccess;
 }
 
-cudaError_t cudaMalloc(void **out, size_t bytes) { return allocate(__func__, out, bytes, false); }
+cudaError_t cudaMalloc(void **out, size_t bytes) { return allocate(__func__, out, bytes, PLAIN); }
 cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned flags) {
-    return allocate(__func__, out, bytes, true);
+    return allocate(__func__, out, bytes, PINNED);
+}
+cudaError_t cudaMallocHost(void **out, size_t bytes) { return allocate(__func__, out, bytes, PINNED); }
+cudaError_t cudaMallocManaged(void **out, size_t bytes, unsigned flags) {
+    return allocate(__func__, out, bytes, MANAGED);
 }
 cudaError_t cudaFree(void *p) { return release(__func__, p); }
 cudaError_t cudaFreeHost(void *p) { return release(__func__, p); }
+
+cudaError_t cudaHostRegister(void *p, size_t bytes, unsigned flags) {
+    ENTER;
+    if (!p || !bytes) return fail(cudaErrorInvalidValue);
+    for (Block *b = blocks; b; b = b->next)
+        if (b->base < (char *)p + bytes && (char *)p < b->base + b->bytes)
+            return fail(b->type == REGISTERED ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue);
+    Block block = {p, bytes, current_device, REGISTERED, blocks};
+    *(blocks = malloc(sizeof block)) = block;
+    TRACE(current_device, .bytes = bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *p) {
+    ENTER;
+    Block **at = link_to(p), *block = *at;
+    if (!block || block->type != REGISTERED) return fail(cudaErrorHostMemoryNotRegistered);
+    if (block->base != p) return fail(cudaErrorInvalidValue);
+    *at = block->next;
+    TRACE(block->device, .bytes = block->bytes);
+    wait_until(last_use(block->base, block->bytes));
+    free(block);
+    return cudaSuccess;
+}
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
     ENTER;
@@ -358,12 +398,16 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *a, const void *p) {
+    RUNTIME_CALL(__func__);
     LOCK;
     Block *b = *link_to(p);
     *a = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
-    if (b)
-        *a = (struct cudaPointerAttributes){b->pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice, b->device,
-                                            (void *)p, b->pinned ? (void *)p : NULL};
+    if (!b) return cudaSuccess;
+    enum cudaMemoryType type = on_host(b)           ? cudaMemoryTypeHost
+                               : b->type == MANAGED ? cudaMemoryTypeManaged
+                                                    : cudaMemoryTypeDevice;
+    *a = (struct cudaPointerAttributes){type, b->device, (void *)p,
+                                        type == cudaMemoryTypeDevice ? NULL : (void *)p};
     return cudaSuccess;
 }
 
@@ -372,9 +416,9 @@ static Time launch_time(void) { return atof(getenv("NOGPU_LAUNCH_US") ?: "0") * 
 /* The direction comes from the pointers. A copy that touches pageable memory blocks the host. */
 static cudaError_t copy(const char *call, void *dst, const void *src, size_t bytes, cudaStream_t s,
                         bool async) {
-    ENTER;
+    ENTER_AS(call);
     Block *to = *link_to(dst), *from = *link_to(src);
-    bool to_device = to && !to->pinned, from_device = from && !from->pinned;
+    bool to_device = !on_host(to), from_device = !on_host(from);
     const char *kind = !from_device                 ? (to_device ? "H2D" : "H2H")
                        : !to_device                 ? "D2H"
                        : to->device == from->device ? "D2D"
@@ -418,7 +462,7 @@ cudaError_t cudaMemset(void *dst, int value, size_t bytes) {
  * torch.cuda._sleep(cycles) and torch._assert_async(bool_tensor). */
 
 cudaError_t launch(const char *call, const char *kernel, void **args, cudaStream_t s) {
-    ENTER;
+    ENTER_AS(call);
     Stream *stream = stream_of(s);
     if (stream->device != current_device) return fail(cudaErrorInvalidResourceHandle);
     trace(call, (Call){stream->device, s, .kind = "kernel", .kernel = kernel});
@@ -448,15 +492,18 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *c, const void *functio
     return cudaLaunchKernel(function, c->gridDim, c->blockDim, args, c->dynamicSmemBytes, c->stream);
 }
 cudaError_t cudaFuncSetAttribute(const void *function, enum cudaFuncAttribute attribute, int value) {
+    RUNTIME_CALL(__func__);
     return cudaSuccess;
 }
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *a, const void *function) {
+    RUNTIME_CALL(__func__);
     *a = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 80, .binaryVersion = 80};
     return cudaSuccess;
 }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *n, const void *function, int block,
                                                           size_t shared) {
+    RUNTIME_CALL(__func__);
     *n = 2;
     return cudaSuccess;
 }
@@ -504,6 +551,7 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, 
 
 /* `run` points every other function in the runtime and driver headers here. */
 int nogpu_missing(const char *name) {
+    RUNTIME_CALL(name);
     /* NVIDIA's closed libraries probe for this one, and report it themselves if they need it. */
     if (strcmp(name, "cuGetExportTable")) fprintf(stderr, "nogpu: %s is not implemented\n", name);
     return strncmp(name, "cuda", 4) ? cudaErrorNotSupported : fail(cudaErrorNotSupported);

@@ -16,13 +16,14 @@ typedef struct {
 _Static_assert(sizeof(Handle) <= CU_IPC_HANDLE_SIZE, "a handle must fit");
 
 #define IN_CONTEXT                                                                                           \
+    DRIVER_CALL;                                                                                             \
     LOCK;                                                                                                    \
     if (!context_is_current) return CUDA_ERROR_INVALID_CONTEXT;                                              \
     if (sticky_error) return (CUresult)sticky_error
 
 static Block *device_block(CUdeviceptr pointer) {
     Block *block = *link_to((void *)pointer);
-    return block && !block->pinned ? block : NULL;
+    return on_host(block) ? NULL : block;
 }
 
 CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *bytes, CUdeviceptr pointer) {
@@ -61,7 +62,7 @@ static bool move_to_file(Block *block) {
 CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr pointer) {
     IN_CONTEXT;
     Block *block = device_block(pointer);
-    if (!block || block->opened) return CUDA_ERROR_INVALID_VALUE;
+    if (!block || block->type != PLAIN || block->opened) return CUDA_ERROR_INVALID_VALUE;
     if (!block->serial && !move_to_file(block)) return CUDA_ERROR_OUT_OF_MEMORY;
     Handle handle = {block->owner, block->file, block->serial, block->bytes};
     memcpy(handle.device, visible[block->device]->raw_uuid, sizeof handle.device);

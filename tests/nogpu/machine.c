@@ -6,6 +6,7 @@
 
 Device gpus[MAX_GPUS], *visible[MAX_VISIBLE];
 int gpu_count, visible_count;
+bool cuda_started;
 
 static const struct {
     const char *name;
@@ -88,6 +89,7 @@ static void offer(Device *d) {
 
 /* Read once, at the first CUDA call. Once a slice is visible, whole GPUs are not. */
 static void parse_visible(void) {
+    cuda_started = true;
     find_gpus();
     const char *setting = getenv("CUDA_VISIBLE_DEVICES");
     if (!setting)

@@ -58,6 +58,8 @@ void wait_until(Time time) {
     }
 }
 
+void forget_queue(void) { queue = NULL; }
+
 Stream *new_stream(int device, unsigned flags, int priority) {
     Stream *s = malloc(sizeof *s);
     *s = (Stream){.device = device, .flags = flags, .priority = priority, .next = streams};

@@ -31,6 +31,8 @@ void charge(Device *d, ptrdiff_t bytes) {
     *entry(own_row, d) += bytes;
 }
 
+void forget_row(void) { own_row = -1; } /* a child does not inherit the lock on it */
+
 int users_of(Device *d, User *out) {
     open_table();
     int count = 0;
