@@ -83,6 +83,14 @@ def test_copies_carry_values():
     assert [c["kind"] for c in calls if c["kind"]] == ["H2D", "D2D", "P2P", "D2H"]
 
 
+def test_zeroing_writes_zeros_and_no_further():
+    whole = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+    for dtype in *whole, torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble:
+        x = torch.ones(9, dtype=dtype).cuda()
+        x[1:8].zero_()
+        assert x.tolist() == [1, *[0] * 7, 1], dtype
+
+
 def test_registered_memory_is_pinned():
     host = torch.ones(1024)
     assert cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0) == cuda.cudart().cudaError.success
@@ -303,6 +311,184 @@ print("survived")
 """)
     assert result.stdout == "CUDA error: device-side assert triggered\n" * 3, result
     assert result.returncode == -signal.SIGABRT, result
+
+
+# Graphs
+
+UNSUPPORTED, INVALIDATED = 900, 901
+
+
+def test_a_graph_runs_at_each_launch_on_the_launching_stream():
+    x, y = torch.ones(4).cuda(), torch.zeros(4, device="cuda")
+    graph, stream, side = cuda.CUDAGraph(), cuda.Stream(), cuda.Stream()
+    with cuda.graph(graph):
+        side.wait_stream(cuda.current_stream())
+        busy(cuda.current_stream(), 0.1), busy(side, 0.2)
+        with cuda.stream(side):
+            assert cuda.is_current_stream_capturing()
+            y.copy_(x)
+        cuda.current_stream().wait_stream(side)
+        x.zero_()
+    cuda.synchronize()
+    assert (x.tolist(), y.tolist()) == ([1] * 4, [0] * 4)
+    for value in 2, 3:
+        x.copy_(torch.full((4,), value))
+        with cuda.stream(stream):
+            start = mark(stream)
+            graph.replay()
+            end, host = mark(stream), mark(side)
+            assert (x.tolist(), y.tolist()) == ([0] * 4, [value] * 4)
+        assert 200 <= start.elapsed_time(end) <= start.elapsed_time(host) + 200
+
+
+def test_graphed_and_compiled_models_replay():
+    model, x = torch.nn.Linear(8, 8).cuda(), torch.randn(4, 8, device="cuda")
+    graphed = cuda.make_graphed_callables(torch.nn.Linear(8, 8).cuda(), (x,))
+    compiled = torch.compile(model, backend="cudagraphs")
+    for _ in range(3):
+        with torch.no_grad():
+            compiled(x)
+    with traced() as calls:
+        graphed(x).sum().backward()
+        with torch.no_grad():
+            compiled(x)
+    assert sum(c["call"] == "cudaGraphLaunch" for c in calls) == 3
+    assert not [c for c in calls if "cublas" in c["call"]]
+
+
+def raw_capture(stream, mode, action):
+    """What `action` returns during a capture, and then the status of ending that capture."""
+    handle, graph = ctypes.c_void_p(stream.cuda_stream), ctypes.c_void_p()
+    modes = ["global", "thread_local", "relaxed"]
+    assert runtime.cudaStreamBeginCapture(handle, modes.index(mode)) == 0
+    try:
+        result = action()
+    finally:
+        status = runtime.cudaStreamEndCapture(handle, ctypes.byref(graph))
+        runtime.cudaGraphDestroy(graph)
+        runtime.cudaGetLastError()
+    return result, status
+
+
+@pytest.mark.parametrize(
+    "name", ["EventQuery", "EventSynchronize", "StreamQuery", "StreamSynchronize", "Malloc", "Free"]
+)
+@pytest.mark.parametrize(
+    ("mode", "caller", "allowed"),
+    [
+        ("global", "other", False),
+        ("global", "relaxed", True),
+        ("global", "own", False),
+        ("thread_local", "other", True),
+        ("thread_local", "own", False),
+        ("relaxed", "own", True),
+    ],
+)
+def test_capture_modes_forbid_unsafe_calls(name, mode, caller, allowed):
+    other, pointer = cuda.Stream(), ctypes.c_void_p()
+    event = other.record_event()
+    assert runtime.cudaMalloc(ctypes.byref(pointer), 8) == 0
+    arguments = {
+        "E": [ctypes.c_void_p(event.cuda_event)],
+        "S": [ctypes.c_void_p(other.cuda_stream)],
+        "M": [ctypes.byref(ctypes.c_void_p()), 0],
+        "F": [pointer],
+    }[name[0]]
+
+    def call():
+        if caller == "relaxed":
+            runtime.cudaThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(2)))
+        return getattr(runtime, "cuda" + name)(*arguments)
+
+    outcome = raw_capture(cuda.Stream(), mode, call if caller == "own" else lambda: in_thread(call))
+    assert outcome == ((0, 0) if allowed else (UNSUPPORTED, INVALIDATED))
+    assert event.query()  # the error is not sticky
+
+
+def test_some_calls_spoil_a_capture_in_any_mode():
+    stream, side = cuda.Stream(), cuda.Stream()
+    outside = side.record_event()
+
+    def outcome(action, stream=stream):
+        return raw_capture(stream, "relaxed", action)
+
+    def wait_outside():
+        return runtime.cudaStreamWaitEvent(*map(ctypes.c_void_p, (stream.cuda_stream, outside.cuda_event)), 0)
+
+    assert outcome(lambda: in_thread(runtime.cudaDeviceSynchronize)) == (UNSUPPORTED, INVALIDATED)
+    assert outcome(lambda: (side.wait_stream(stream), busy(side)))[1] == 904  # unjoined
+    assert outcome(wait_outside) == (905, INVALIDATED)
+    assert outcome(lambda: runtime.cudaStreamQuery(None)) == (0, 0)
+    assert outcome(lambda: runtime.cudaStreamQuery(None), blocking_stream()) == (906, INVALIDATED)
+
+
+def test_torch_reports_a_capture_that_another_thread_spoiled():
+    result = in_process("""
+from concurrent.futures import ThreadPoolExecutor
+x, event = torch.ones(1).cuda(), torch.cuda.Stream().record_event()
+try:
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        print(str(ThreadPoolExecutor().submit(event.query).exception()).splitlines()[0])
+except torch.AcceleratorError as error: print(str(error).splitlines()[0])
+print(x.item())
+""")
+    assert result.stdout.splitlines() == [
+        "CUDA error: operation not permitted when stream is capturing",
+        "CUDA error: operation failed due to a previous error during capture",
+        "1.0",
+    ], result
+
+
+# PyTorch's other allocators
+
+ALLOCATOR = """
+from torch import cuda
+from cuda.bindings import driver
+def block(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+def taken(): return (free - cuda.mem_get_info()[0]) >> 20
+free = cuda.mem_get_info()[0]
+x, host = block(100), torch.arange(25 << 20, dtype=torch.int32).view(torch.uint8)
+assert x.copy_(host).cpu().equal(host)
+print(cuda.memory_allocated() >> 20, taken(), driver.cuIpcGetMemHandle(x.data_ptr())[0].name)
+del x
+print(cuda.memory_allocated() >> 20, cuda.memory_reserved() >> 20, cuda.max_memory_allocated() >> 20, taken())
+cuda.empty_cache()
+print(cuda.memory_reserved(), taken())
+for stream in cuda.Stream(), cuda.Stream():
+    with cuda.stream(stream): block(free * 2 // 3 >> 20)
+try: block(5000)
+except torch.OutOfMemoryError: print("full")
+x, graph = torch.ones(1).cuda(), cuda.CUDAGraph()
+with cuda.graph(graph): y = x.clone().clone()
+graph.replay()
+print(y.to("cuda:1").item())
+"""
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_other_allocators_take_and_return_device_memory(setting):
+    result = in_process(ALLOCATOR, PYTORCH_CUDA_ALLOC_CONF=setting)
+    assert result.stdout == "100 100 CUDA_ERROR_INVALID_VALUE\n0 100 100 100\n0 0\nfull\n1.0\n", result
+    assert "nogpu" not in result.stderr
+
+
+def test_a_pool_reuses_memory_only_after_its_free():
+    def allocate(stream):
+        pointer = ctypes.c_void_p()
+        assert runtime.cudaMallocAsync(ctypes.byref(pointer), MIB, ctypes.c_void_p(stream.cuda_stream)) == 0
+        return pointer.value
+
+    a, b, free = cuda.Stream(), cuda.Stream(), cuda.mem_get_info()[0]
+    busy(a)
+    end, first = a.record_event(), allocate(a)
+    assert runtime.cudaFreeAsync(ctypes.c_void_p(first), ctypes.c_void_p(a.cuda_stream)) == 0
+    second = allocate(b)
+    assert (second != first and allocate(a) == first) or end.query()
+    for pointer in {first, second}:
+        runtime.cudaFree(ctypes.c_void_p(pointer))
+    runtime.cudaGetLastError()
+    cuda.synchronize()  # trims to the release threshold, which is 0
+    assert cuda.mem_get_info()[0] == free
 
 
 # NVML and MIG

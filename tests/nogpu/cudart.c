@@ -9,7 +9,7 @@ static __thread cudaError_t last_error;
 
 cudaError_t fail(cudaError_t error) { return error ? last_error = error : cudaSuccess; }
 
-static cudaError_t check_device(int device) {
+cudaError_t check_device(int device) {
     find_visible();
     return !visible_count                          ? cudaErrorNoDevice
            : device < 0 || device >= visible_count ? cudaErrorInvalidDevice
@@ -49,7 +49,19 @@ cudaError_t cudaGetLastError(void) {
     X(cudaErrorAssert, "device-side assert triggered")                                                       \
     X(cudaErrorHostMemoryAlreadyRegistered, "part or all of the requested memory range is already mapped")   \
     X(cudaErrorHostMemoryNotRegistered, "pointer does not correspond to a registered memory region")         \
-    X(cudaErrorNotSupported, "operation not supported")
+    X(cudaErrorNotSupported, "operation not supported")                                                      \
+    X(cudaErrorIllegalState, "the operation cannot be performed in the present state")                       \
+    X(cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing")                 \
+    X(cudaErrorStreamCaptureInvalidated, "operation failed due to a previous error during capture")          \
+    X(cudaErrorStreamCaptureMerge, "operation would result in a merge of separate capture sequences")        \
+    X(cudaErrorStreamCaptureUnmatched, "capture was not ended in the same stream as it began")               \
+    X(cudaErrorStreamCaptureUnjoined, "capturing stream has unjoined work")                                  \
+    X(cudaErrorStreamCaptureIsolation, "dependency created on uncaptured work in another stream")            \
+    X(cudaErrorStreamCaptureImplicit,                                                                        \
+      "operation would make the legacy stream depend on a capturing blocking stream")                        \
+    X(cudaErrorCapturedEvent, "operation not permitted on an event last recorded in a capturing stream")     \
+    X(cudaErrorStreamCaptureWrongThread,                                                                     \
+      "attempt to terminate a thread-local capture sequence from another thread")
 #define NAME(code, text) e == code ? #code:
 #define TEXT(code, text) e == code ? text:
 const char *cudaGetErrorName(cudaError_t e) { return ERRORS(NAME) "cudaErrorUnknown"; }
@@ -156,6 +168,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
                             ATTR(PciBusId, p.pciBusID) ATTR(MaxSharedMemoryPerBlock, p.sharedMemPerBlock)
                                 ATTR(MaxSharedMemoryPerBlockOptin, p.sharedMemPerBlockOptin)
                                     ATTR(UnifiedAddressing, 1) ATTR(ConcurrentKernels, 1)
+                                        ATTR(MemoryPoolsSupported, 1)
                                         ATTR(ClockRate, 1000000) /* kHz: a cycle is 1 ns */
             default : *value = 0;
     }
@@ -165,7 +178,9 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
 cudaError_t cudaDeviceSynchronize(void) {
     ENTER;
     TRACE(current_device);
+    TRY(check_device_wait(current_device));
     wait_until(device_ready(current_device));
+    trim_pool(current_device);
     return fail(sticky_error);
 }
 
@@ -176,15 +191,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function
                                          (CUdriverProcAddressQueryResult *)status);
 }
 
-/* Streams and events. Handles are pointers to these structs; streams are never freed. */
+/* Streams and events. Handles are pointers to their structs; streams are never freed. */
 
-typedef struct {
-    int device;
-    unsigned flags;
-    Time done;
-} Event; /* done is 0 until recorded */
-
-static Stream *stream_of(cudaStream_t handle) {
+Stream *stream_of(cudaStream_t handle) {
     static __thread Stream *per_thread[MAX_VISIBLE];
     if (!handle || handle == cudaStreamLegacy) return &visible[current_device]->default_stream;
     if (handle != cudaStreamPerThread) return (Stream *)handle;
@@ -225,13 +234,16 @@ cudaError_t cudaStreamGetDevice(cudaStream_t s, int *out) {
 cudaError_t cudaStreamQuery(cudaStream_t s) {
     ENTER;
     TRACE(stream_of(s)->device, s);
+    TRY(check_stream_wait(stream_of(s)));
     return stream_ready(stream_of(s)) > now ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t s) {
     ENTER;
     TRACE(stream_of(s)->device, s);
+    TRY(check_stream_wait(stream_of(s)));
     wait_until(stream_ready(stream_of(s)));
+    trim_pool(stream_of(s)->device);
     return fail(sticky_error);
 }
 
@@ -239,8 +251,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t s, cudaEvent_t e, unsigned flags) {
     ENTER;
     Stream *stream = stream_of(s);
     TRACE(stream->device, s, e);
-    stream->busy_until = stream_ready(stream); /* a wait is ordered like any other work */
-    if (((Event *)e)->done > stream->busy_until) stream->busy_until = ((Event *)e)->done;
+    TRY(check_stream_use(stream));
+    if (flags) return fail(cudaErrorNotSupported); /* an event node in a graph */
+    if (stream->place.capture || ((Event *)e)->place.capture) return fail(capture_wait(stream, (Event *)e));
+    stream->busy_until = later(stream_ready(stream), ((Event *)e)->done); /* ordered like any other work */
     return cudaSuccess;
 }
 
@@ -263,23 +277,29 @@ cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t s) {
     Stream *stream = stream_of(s);
     if (stream->device != ((Event *)e)->device) return fail(cudaErrorInvalidResourceHandle);
     TRACE(stream->device, s, e);
-    ((Event *)e)->done = stream->busy_until = stream_ready(stream);
+    TRY(check_stream_use(stream));
+    ((Event *)e)->place = stream->place;
+    ((Event *)e)->done = stream->place.capture ? 0 : (stream->busy_until = stream_ready(stream));
     return cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t e, cudaStream_t s, unsigned flags) {
-    return cudaEventRecord(e, s);
+    return flags ? fail(cudaErrorNotSupported) : cudaEventRecord(e, s);
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t e) {
     ENTER;
     TRACE(((Event *)e)->device, .event = e);
+    TRY(check_event_wait((Event *)e));
     return ((Event *)e)->done > now ? cudaErrorNotReady : cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t e) {
     ENTER;
     TRACE(((Event *)e)->device, .event = e);
+    TRY(check_event_wait((Event *)e));
+    int device = ((Event *)e)->device;
     wait_until(((Event *)e)->done);
+    trim_pool(device);
     return fail(sticky_error);
 }
 
@@ -293,23 +313,6 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) 
     return cudaSuccess;
 }
 
-/* No stream is ever being captured into a graph. */
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
-    RUNTIME_CALL(__func__);
-    return cudaSuccess;
-}
-cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *status) {
-    RUNTIME_CALL(__func__);
-    *status = cudaStreamCaptureStatusNone;
-    return cudaSuccess;
-}
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
-                                     size_t *n) {
-    return cudaStreamIsCapturing(s, status);
-}
-
 /* Memory. Device and pinned memory are anonymous mappings, committed only when written. */
 
 Block *blocks;
@@ -320,19 +323,33 @@ Block **link_to(const void *p) {
     return at;
 }
 
-static cudaError_t allocate(const char *call, void **out, size_t bytes, Memory type) {
-    ENTER_AS(call);
-    Device *d = visible[current_device];
-    *out = NULL;
-    if (!bytes) return cudaSuccess;
-    if (type == PLAIN && bytes > d->total - used(d)) return fail(cudaErrorMemoryAllocation);
+Block *block_within(const void *base, size_t bytes) {
+    Block *b = blocks;
+    while (b && (b->base >= (char *)base + bytes || b->base + b->bytes <= (char *)base)) b = b->next;
+    return b;
+}
+
+Block *new_block(int device, size_t bytes, Memory type) {
+    Device *d = visible[device];
+    bool charged = type == PLAIN || type == POOLED;
+    if (charged && bytes > d->total - used(d)) return NULL;
     char *base =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (base == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
+    if (base == MAP_FAILED) return NULL;
+    if (charged) charge(d, bytes);
     Block *block = malloc(sizeof *block);
-    *block = (Block){*out = base, bytes, current_device, type, blocks};
-    blocks = block;
-    if (type == PLAIN) charge(d, bytes);
+    *block = (Block){base, bytes, device, type, blocks};
+    return blocks = block;
+}
+
+static cudaError_t allocate(const char *call, void **out, size_t bytes, Memory type) {
+    ENTER_AS(call);
+    *out = NULL;
+    TRY(check_unsafe_call());
+    if (!bytes) return cudaSuccess;
+    Block *block = new_block(current_device, bytes, type);
+    if (!block) return fail(cudaErrorMemoryAllocation);
+    *out = block->base;
     trace(call, (Call){current_device, .bytes = bytes});
     return cudaSuccess;
 }
@@ -341,9 +358,11 @@ static cudaError_t allocate(const char *call, void **out, size_t bytes, Memory t
 static cudaError_t release(const char *call, void *p) {
     ENTER_AS(call);
     if (!p) return cudaSuccess;
+    TRY(check_unsafe_call());
     Block **at = link_to(p), *block = *at;
-    if (!block || block->base != p || block->opened || block->type == REGISTERED)
+    if (!block || block->base != p || block->opened || block->type == REGISTERED || block->type == MAPPED)
         return fail(cudaErrorInvalidValue);
+    if (block->type == POOLED) return fail(return_to_pool(block, now));
     *at = block->next;
     trace(call, (Call){block->device, .bytes = block->bytes});
     wait_until(device_ready(block->device));
@@ -369,9 +388,8 @@ cudaError_t cudaFreeHost(void *p) { return release(__func__, p); }
 cudaError_t cudaHostRegister(void *p, size_t bytes, unsigned flags) {
     ENTER;
     if (!p || !bytes) return fail(cudaErrorInvalidValue);
-    for (Block *b = blocks; b; b = b->next)
-        if (b->base < (char *)p + bytes && (char *)p < b->base + b->bytes)
-            return fail(b->type == REGISTERED ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue);
+    Block *b = block_within(p, bytes);
+    if (b) return fail(b->type == REGISTERED ? cudaErrorHostMemoryAlreadyRegistered : cudaErrorInvalidValue);
     Block block = {p, bytes, current_device, REGISTERED, blocks};
     *(blocks = malloc(sizeof block)) = block;
     TRACE(current_device, .bytes = bytes);
@@ -425,7 +443,9 @@ static cudaError_t copy(const char *call, void *dst, const void *src, size_t byt
                                                     : "P2P";
     Stream *stream = stream_of(s);
     trace(call, (Call){stream->device, s, .bytes = bytes, .kind = kind});
+    TRY(check_stream_use(stream));
     submit(stream, (Work){COPY, dst, src, bytes}, launch_time());
+    if (stream->place.capture) return cudaSuccess;
     if (!to || !from || !(async || (to_device && from_device))) wait_until(stream->busy_until);
     return fail(sticky_error);
 }
@@ -451,6 +471,7 @@ cudaError_t cudaMemcpy2DAsync(void *dst, size_t dst_pitch, const void *src, size
 cudaError_t cudaMemsetAsync(void *dst, int value, size_t bytes, cudaStream_t s) {
     ENTER;
     TRACE(stream_of(s)->device, s, .bytes = bytes);
+    TRY(check_stream_use(stream_of(s)));
     submit(stream_of(s), (Work){FILL, dst, .bytes = bytes, .value = value}, launch_time());
     return cudaSuccess;
 }
@@ -458,15 +479,35 @@ cudaError_t cudaMemset(void *dst, int value, size_t bytes) {
     return cudaMemsetAsync(dst, value, bytes, NULL);
 }
 
-/* Kernels take time and compute nothing. Two of PyTorch's are recognised by name:
- * torch.cuda._sleep(cycles) and torch._assert_async(bool_tensor). */
+/* Kernels take time and compute nothing. Three of PyTorch's are recognised by name:
+ * torch.cuda._sleep(cycles), torch._assert_async(bool_tensor), and the fill by which 2.11 zeroes. */
+
+static Work zeroing(const char *kernel, void **args) { /* the arguments are a count, a value and a pointer */
+    static const struct {
+        const char *mangled;
+        size_t bytes;
+    } TYPES[] = {
+        {"bE", 1}, {"hE", 1}, {"aE", 1}, {"sE", 2}, {"iE", 4}, {"lE", 8}, {"fE", 4}, {"dE", 8},
+        {"N3c104HalfE", 2}, {"N3c108BFloat16E", 2}, {"N3c107complexIfE", 8}, {"N3c107complexIdE", 16}, {0},
+    };
+    static const char zeros[16];
+    const char *type = strstr(kernel, "11FillFunctorI");
+    if (!type || !(strstr(kernel, "vectorized_elementwise") || strstr(kernel, "unrolled_elementwise")))
+        return (Work){DELAY};
+    type += strlen("11FillFunctorI");
+    for (int t = 0; TYPES[t].mangled; t++)
+        if (strstr(type, TYPES[t].mangled) == type && !memcmp(args[1], zeros, TYPES[t].bytes))
+            return (Work){FILL, *(void **)args[2], .bytes = *(int *)args[0] * TYPES[t].bytes};
+    return (Work){DELAY};
+}
 
 cudaError_t launch(const char *call, const char *kernel, void **args, cudaStream_t s) {
     ENTER_AS(call);
     Stream *stream = stream_of(s);
     if (stream->device != current_device) return fail(cudaErrorInvalidResourceHandle);
     trace(call, (Call){stream->device, s, .kind = "kernel", .kernel = kernel});
-    Work work = {DELAY};
+    TRY(check_stream_use(stream));
+    Work work = zeroing(kernel, args);
     if (strstr(kernel, "_assert_async_cuda_kernelIb")) work = (Work){ASSERT, .src = *(void **)args[0]};
     submit(stream, work, strstr(kernel, "11spin_kernelEl") ? *(int64_t *)args[0] : launch_time());
     return cudaSuccess;

@@ -13,8 +13,6 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static Stream *streams;
 static Work *queue;
 
-static Time later(Time a, Time b) { return a > b ? a : b; }
-
 /* Zeroing hands whole pages back to the system, so a large torch.zeros() costs no RAM. */
 static void fill(char *dst, int value, size_t bytes) {
     size_t page = getpagesize(), head = -(uintptr_t)dst % page;
@@ -84,20 +82,27 @@ Time device_ready(int device) {
     return ready;
 }
 
+static bool touches(const Work *w, const char *p, const char *base, size_t bytes) {
+    return p && p < base + bytes && base < p + (w->bytes ?: 1);
+}
+
 Time last_use(const void *base, size_t bytes) {
     Time last = now;
     for (Work *w = queue; w; w = w->next)
-        if ((uintptr_t)w->dst - (uintptr_t)base < bytes || (uintptr_t)w->src - (uintptr_t)base < bytes)
-            last = w->due;
+        if (touches(w, w->dst, base, bytes) || touches(w, w->src, base, bytes)) last = w->due;
     return last;
 }
 
-void submit(Stream *s, Work work, Time duration) {
-    work.due = s->busy_until = stream_ready(s) + duration;
+void schedule(Work work, Time due) {
     if (work.type == DELAY) return;
     Work **at = &queue;
-    while (*at && (*at)->due <= work.due) at = &(*at)->next;
-    work.next = *at;
+    while (*at && (*at)->due <= due) at = &(*at)->next;
+    work.due = due, work.next = *at;
     *(*at = malloc(sizeof work)) = work;
-    if (work.type != ASSERT) catch_up(); /* an assert never fails its own launch */
+}
+
+void submit(Stream *s, Work work, Time duration) {
+    if (s->place.capture) return capture_work(s, work, duration);
+    schedule(work, s->busy_until = stream_ready(s) + duration);
+    if (work.type == COPY || work.type == FILL) catch_up(); /* an assert never fails its own launch */
 }
