@@ -20,7 +20,8 @@ def _nothing_is_left():
     leftovers = Leftovers(os.getpid())
     os.environ.update(leftovers.environment)
     yield
-    left = leftovers.close()
+    # A real driver may keep files of its own there, which a killed kernel cannot remove.
+    left = [each for each in leftovers.close() if not each.startswith("/dev/shm/cuda.")]
     assert not left, "the tests left these behind:\n" + "\n".join(left)
 
 

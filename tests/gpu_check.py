@@ -52,7 +52,7 @@ class Part:
     files: str = ""  # patterns, from this folder
 
 
-_ORDERING = "test_cuda.py test_cases.py test_streams.py test_host_memory.py"
+_ORDERING = "test_cuda.py test_cases.py test_streams.py test_host_memory.py hardware/test_loading.py"
 PARTS = {
     "ordering": Part("events, holds, streams and the small notebooks", _ORDERING),
     "arithmetic": Part(
@@ -192,7 +192,7 @@ class Check:
         results.touch()
         command = [sys.executable, "-m", "pytest", "-p", "harness.check_plugin", f"--results={results}"]
         command += "-p pytest_timeout -p no:cacheprovider --continue-on-collection-errors".split()
-        command += "-v --tb=short --no-header --no-summary".split()
+        command += "-v -o verbosity_assertions=0 --tb=short --no-header --no-summary".split()
         env = {"CUDA_MODULE_LOADING": "EAGER" if name == "eager" else "LAZY"}
         if name == "eager":  # under which each kernel takes many seconds to start
             command.append("--reused-kernels-only")

@@ -139,7 +139,7 @@ def test_cupy_arrays_cross_too(kernel):
 
 class TestMemory:
     def test_every_mapping_is_closed_and_nothing_touches_the_host(self, kernel):
-        finish(kernel, "warm", WORKER, "x = None")
+        finish(kernel, "warm", WORKER, "size = block(1).numel()")
         before = free_mib(kernel)
         kernel.run("x = block(400)\n_ = calls()")
         finish(kernel, "a", WORKER, "y = x.clone()")
@@ -167,7 +167,7 @@ class TestMemory:
         kernel.until(lambda: free_mib(kernel) >= before + 200 - slack_mib(kernel), "the worker to free it")
 
     def test_the_kernels_cache_makes_way_for_a_worker(self, kernel):
-        finish(kernel, "warm", WORKER, "x = None")
+        finish(kernel, "warm", WORKER, "size = block(1).numel()")
         most = int(free_mib(kernel) * 0.6)
         kernel.run(f"_ = block({most}).numel()")
         finish(kernel, "a", WORKER, f"size = block({most}).numel()")

@@ -1,6 +1,6 @@
 """Concurrent tasks give, bit for bit, what plain cells give.
 
-The CPU checks the values too. The stand-in computes nothing, so there most only show that the CUDA path runs.
+The CPU checks the values too. The stand-in computes nothing, so there most compare only the generators.
 """
 
 import importlib.util
@@ -58,7 +58,7 @@ SETUP = """
             loss.backward()
             optimizer.step()
             losses.append(loss.detach())
-        return torch.stack(losses).tolist(), digest(model.state_dict().values())
+        return torch.stack(losses).tolist(), digest(model.state_dict().values()), generator_state()
 
     class Noisy(Dataset):
         def __len__(self):
@@ -90,6 +90,8 @@ def two_tasks(twins, seed, expression):
 def check_training(twins, model, autocast, together):
     training = f"train({model}(), {autocast}, {together})"
     ours, plain = two_tasks(twins, "torch.manual_seed", training)
+    states = twins.look("result_1[2], result_2[2]")
+    assert states[0] == states[1], "the tasks drew other random numbers"
     if not twins.computes:
         return
     run_all(twins.plain, f"torch.manual_seed(1)\nagain = {training}")

@@ -63,15 +63,19 @@ class TestCompile:
         twins.run("""
             def fit(width):
                 torch.manual_seed(width)
-                return train(torch.compile(mlp(width, 0.3), backend=backend, dynamic=False))
-            widths = [64, 96, 64, 96, 64, 96]
+                model = torch.compile(mlp(width, 0.3), backend=backend, dynamic=False)
+                losses = train(model)
+                for _ in range(500):  # so that it is still being called while the next one compiles
+                    model(X)
+                return losses
+            widths = [48, 80, 96, 112]
         """)
         twins.run_apart(
             ours=task("losses = fit(width)", "--map width=widths --collect losses"),
             plain="losses = [fit(width) for width in widths]",
         )
 
-        assert twins.ours.look("len(losses)") == 6
+        assert twins.ours.look("len(losses)") == 4
         assert_close(twins, "sum(losses, [])")
 
     def test_reduce_overhead_captures_in_later_tasks(self, twins):
@@ -122,6 +126,7 @@ def test_a_captured_training_step_is_replayed_in_later_tasks(twins):
         for _ in range(3):
             {1}
         seen_{0}, weights_{0} = digest([seen]), digest(model.parameters())
+        state_{0} = generator_state()
     """
     on_cpu = twins.machine == CPU
     bystander = task("for _ in range(200):\n    (X @ X.T).sum().item()")
@@ -129,6 +134,8 @@ def test_a_captured_training_step_is_replayed_in_later_tasks(twins):
     twins.run(prepare, bystander, *([] if on_cpu else [task(capture)]), bystander, *replays)
 
     assert twins.ours.look("seen_1, seen_2") == twins.plain.look("digest([X]), digest([X.cpu() * 2])")
+    ours, plain = twins.look("state_1, state_2")
+    assert ours == plain, "the replays drew other random numbers"
     if twins.computes:
         ours, plain = twins.look("weights_1, weights_2")
         assert plain[0] != plain[1]

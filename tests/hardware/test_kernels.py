@@ -29,8 +29,9 @@ EXTENSION = """
         extension("launch_triple", *arguments)
 """
 NUMBA = """
+    import numpy, torch
+    vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 needs it, and numpy 2.5 dropped it
     from numba import cuda
-    import torch
 
     @cuda.jit
     def triple(out, copy, source, delay):
@@ -44,7 +45,7 @@ NUMBA = """
     def launch(out, copy, source, delay):
         triple[4, 256](wrap(out), wrap(copy), wrap(source), delay)
 """
-NUMBA_ON_A_GPU = "from numba import cuda\ndevice, wrap = 'cuda', cuda.as_cuda_array"
+NUMBA_ON_A_GPU = "device, wrap = 'cuda', lambda tensor: cuda.as_cuda_array(tensor)"
 NUMBA_SIMULATED = """
     import os
     os.environ["NUMBA_ENABLE_CUDASIM"] = "1"

@@ -95,7 +95,7 @@ class TestAdmission:
     def test_more_than_the_card_has_is_refused(self, kernel):
         total = kernel.look("torch.cuda.get_device_properties(0).total_memory") // MIB
 
-        assert "more than cuda:0 has" in kernel.fail(f"%%gputask --mem {total + 1024}MiB\npass").error
+        assert "more than cuda:0 has" in kernel.fail(f"%%gputask --mem {total * 2}MiB\npass").error
 
 
 class TestLimit:

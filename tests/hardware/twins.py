@@ -24,6 +24,9 @@ DETERMINISTIC = """
     def digest(tensors):
         parts = [tensor.detach().cpu().numpy().tobytes() for tensor in tensors]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+    def generator_state():  # even the stand-in's advances as a GPU's does
+        return digest([torch.cuda.get_rng_state() if device.type == "cuda" else torch.get_rng_state()])
 """
 
 
@@ -38,7 +41,7 @@ def run_all(kernel: Kernel, *sources: str) -> None:
         cells.append(kernel.send("%gpuwait"))
     kernel.wait(cells[-1], PATIENCE)
     for cell in cells:
-        assert not cell.error, f"{cell.source}\n{cell.traceback}\n{cell.error}"
+        assert not cell.error, f"{cell.error}\n{cell.source}\n{cell.traceback}"
 
 
 @dataclass

@@ -38,8 +38,8 @@ def _reason(report):
     if report.skipped and isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
-    text = re.sub(r"\s+", " ", without_colour(crash.message if crash else report.longreprtext))
-    half = LONGEST_REASON // 2  # a cell's source comes first, and its error last
+    text = re.sub(r"\s*-{4,}\s*|\s+", " ", without_colour(crash.message if crash else report.longreprtext))
+    half = LONGEST_REASON // 2  # a cell's error may be at either end
     return text if len(text) <= LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
