@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
-import threading
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
+from gpucells.model import forks
+
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_formatting = threading.Lock()  # IPython's formatter keeps state
+_formatting = forks.lock()  # IPython's formatter keeps state
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -51,21 +53,34 @@ def render(shell: Any, error: BaseException) -> list[str]:
         if not any(isinstance(each, BaseExceptionGroup) for each in _chain(error)):
             with _formatting:
                 formatter = shell.InteractiveTB
-                return list(
-                    formatter.structured_traceback(type(error), error, error.__traceback__, tb_offset=0)
-                )
+                before = getattr(formatter, "tb", None)
+                try:
+                    lines = formatter.structured_traceback(
+                        type(error), error, error.__traceback__, tb_offset=0
+                    )
+                finally:
+                    formatter.tb = before  # it would keep the frames until the next error
+                return list(lines)
     except Exception:  # IPython too falls back on Python's own format
         pass
     return "".join(traceback.format_exception(error)).splitlines()
 
 
 def release(error: BaseException) -> None:
-    for each in _chain(error):
-        frames = [frame for frame, _ in traceback.walk_tb(each.__traceback__)]
-        while frames and (caller := frames[0].f_back) and caller.f_code.co_filename.startswith(_PACKAGE):
-            frames.insert(0, caller)
-        for frame in frames:  # the formatter's caches hold on to them
-            with contextlib.suppress(RuntimeError):  # still running
-                frame.clear()
-                frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which reading it again empties
-        each.with_traceback(None)
+    # A cleared frame still holds its function, and so all that this closes over.
+    if sum(map(_clear_frames, _chain(error))):
+        gc.collect()
+
+
+def _clear_frames(error: BaseException) -> bool:
+    """The formatter has left them in reference cycles. Return whether any is of a closure."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    has_closures = any(frame.f_code.co_freevars for frame in frames)
+    while frames and (caller := frames[0].f_back) and caller.f_code.co_filename.startswith(_PACKAGE):
+        frames.insert(0, caller)
+    for frame in frames:
+        with contextlib.suppress(RuntimeError):  # still running
+            frame.clear()
+            frame.f_locals  # noqa: B018  # before 3.13 this is a copy, which reading it again empties
+    error.with_traceback(None)
+    return has_closures
