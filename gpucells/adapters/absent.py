@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gpucells.adapters import blocks, buffers
 from gpucells.adapters.blocks import Block, Extent
+from gpucells.model import forks
 from gpucells.model.objects import Region
 
 _STUB_BYTES = 16  # one element of any type
@@ -74,7 +74,7 @@ class Absence:
         self.arrived: Block | None = None
         # Shared by its tensors, so that they count as aliases. All ones is NaN, should anything read it.
         self.stub = blocks.clone(blocks.around(b"\xff" * _STUB_BYTES), gpu, for_torch=True)
-        self.lock = threading.RLock()
+        self.lock = forks.rlock()
         self._tensors: set[int] = set()
 
     @property

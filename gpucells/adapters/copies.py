@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.adapters import buffers
 from gpucells.adapters.cuda import Cuda
+from gpucells.model import forks
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Region
 from gpucells.model.patches import loaded
@@ -81,7 +81,7 @@ class Replicas:
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._all: dict[tuple[int, int | None], _Replica] = {}
 
     def __bool__(self) -> bool:

@@ -7,15 +7,21 @@ import ctypes
 import importlib
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from gpucells.adapters.lanes import Lane, Lanes
-from gpucells.model.context import current_task
+from gpucells.adapters import native
+from gpucells.adapters.captures import Captures
+from gpucells.adapters.current import CurrentStreams, devices_in_use
+from gpucells.adapters.lanes import Lanes
+from gpucells.model import forks
 from gpucells.model.errors import DeviceLost, describe
 from gpucells.model.patches import Patches, loaded
+
+T = TypeVar("T")
+_PAUSES = (0.001, 0.01, 0.1)  # seconds between tries
 
 
 def _has_driver() -> bool:
@@ -48,9 +54,9 @@ class Cuda:
         self._torch: Any = None
         self._checked = False
         self.lanes = Lanes()
+        self.captures = Captures()
         self._copy_streams: dict[int, Any] = {}
-        self._thread = threading.local()
-        patches.when_imported("cupy", lambda _: self.catch_up())
+        self.current = CurrentStreams(self.lanes, patches)
 
     def start(self) -> bool:
         """Return whether there is a GPU. A task's stream must exist before the task first needs it."""
@@ -62,11 +68,11 @@ class Cuda:
                     torch.cuda.init()
                     self._torch = torch
             self._checked = True
-        return self._torch is not None
+        return self.started
 
     @property
     def started(self) -> bool:
-        return self._torch is not None
+        return self._torch is not None and not forks.in_child()
 
     @property
     def in_use(self) -> bool:
@@ -84,39 +90,39 @@ class Cuda:
     def total_memory(self, index: int) -> int:
         return int(self._torch.cuda.get_device_properties(index).total_memory)
 
-    @contextlib.contextmanager
-    def checked(self) -> Iterator[None]:
-        """Events and streams fail only after a sticky error, which no later call can clear."""
-        if self.lost is None:
+    def checked(self, work: Callable[[], T]) -> T:
+        """For our own calls to CUDA, which must be safe to repeat. Raises DeviceLost after a sticky error."""
+        pauses = iter(_PAUSES)
+        while self.lost is None:
             try:
-                yield
-                return
+                with native.ignoring_captures():
+                    return work()
             except RuntimeError as error:
                 if "out of memory" in str(error):
                     raise
-                self.lost = describe(error).partition(": ")[2]
+                if "captur" in str(error) and not self._torch.cuda.is_current_stream_capturing():
+                    time.sleep(next(pauses, _PAUSES[-1]))  # until another thread's capture has ended
+                elif self._still_fails():
+                    self.lost = describe(error).partition(": ")[2]
+                elif pause := next(pauses, None):
+                    time.sleep(pause)
+                else:
+                    raise
         raise DeviceLost(
             f"{self.lost}. After this error CUDA cannot be used again in this process, and any recent "
             "GPU work may have caused it. Restart the kernel. To find the line, set "
             "CUDA_LAUNCH_BLOCKING=1 before the first use of the GPU."
         ) from None
 
-    @contextlib.contextmanager
-    def inside(self, lanes: Sequence[Lane], cupy_hook: Callable[[Any], Any] | None) -> Iterator[None]:
-        """Work on these streams, one for each device. The first one's device becomes the current one."""
-        torch = self._torch
-        with contextlib.ExitStack() as cleanup:
-            for lane in reversed(lanes):
-                # The device comes first: otherwise a new thread makes a context on device 0.
-                torch.cuda.set_device(lane.index)
-                cleanup.callback(torch.cuda.set_stream, torch.cuda.current_stream())
-                torch.cuda.set_stream(lane.stream)
-            # On autograd's shared thread, tasks' backward passes would queue behind each other.
-            cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
-            self._thread.cupy_pending = lanes, cupy_hook, cleanup
-            cleanup.callback(setattr, self._thread, "cupy_pending", None)
-            self._enter_cupy(loaded("cupy"))
-            yield
+    def _still_fails(self) -> bool:
+        """A sticky error comes back from every call, however harmless."""
+        try:
+            with native.ignoring_captures():
+                for index in devices_in_use():
+                    self._torch.cuda.mem_get_info(index)
+        except RuntimeError as error:
+            return "captur" not in str(error)
+        return False
 
     def on_device(self, index: int) -> Any:
         return self._torch.cuda.device(index)
@@ -134,70 +140,39 @@ class Cuda:
         # torch makes it wait for this thread's stream on the target, and that one for it.
         return cuda.stream(self._copy_streams[source])
 
-    def catch_up(self) -> None:
-        """Put CuPy on the current task's stream, if it was imported after the task began."""
-        task, cupy = current_task(), sys.modules.get("cupy")
-        if task and task.lane and hasattr(cupy, "cuda") and self._enter_cupy(cupy):
-            with self.checked():  # until now, CuPy worked on the default stream
-                task.lane.stream.wait_stream(self._torch.cuda.default_stream(task.lane.index))
-
-    def _enter_cupy(self, cupy: Any) -> bool:
-        pending = getattr(self._thread, "cupy_pending", None)
-        if cupy is None or pending is None:
-            return False
-        self._thread.cupy_pending = None
-        lanes, hook, cleanup = pending
-        try:
-            for lane in reversed(lanes):
-                cupy.cuda.Device(lane.index).use()
-                if lane.cupy_stream is None:
-                    lane.cupy_stream = _wrap_for_cupy(cupy, lane)
-                lane.cupy_stream.use()
-                cleanup.callback(_leave_cupy, cupy, lane.index)
-        except cupy.cuda.runtime.CUDARuntimeError:
-            return False  # a CuPy that cannot reach the GPU says so itself, to the tasks that use it
-        if hook:
-            cleanup.enter_context(hook(cupy))
-        return True
-
-    def _devices_in_use(self) -> list[int]:
-        torch = self._torch
-        current = self.current_index()
-        has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
-        return [i for i in range(torch.cuda.device_count()) if i == current or has_context(i)]
-
     def fence(self) -> Fence | None:
-        if self._torch is None:
+        """It covers the streams that the cell has switched to, as a later `synchronize()` would have."""
+        if not self.started:
             return None
         cuda = self._torch.cuda
-        with self.checked():
-            streams = map(cuda.current_stream, self._devices_in_use())
+        self.current.catch_up()
+        others = [each for each in self.current.take_side_streams() if not self.captures.is_capturing(each)]
+
+        def record() -> Fence:
+            for other in others:
+                cuda.current_stream(other.device_index).wait_stream(other)
+            streams = map(cuda.current_stream, devices_in_use())
             return Fence(tuple(stream.record_event(cuda.Event(blocking=True)) for stream in streams))
+
+        return self.checked(record)
 
     def queue_behind(self, fence: Fence) -> None:
         """Make this thread's later device work wait for a fence. It does not block the thread."""
-        with self.checked():
-            for index in self._devices_in_use():
-                stream = self._torch.cuda.current_stream(index)
+
+        def queue() -> None:
+            for stream in map(self._torch.cuda.current_stream, devices_in_use()):
                 for event in fence.events:
                     stream.wait_event(event)
 
+        self.current.catch_up()
+        self.checked(queue)
+
+    def has_passed(self, fence: Fence) -> bool:
+        return self.checked(lambda: all(event.query() for event in fence.events))
+
     def wait_for(self, fence: Fence) -> bool:
         """Return whether the device still had work to do."""
-        with self.checked():
-            pending = [event for event in fence.events if not event.query()]
-            for event in pending:
-                event.synchronize()
-            return bool(pending)
-
-
-def _wrap_for_cupy(cupy: Any, lane: Lane) -> Any:
-    if hasattr(cupy.cuda.Stream, "from_external") and hasattr(lane.stream, "__cuda_stream__"):
-        return cupy.cuda.Stream.from_external(lane.stream)
-    return cupy.cuda.ExternalStream(lane.stream.cuda_stream, lane.index)
-
-
-def _leave_cupy(cupy: Any, index: int) -> None:
-    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # after a sticky error
-        cupy.cuda.Device(index).use()
-        cupy.cuda.Stream.null.use()
+        if self.has_passed(fence):
+            return False
+        self.checked(lambda: [event.synchronize() for event in fence.events])
+        return True

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import threading
 from dataclasses import replace
 
 from gpucells.adapters.nvml import Driver, Found, Nvml
 from gpucells.adapters.ordinals import enumerated, merge
 from gpucells.adapters.visibility import permitted
+from gpucells.model import forks
 from gpucells.model.devices import DeviceInfo
 
 _PARTITIONED = "it is in MIG mode, so use its slices"
@@ -18,7 +18,7 @@ class Inventory:
     """Safe on any thread. It never raises, imports torch, starts CUDA or creates a context."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._nvml = Nvml()
         self._cuda: list[DeviceInfo] = []
         self._setting: str | None = None
@@ -49,6 +49,14 @@ class Inventory:
             replace(device, unusable=_PARTITIONED if device.partitioned else why if at in hidden else None)
             for at, device in enumerate(devices)
         )
+
+    def as_visible_devices(self) -> str | None:
+        """A CUDA_VISIBLE_DEVICES that gives another process this one's devices, in this one's order.
+
+        The variable itself may have been changed since CUDA read it.
+        """
+        ours = sorted((each.index, each.uuid or "") for each in self.devices() if each.index is not None)
+        return ",".join(uuid for _, uuid in ours) if all(uuid for _, uuid in ours) else self._setting
 
     def driver(self) -> Driver:
         with self._lock:

@@ -9,15 +9,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-import threading
 import weakref
 from collections.abc import Iterator
 
 from gpucells.adapters.blocks import Block
 from gpucells.adapters.green import call, driver
+from gpucells.model import forks
 
 _HANDLE_BYTES = 64
-_lock = threading.Lock()
+_lock = forks.lock()
 _contexts: dict[int, object] = {}
 _open: weakref.WeakValueDictionary[bytes, _Mapping] = weakref.WeakValueDictionary()
 

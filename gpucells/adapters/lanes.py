@@ -1,39 +1,45 @@
-"""The streams that tasks lease."""
+"""The streams that cells work on while there are tasks.
+
+They are not from torch's pool, which deals the same 32 to everyone. And unlike those, they are ordered
+both ways with stream 0, on which extensions and numba launch, while they still overlap each other.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from gpucells.adapters import green
+from gpucells.adapters import green, native
+from gpucells.model import forks
 from gpucells.model.errors import CannotPlace
 from gpucells.model.patches import loaded
-
-# torch deals streams from a pool of 32 per device and priority, so a 33rd would be the first again.
-STREAMS_PER_DEVICE = 32
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """A stream that torch and CuPy share."""
+    """A stream that torch and CuPy share. It is never destroyed: their allocators remember it."""
 
     index: int  # of the device
-    number: int  # among the device's lanes
+    number: int  # among the device's lanes; 0 for the common one
     stream: Any
-    priority: int
+    priority: int = 0
     groups: frozenset[int] = frozenset()  # of multiprocessors, if it is confined to some
-    tenants: list[str] = field(default_factory=list)
-    exclusive: bool = False
+    tenant: str | None = None
+    thread: threading.Thread | None = None  # that of its latest tenant
     cupy_stream: Any = None
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.index, self.stream.cuda_stream
 
 
 class Lanes:
     def __init__(self) -> None:
-        self._lanes: dict[int, list[Lane]] = {}
+        self._leased: dict[int, list[Lane]] = {}
+        self._common: dict[int, Lane] = {}
         self._splits: dict[int, green.Split] = {}
-        self._lock = threading.RLock()
+        self._lock = forks.rlock()
 
     def split(self, index: int) -> green.Split:
         with self._lock:
@@ -41,50 +47,40 @@ class Lanes:
                 self._splits[index] = green.Split(index)
             return self._splits[index]
 
-    def lease(self, index: int, tenant: str, urgent: bool, sms: int | None, exclusive: bool) -> Lane:
-        """The first free stream, so that few streams build up a cache. Past the limit, they are shared."""
+    def common(self, index: int) -> Lane:
+        """For plain cells, and for tasks that were placed on another device."""
+        with self._lock:
+            if index not in self._common:
+                self._common[index] = Lane(index, 0, _new_stream(index, 0))
+            return self._common[index]
+
+    def lease(self, index: int, tenant: str, urgent: bool, sms: int | None) -> Lane:
+        """A stream stays with one thread, because torch keeps a cuBLAS workspace for each pair of them."""
         priority = -int(urgent)  # no stream has a lower priority than the default
         with self._lock:
-            lanes = self._lanes.setdefault(index, [])
-            if sms:
-                lane = self._confined(index, priority, sms)
-            else:
-                alike = [lane for lane in lanes if lane.priority == priority and not lane.groups]
-                free = next((lane for lane in alike if not lane.tenants), None)
-                lane = free or self._another(index, priority, alike, exclusive)
-            lane.tenants.append(tenant)
-            lane.exclusive = exclusive and len(lane.tenants) == 1
+            lanes = self._leased.setdefault(index, [])
+            lane = self._confined(index, priority, sms) if sms else _free(lanes, priority)
+            lane = lane or self._add(index, _new_stream(index, priority), priority)
+            lane.tenant, lane.thread = tenant, threading.current_thread()
             return lane
 
     def of(self, index: int) -> list[Lane]:
         with self._lock:
-            return list(self._lanes.get(index, ()))
+            common = [self._common[index]] if index in self._common else []
+            return common + self._leased.get(index, [])
 
-    def release(self, lane: Lane, tenant: str) -> None:
-        with self._lock:
-            lane.tenants.remove(tenant)
-
-    def _another(self, index: int, priority: int, alike: list[Lane], exclusive: bool) -> Lane:
-        cuda = loaded("torch").cuda
-        if len(alike) < STREAMS_PER_DEVICE:
-            return self._add(index, cuda.Stream(index, priority), priority)
-        sharable = [lane for lane in alike if not lane.exclusive]
-        if exclusive or not sharable:  # memory is told by stream, and a limit must not hit another task
-            with contextlib.suppress(ImportError, AttributeError, RuntimeError), cuda.device(index):
-                flags = int(green.driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
-                handle = int(green.call("cuStreamCreate", flags)[0])
-                return self._add(index, cuda.ExternalStream(handle, index), priority)
-        return min(sharable or alike, key=lambda lane: len(lane.tenants))
+    def has(self, key: tuple[int, int]) -> bool:
+        return any(lane.key == key for lane in self.of(key[0]))
 
     def _confined(self, index: int, priority: int, sms: int) -> Lane:
-        split, lanes = self.split(index), self._lanes[index]
+        split, lanes = self.split(index), self._leased[index]
         count = split.groups_for(sms)
-        holders = [lane for lane in lanes if lane.groups and lane.tenants]
+        holders = [lane for lane in lanes if lane.groups and lane.tenant]
         free = set(range(split.count)).difference(*(lane.groups for lane in holders))
         if len(free) < count:
             raise CannotPlace(
                 f"--sms {sms} cannot be met: the multiprocessors are held by "
-                f"{', '.join(lane.tenants[0] for lane in holders)}, which cannot go on before this task "
+                f"{', '.join(lane.tenant or '' for lane in holders)}, which cannot go on before this task "
                 "ends. Add --after to that task, or ask for fewer."
             )
         for lane in lanes:
@@ -95,6 +91,20 @@ class Lanes:
         return self._add(index, stream, priority, groups)
 
     def _add(self, index: int, stream: Any, priority: int, groups: frozenset[int] = frozenset()) -> Lane:
-        lanes = self._lanes[index]
+        lanes = self._leased[index]
         lanes.append(Lane(index, len(lanes) + 1, stream, priority, groups))
         return lanes[-1]
+
+
+def _free(lanes: list[Lane], priority: int) -> Lane | None:
+    """This thread's own, or else one whose thread has ended."""
+    free = [lane for lane in lanes if lane.priority == priority and not (lane.groups or lane.tenant)]
+    own = (lane for lane in free if lane.thread is threading.current_thread())
+    orphans = (lane for lane in free if not (lane.thread and lane.thread.is_alive()))
+    return next(own, None) or next(orphans, None)
+
+
+def _new_stream(index: int, priority: int) -> Any:
+    cuda = loaded("torch").cuda
+    with cuda.device(index):
+        return cuda.ExternalStream(native.blocking_stream(priority), index)

@@ -1,39 +1,26 @@
 """Device memory by task.
 
-torch's is told by stream, from snapshots of its allocator. Between two snapshots, the peak comes from
-the allocator's own log of its latest allocations. CuPy's is counted as it is allocated.
+torch's is told by stream, from the log of its allocator. A snapshot is taken only when the log has
+overflowed. CuPy's is counted as it is allocated.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import itertools
-import operator
-import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucells.adapters import allocator, workspaces
+from gpucells.adapters.accounts import Account, Blocks
+from gpucells.adapters.allocator import Reading, StreamKey
+from gpucells.model import forks
 from gpucells.model.devices import gpu_label
-from gpucells.model.patches import Patches, loaded
-from gpucells.model.units import MIB
+from gpucells.model.patches import Patches
 
-LOG_LENGTH = 512  # entries for each device; reading more would cost a busy task too much
-_OWN_SEGMENT = 20 * MIB  # a larger segment was made for a single allocation
-_ROUNDING = 2 * MIB  # of such a segment
-
-StreamKey = tuple[int, int]  # a device, and the stream's handle
-
-
-@dataclass(slots=True)
-class _Reading:
-    """What a snapshot says about one stream."""
-
-    blocks: dict[int, int] = field(default_factory=dict)  # sizes by address
-    segments: dict[int, int] = field(default_factory=dict)
-    log: list[dict[str, Any]] = field(default_factory=list)
+_FEW_BLOCKS = 10_000  # a snapshot of these takes a few milliseconds, with the GIL held
+_REST = 50  # times as long as a larger one took, before the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,44 +35,18 @@ class Pool:
         return Pool(self.tasks | other.tasks, self.others + other.others, self.cache + other.cache)
 
 
-class _Account:
-    """One task's use of one stream."""
-
-    def __init__(self, before: _Reading) -> None:
-        self.current = 0
-        self._foreign = dict(before.blocks)  # left there by earlier tasks
-        self._segments = set(before.segments)
-
-    def own(self, now: _Reading) -> dict[int, int]:
-        return {address: size for address, size in now.blocks.items() if address not in self._foreign}
-
-    def update(self, now: _Reading, whole_log: bool) -> tuple[int, int]:
-        """Return the least and the most that it has held since the last reading."""
-        changes = []
-        for event in now.log:
-            if event["addr"] not in self._foreign or event["action"] == "alloc":
-                changes.append(event["size"] if event["action"] == "alloc" else -event["size"])
-            self._foreign.pop(event["addr"], None)
-        self._foreign = dict(self._foreign.items() & now.blocks.items())
-        self.current = sum(size for address, size in now.blocks.items() if address not in self._foreign)
-        # Backwards, because the start of the log may be lost.
-        held = list(itertools.accumulate(reversed(changes), operator.sub, initial=self.current))
-        grown = [size for address, size in now.segments.items() if address not in self._segments]
-        self._segments = set(now.segments)
-        if whole_log:
-            return min(held), max(held)
-        return 0, max([*held, *(size - _ROUNDING for size in grown if size > _OWN_SEGMENT)])
-
-
 class Meter:
     """One task's memory. With several GPUs, the figures are those of the fullest."""
 
-    def __init__(self, accounts: dict[StreamKey, _Account], worker_device: str | None) -> None:
-        self.accounts = accounts
+    def __init__(self, exact: bool, worker_device: str | None) -> None:
+        self.accounts: dict[StreamKey, Account] = {}
+        self.exact = exact  # it gets a snapshot when it needs one, whatever that costs
         self.peak = 0  # supposing that torch and CuPy, between two samples, peaked together
         self.certain_peak = 0  # without supposing that
+        self.torch_peaks: Counter[int] = Counter()  # by device, since the task reset them
         self.complete = True  # no allocation can have gone unseen
-        self.shared = False  # another task has used one of its streams meanwhile
+        self.allocated = False  # anything at all, workspaces included
+        self.had_company = False
         self.uses_cupy = False
         self._worker_device = worker_device
         self._in_worker = 0
@@ -94,7 +55,10 @@ class Meter:
 
     @property
     def current(self) -> int:
-        return max(each.current for each in self.accounts.values()) + self._cupy_current + self._in_worker
+        return max(self.torch_on(index) for index, _ in self.accounts) + self._cupy_current + self._in_worker
+
+    def torch_on(self, index: int) -> int:
+        return sum(each.current for key, each in self.accounts.items() if key[0] == index)
 
     def current_on(self, device: str) -> int:
         held = [each.current for (index, _), each in self.accounts.items() if gpu_label(index) == device]
@@ -120,26 +84,31 @@ class Meter:
             self._cupy[address] = size
             self._cupy_most = max(self._cupy_most, self._cupy_current)
 
-    def update(self, readings: dict[StreamKey, _Reading], whole_log: bool) -> None:
+    def update(self) -> None:
         cupy_least, cupy_most = self._cupy_least, self._cupy_most
         self._cupy_least = self._cupy_most = self._cupy_current
-        ranges = [account.update(readings[key], whole_log) for key, account in self.accounts.items()]
-        least, most = map(max, zip(*ranges, strict=True))
+        for (index, _), account in self.accounts.items():
+            self.torch_peaks[index] = max(self.torch_peaks[index], account.most)
+        least = max(account.least for account in self.accounts.values())
+        most = max(account.most for account in self.accounts.values())
         self.peak = max(self.peak, most + cupy_most)
-        self.certain_peak = max(self.certain_peak, most + cupy_least, least + cupy_most, self.current)
+        self.certain_peak = max(self.certain_peak, most + cupy_least, least + cupy_most)
 
 
 class Meters:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, is_lane: Callable[[StreamKey], bool]) -> None:
         self.idle_cache: Counter[int] = Counter()  # by device: bytes that torch could give back
         self._patches = patches
-        self._lock = threading.Lock()
+        self._is_lane = is_lane
+        self._lock = forks.lock()
         self._open: set[Meter] = set()
-        self._readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
-        self._record: Callable[..., None] | None = None  # set while the allocator's log is ours
-        self._cache: Counter[int] | None = Counter()  # by device; None if the allocator will not say
-        self._prepared = False
-        self._metered: set[StreamKey] = set()  # at any time
+        self._log: allocator.Log | None = None  # from the first meter on, if the allocator has one
+        self._totals: dict[int, allocator.Totals] = {}
+        self._unowned: defaultdict[StreamKey, Blocks] = defaultdict(Blocks)  # by no running task
+        self._operations = 0  # up to the last reading of the log
+        self._gap = True  # the log lacks entries from just after that
+        self._stale = True  # there has been a gap since the last snapshot
+        self._snapshot_after = 0.0
 
     @property
     def cupy_in_use(self) -> bool:
@@ -157,25 +126,28 @@ class Meters:
             return sum(meter.in_worker_on(device) for meter in self._open)
 
     def pools(self) -> dict[int, Pool] | None:
-        """torch's, by device. It makes no call to CUDA."""
+        """torch's, by device, or None if its allocator will not say. It makes no call to CUDA."""
+        if allocator.backend() != "native":
+            return None
         with self._lock:
             # While a meter is open, samples are taken anyway. Another could wait for the allocator's
             # lock with the GIL held, and so stall every task.
             if not self._open:
-                self._sample()
-            if self._cache is None:
-                return None
+                self._totals = allocator.totals()
             owned: defaultdict[int, dict[int, int]] = defaultdict(dict)
             for meter in self._open:
                 for key, account in meter.accounts.items():
-                    owned[key[0]] |= account.own(self._readings[key])
-            held: Counter[int] = Counter()
-            for (device, _), reading in self._readings.items():
-                held[device] += sum(reading.blocks.values())
+                    owned[key[0]] |= account.without_workspaces()
             return {
-                device: Pool(owned[device], size - sum(owned[device].values()), self._cache[device])
-                for device, size in held.items()
+                device: Pool(owned[device], max(0, each.requested - sum(owned[device].values())), each.cache)
+                for device, each in self._totals.items()
             }
+
+    def others_on(self, index: int, apart_from: Meter) -> int:
+        """torch's memory in the other running tasks, by a new sample."""
+        with self._lock:
+            self._sample()
+            return sum(meter.torch_on(index) for meter in self._open - {apart_from})
 
     def cupy_blocks(self) -> dict[int, dict[int, int]]:
         """What running tasks allocated, by device. A task with several GPUs has all on its first."""
@@ -185,95 +157,88 @@ class Meters:
                 found[next(iter(meter.accounts))[0]] |= meter.cupy_blocks()
         return found
 
-    def open(
-        self, streams: Iterable[StreamKey], unwatched: bool = False, worker_device: str | None = None
-    ) -> Meter:
-        """`unwatched` streams may have been used since the last sample."""
-        with self._lock:
-            if not self._prepared:
-                self._prepared = unwatched = True
-                self._take_the_log()
-            if unwatched:
-                self._sample()
-            meter = Meter({key: _Account(self._readings[key]) for key in streams}, worker_device)
-            for other in self._open:
-                if not other.accounts.keys().isdisjoint(meter.accounts):
-                    other.shared = meter.shared = True
-            self._open.add(meter)
-            self._metered.update(meter.accounts)
-            return meter
+    def open(self, streams: Iterable[StreamKey], exact: bool, worker_device: str | None = None) -> Meter:
+        meter = Meter(exact, worker_device)
+        self.extend(meter, streams)
+        return meter
 
-    def close(self, meter: Meter) -> None:
+    def extend(self, meter: Meter, streams: Iterable[StreamKey]) -> None:
+        """No other open meter may have these streams."""
+        with self._lock:
+            if self._log is None and allocator.backend() == "native":
+                self._log = allocator.Log(self._patches, self._lock)
+            self._sample(meter.exact)
+            sizes = workspaces.sizes()
+            new = {
+                key: Account(self._unowned[key], not self._stale, sizes)
+                for key in streams
+                if key not in meter.accounts
+            }
+            meter.accounts = meter.accounts | new  # other threads read it without the lock
+            meter.complete &= self._log is not None
+            self._open.add(meter)
+            for each in self._open if len(self._open) > 1 else ():
+                each.had_company = True
+
+    def close(self, meter: Meter, has_workspaces: bool) -> None:
         with self._lock:
             self._sample()
             self._open.discard(meter)
+            left = [account.close() for account in meter.accounts.values()]
+            if not has_workspaces:  # so all that is left counts, whatever its size
+                meter.peak = max(meter.peak, *left)
 
-    def sample(self) -> None:
+    def sample(self, exact: bool = False) -> None:
         with self._lock:
-            self._sample()
+            self._sample(exact)
 
-    def _sample(self) -> None:
-        readings: defaultdict[StreamKey, _Reading] = defaultdict(_Reading)
-        idle: Counter[int] = Counter()
-        segments, logs = self._snapshot()
-        cache: Counter[int] = Counter()
-        for segment in segments or ():
-            cache[segment["device"]] += segment["total_size"] - segment["allocated_size"]
-            reading = readings[segment["device"], segment["stream"]]
-            if not segment.get("is_expandable"):
-                reading.segments[segment["address"]] = segment["total_size"]
-            if not segment["active_size"]:
-                idle[segment["device"]] += segment["total_size"]
-            for block in segment["blocks"]:
-                if block["state"] == "active_allocated":
-                    reading.blocks[block["address"]] = block["requested_size"]
-        for device, log in enumerate(logs or ()):
-            for event in log:
-                if event["action"] in ("alloc", "free_requested"):
-                    readings[device, event["stream"]].log.append(event)
-        whole_log = logs is not None and all(len(log) < LOG_LENGTH for log in logs)
+    def _sample(self, exact: bool = False) -> None:
+        exact = exact or any(meter.exact for meter in self._open)
+        self._totals = totals = allocator.totals()
+        self.idle_cache = Counter({index: each.idle for index, each in totals.items()})
+        operations = sum(each.operations for each in totals.values())
+        if self._log and (operations != self._operations or self._gap or self._stale):
+            needed = self._stale or self._gap or not self._log.may_hold(operations - self._operations)
+            reading = self._read(self._log, needed, exact)
+            self._apply(reading, reading.whole and not self._gap)
+            # Other threads allocate without the GIL, also between reading the log and emptying it.
+            self._operations = sum(each.operations for each in allocator.totals().values())
+            self._gap = self._operations != operations
+        else:
+            self._apply(Reading(defaultdict(list), True, None), whole=True)
+
+    def _read(self, log: allocator.Log, needs_snapshot: bool, exact: bool) -> Reading:
+        is_small = sum(each.blocks for each in self._totals.values()) <= _FEW_BLOCKS
+        began = time.monotonic()
+        if not (needs_snapshot and (exact or is_small or began >= self._snapshot_after)):
+            return log.read(with_snapshot=False)
+        reading = log.read(with_snapshot=True)
+        self._snapshot_after = began + (time.monotonic() - began) * _REST * (not is_small)
+        return reading
+
+    def _apply(self, reading: Reading, whole: bool) -> None:
+        events, snapshot = reading.events, reading.snapshot
         # Any of the tasks may have made a stream of its own.
-        strays = any(reading.log and key[1] and key not in self._metered for key, reading in readings.items())
+        strays = any(key[1] and not self._is_lane(key) for key in events)
+        owned = set()
         for meter in self._open:
-            meter.complete &= whole_log and not strays
-            meter.update(readings, whole_log)
-        self._readings, self.idle_cache = readings, idle
-        self._cache = None if segments is None else cache
-
-    def _snapshot(self) -> tuple[list[Any] | None, list[Any] | None]:
-        cuda = loaded("torch").cuda
-        with contextlib.suppress(RuntimeError):  # as under the cudaMallocAsync allocator
-            if (record := self._record) is None:
-                return cuda.memory_snapshot(include_traces=False), None
-            snapshot = cuda.memory._snapshot()
-            record(clear_history=True)
-            return snapshot["segments"], snapshot["device_traces"]
-        return None, None
-
-    def _take_the_log(self) -> None:
-        """It has one switch for the whole process, so a user who wants it gets it, before or later."""
-        torch = loaded("torch")
-        with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-            if torch._C._cuda_isHistoryEnabled() or not hasattr(torch.cuda.memory, "_snapshot"):
-                return
-            switch = torch.cuda.memory._record_memory_history
-            record = functools.partial(switch, enabled="all", context=None, max_entries=LOG_LENGTH)
-            record(clear_history=True)
-            self._record = record
-
-            def give_up() -> None:
-                with self._lock:
-                    if self._record is not None:
-                        self._record = None
-                        switch(enabled=None)
-
-            @functools.wraps(switch)
-            def hand_over(*args: Any, **kwargs: Any) -> Any:
-                give_up()
-                return switch(*args, **kwargs)
-
-            self._patches.set(torch.cuda.memory, "_record_memory_history", hand_over)
-            self._patches.on_undo(give_up)
+            meter.complete &= whole and not strays
+            for key, account in meter.accounts.items():
+                owned.add(key)
+                meter.allocated |= any(event["action"] == "alloc" for event in events[key])
+                if snapshot is None:
+                    account.follow(events[key], whole)
+                else:
+                    account.correct(events[key], whole, snapshot[key])
+            meter.update()
+        if snapshot is None:
+            for key in events.keys() - owned:
+                for event in events[key]:
+                    self._unowned[key].apply(event)
+        else:
+            for key in {*snapshot, *self._unowned} - owned:
+                self._unowned[key] = snapshot[key]
+        self._stale = snapshot is None and (self._stale or not whole)
 
 
 def cupy_hook(cupy: Any, meter: Meter, before_growing: Callable[[int, int], None]) -> Any:

@@ -146,5 +146,12 @@ class Settings:
         for name in self._libraries:
             patches.when_imported(name, functools.partial(self._write, name))
 
+    def show_own_variables(self) -> None:
+        """Once CUDA has read the worker's own, the task's code can be shown the kernel's."""
+        for name in _OWN_VARIABLES if self._machine else ():
+            os.environ.pop(name, None)
+            if self._machine and name in self._machine[1]:
+                os.environ[name] = self._machine[1][name]
+
     def _write(self, name: str, module: Any) -> None:
         _LIBRARIES[name][1](module, pickle.loads(self._libraries[name]))

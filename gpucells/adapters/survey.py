@@ -12,7 +12,7 @@ import weakref
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from gpucells.adapters import buffers
+from gpucells.adapters import buffers, compiled
 from gpucells.adapters.kinds import kind_of, qualified
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
 
@@ -21,6 +21,8 @@ LARGE = 1_000  # items; those of a larger collection are judged by their types
 _HUGE = 20_000  # items; a larger collection is scanned only once
 _SAMPLES = 500  # items by which a large collection is recognised again
 _REMEMBERED = 64  # large collections
+_GRAPHS = ("torch.CUDAGraph", "cupy.Graph")
+_OTHER_STREAMS = ("cupy.Stream", "numba.Stream", "pycuda.Stream")
 _GLOBAL_GENERATORS = (
     ("random", "random", "_inst"),
     ("numpy.random", "numpy.random.mtrand", "_rand"),
@@ -58,6 +60,9 @@ class LiveInspector:
         if type(thing) is FunctionType:
             return thing.__globals__ is self.namespace
         return issubclass(type(thing), type) and thing.__module__ == self._module
+
+    def captures_graphs(self, function: FunctionType) -> bool:
+        return compiled.captures_graphs(function)
 
     def global_generator(self, thing: object) -> str | None:
         for name, module, attribute in _GLOBAL_GENERATORS:
@@ -131,6 +136,10 @@ class _Walk:
 
     def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
         cls, found = type(thing), self._found
+        if kind is Kind.UNKNOWN:
+            names = set(map(qualified, cls.__mro__))
+            found.cuda_graphs |= not names.isdisjoint(_GRAPHS)
+            found.other_stream |= not names.isdisjoint(_OTHER_STREAMS)
         found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
         if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
             found.global_generator = True
@@ -154,6 +163,7 @@ class _Walk:
     def _visit_code(self, thing: Any) -> bool:
         """Deal with a function or a class, or return False if it is neither."""
         cls = type(thing)
+        self._found.cuda_graphs |= cls is FunctionType and compiled.captures_graphs(thing)
         if issubclass(cls, type):
             if self._inspector.is_own(thing):
                 self._found.classes.append(thing)

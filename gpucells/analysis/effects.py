@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from gpucells.analysis import rules
+from gpucells.analysis import on_gpu
 from gpucells.analysis.values import (
     ANY_KEY,
     UNKNOWN,
@@ -136,6 +136,8 @@ class Effects(abc.ABC):
         )
 
     def _wrap_library_function(self, function: Any, variable: str) -> Value:
+        if type(function) is FunctionType and self.inspector.captures_graphs(function):
+            on_gpu.uses_graphs(self.claims, f"`{variable}` captures or replays CUDA graphs")
         inner = function
         while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
             self.tick()
@@ -213,8 +215,7 @@ class Effects(abc.ABC):
             )
         if found.global_generator:
             self._holds_global_generator(atom.variable)
-        if found.recurrent_dropout:
-            self.claims.foreground_on_gpu = rules.RECURRENT_DROPOUT
+        on_gpu.claim_for_objects(self.claims, atom.variable, found)
         self.claims.files_written.update(found.open_files)
         given = Arguments(spread=one(Part(atom))) if found.has_data_set else Arguments()
         for function in found.functions:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import MutableMapping, MutableSequence, MutableSet
 from types import ModuleType
 
-from gpucells.analysis import outside, rules, texts
+from gpucells.analysis import on_gpu, outside, rules, texts
 from gpucells.analysis.effects import Aspect
 from gpucells.analysis.members import NOTHING, Members, part_of
 from gpucells.analysis.values import (
@@ -36,6 +36,7 @@ class Libraries(Members):
         if (result := self._call_transparent(key, arguments)) is not None:
             return result
         outside.claim_for_function(self.claims, function, arguments, self.scoped)
+        on_gpu.claim_for_function(self.claims, function, arguments)
         if name in rules.FILE_METHODS and key not in rules.FILE_FUNCTIONS:
             outside.claim_for_method(self.claims, UNKNOWN, name, arguments)
         if name in rules.CONTAINER_MUTATORS and _is_module_level_collection(owner):
@@ -145,6 +146,7 @@ class Libraries(Members):
     def call_library_method(self, receiver: Atom, name: str, arguments: Arguments) -> Value:
         value = one(receiver)
         outside.claim_for_method(self.claims, value, name, arguments)
+        on_gpu.claim_for_method(self.claims, name, arguments)
         if texts.is_text(receiver):
             self.use(arguments.all())
             how = texts.METHODS.get(name)

@@ -18,22 +18,14 @@ def claim_for_function(claims: Claims, function: Library, arguments: Arguments, 
         claims.alone = f"it calls `{key.removeprefix('builtins.')}()`, which can reach any variable"
     elif key in rules.PROCESS_WIDE:
         claims.alone = claims.alone or f"it calls `{name}`, which affects the whole process"
-    elif key in rules.GRAPH_CAPTURES or (key == "torch.compile" and _captures_graphs(arguments)):
-        claims.alone = claims.alone or "it captures CUDA graphs"
     elif key in rules.THREAD_SETTINGS and not (scoped and key != "sqlite3.connect"):
         claims.foreground = f"it calls `{name}`, which holds only for the thread that calls it"
     elif "default_generator" in name:
         claims.alone = claims.alone or f"it calls `{name}`, which a task's own generator cannot replace"
-    elif key in rules.RECURRENT_LAYERS and constant(arguments.get(5, "dropout") or one(Live(0))) != 0:
-        claims.foreground_on_gpu = rules.RECURRENT_DROPOUT
     if families := rules.SEEDERS.get(key):
         claims.seeds.update(("torch.cuda",) if ".cuda." in name else families)
     claims.pyplot |= name.startswith(rules.PYPLOT_PREFIXES)
     _claim_files(claims, key, arguments)
-
-
-def _captures_graphs(arguments: Arguments) -> bool:
-    return constant(arguments.get(None, "mode") or UNKNOWN) in rules.GRAPH_COMPILE_MODES
 
 
 def _claim_files(claims: Claims, key: str, arguments: Arguments) -> None:

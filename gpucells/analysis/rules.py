@@ -172,10 +172,19 @@ PROCESS_WIDE = (
 )
 GRAPH_CAPTURES = _in("torch", "graph CUDAGraph make_graphed_callables")
 GRAPH_COMPILE_MODES = ("reduce-overhead", "max-autotune")
+GRAPH_COMPILE_OPTIONS = ("triton.cudagraphs", "triton_cudagraphs")
+PEAK_STATISTICS = _in(
+    "torch",
+    """max_memory_allocated max_memory_reserved max_memory_cached reset_peak_memory_stats memory_stats
+    reset_max_memory_allocated reset_max_memory_cached memory_stats_as_nested_dict memory_summary""",
+)
+# Such streams wait by themselves for stream 0, and for no other.
+OTHER_STREAMS = _words("cupy.Stream cupy.ptds numba.stream numba.per_thread_default_stream pycuda.Stream")
 # These last beyond the cell, but only on the thread that calls them.
 THREAD_SETTINGS = (
     _in("torch", "set_grad_enabled set_default_device set_device set_stream set_autocast_enabled")
     | _in("torch", "set_autocast_dtype set_multithreading_enabled")
+    | _words("torch.set_device_index torch.set_device_idx cupy.setDevice numba.select_device")
     | _in("numpy", "seterr seterrcall set_printoptions")
     | _in("decimal", "getcontext setcontext")
     | _words("sqlite3.connect signal.signal signal.alarm asyncio.get_event_loop threading.local")
@@ -187,7 +196,6 @@ NAMESPACE_ACCESS = _words("user_ns user_global_ns f_globals f_locals __globals__
 PYPLOT_PREFIXES = ("matplotlib.pyplot.", "seaborn.")
 
 RECURRENT_LAYERS = _in("torch", "LSTM GRU RNN")
-RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
 _TORCH = ("torch", "torch.cuda")
 SEEDERS = {
     **dict.fromkeys(_in("torch", "manual_seed seed"), _TORCH),

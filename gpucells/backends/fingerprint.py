@@ -27,7 +27,7 @@ from gpucells.model.modules import is_installed, own_file
 from gpucells.model.objects import Inspector, Kind, is_memoised
 
 _NUMBERS = {int, float, bool, bytes, type(None)}
-_BY_TYPE = {type(threading.Lock()), type(threading.RLock()), type(os.environ)}
+_BY_TYPE = {type(threading.Lock()), type(threading.RLock()), type(os.environ)}  # noqa: TID251
 _CODE_PARTS = "code consts names varnames freevars cellvars flags exceptiontable qualname".split()
 _ARGUMENT_COUNTS = "argcount posonlyargcount kwonlyargcount".split()
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl"}

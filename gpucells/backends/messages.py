@@ -100,6 +100,7 @@ class Begin:
     source: dict[str, tuple[list[str], int | None]]  # by filename: the lines, and the execution count
     gpu: int | None  # in the worker's numbering
     needs_gpu: bool  # Ray's GPUs may be only logical
+    sees_kernels_gpus: bool
     settings: Settings
     ambient: bytes | None
     sample_every: float  # seconds

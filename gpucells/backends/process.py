@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from gpucells.adapters.blocks import Block
 from gpucells.backends import parcels
 from gpucells.backends.messages import Call, Died, Receiver, Reply
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import describe
 
@@ -35,14 +36,15 @@ os.register_at_fork(after_in_child=_let_go_of_lifelines)
 class ProcessLink:
     local = True
 
-    def __init__(self, visible_device: str | None, receive: Receiver) -> None:
-        """With no `visible_device`, the worker sees the GPUs that the kernel sees."""
+    def __init__(self, visible_devices: str | None, receive: Receiver) -> None:
         self._receive = receive
         self._outbox: SimpleQueue[Call | Reply | None] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._pid: int | None = None  # while it has not been reaped, and so cannot be another's
         self._ended = False
-        environment = dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": visible_device} if visible_device else {})
+        environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        if visible_devices is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = visible_devices
         with on_behalf_of(None):
             threading.Thread(
                 target=self._live, args=(environment,), name="gpucells link", daemon=True

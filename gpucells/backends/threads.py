@@ -7,6 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from gpucells.adapters import openmp
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 
 _MOST_IDLE = 128
@@ -18,7 +19,7 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self._idle: list[_Inbox] = []
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._closed = False
         self._here = threading.local()
 

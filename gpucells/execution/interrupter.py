@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpucells.model import forks
 from gpucells.model.errors import Interruption
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ class Interrupter:
     def __init__(self) -> None:
         self.wake: Callable[[], object] | None = None  # gets the thread out of an event loop's sleep
         self.relay: Callable[[], object] | None = None  # passes a request on to where the code runs
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._thread: int | None = None  # set only while it runs the user's code
         self._owed = False
 

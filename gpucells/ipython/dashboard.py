@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from IPython.display import display
 from gpucells.ipython.audience import Audience
 from gpucells.ipython.client import Request
 from gpucells.ipython.session import Session
+from gpucells.model import forks
 from gpucells.model.overview import Overview, RunView
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
@@ -59,7 +59,7 @@ class Dashboard:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._lock = threading.RLock()  # between the sampler's thread and the shell's
+        self._lock = forks.rlock()  # between the sampler's thread and the shell's
         self._patches = Patches()
         self._unsubscribe: Callable[[], None] | None = None
         self._history: history.History = {}

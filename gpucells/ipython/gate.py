@@ -87,7 +87,7 @@ class Gate:
                 if names := cell.begin():
                     tree.body = [_through_gate(statement, names) for statement in tree.body]
                 self._runtime.randomness.prepare(cell.libraries)
-            self._runtime.make_room_for_plain_cell()
+            self._runtime.prepare_plain_cell()
             if self._runtime.randomness.diversion.in_use:
                 with stop_deferred():
                     self._runtime.randomness.rest()

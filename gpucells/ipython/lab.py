@@ -17,6 +17,7 @@ from gpucells.ipython.lab_tap import Tap, request_id
 from gpucells.ipython.output import TaskOutput
 from gpucells.ipython.replay import MOST_CELLS
 from gpucells.ipython.session import Session
+from gpucells.model import forks
 from gpucells.model.context import current_task
 from gpucells.model.overview import Overview
 from gpucells.model.patches import Patches
@@ -33,7 +34,7 @@ class LabLink:
         self._kernel = shell.kernel
         self._runtime = session.runtime
         self._leases = Leases(session.sampler, self._publish, self._can_hear)
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._marker: Any = None
         self._connected = False
         self._tap = Tap(shell.kernel.session)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpucells.ipython.sampler import Sampler
+from gpucells.model import forks
 from gpucells.model.overview import Overview
 
 
@@ -30,7 +31,7 @@ class Leases:
         self._sampler = sampler
         self._listener = listener
         self._can_hear = can_hear
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._by_page: dict[str, _Lease] = {}
         self._unsubscribe: Callable[[], None] | None = None
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpucells.ipython.lab_schema import REQUEST_PREFIX
 from gpucells.ipython.replay import Recorder, Recording
+from gpucells.model import forks
 from gpucells.model.patches import Patches
 from gpucells.runtime.task import Task
 
@@ -37,7 +38,7 @@ class Tap:
         self._ends = 0.0
         self._pid = os.getpid()
         # Not held while output is sent: that can wait for ipykernel's I/O thread, which sends output too.
-        self._quiet = threading.Condition()
+        self._quiet = threading.Condition(forks.rlock())
         self._under_way = 0
 
     def start(self, seconds: float = math.inf) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
@@ -12,7 +11,7 @@ from IPython.display import display
 
 from gpucells.ipython.client import Request, send
 from gpucells.ipython.transcript import Message, Recording, Transcript
-from gpucells.model import tracebacks
+from gpucells.model import forks, tracebacks
 from gpucells.model.context import Surroundings, on_behalf_of
 from gpucells.model.errors import describe
 
@@ -29,7 +28,7 @@ class TaskOutput:
         self._shell = shell
         self._count = count
         self._filename = filename
-        self._lock = threading.RLock()
+        self._lock = forks.rlock()
         self._blocking = False
         self._error: BaseException | None = None
 

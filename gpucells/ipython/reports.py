@@ -13,6 +13,7 @@ from typing import Any
 
 from gpucells.ipython.client import Request, send
 from gpucells.ipython.session import Session
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.task import Task
 
@@ -27,7 +28,7 @@ class _Reporter:
         self._request: Request | None = None
         self._followed: dict[Task, object] = {}  # each with its signs at the last report
         self._newest = -1
-        self._sending = threading.Lock()
+        self._sending = forks.lock()
         self._closed = threading.Event()
 
     def begin_if_asked(self) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from gpucells.ipython.status import StatusBoard
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.model.overview import Overview
 from gpucells.runtime.core import Runtime
@@ -24,7 +25,7 @@ class Sampler:
     def __init__(self, runtime: Runtime, board: StatusBoard) -> None:
         self._runtime = runtime
         self._board = board
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._listeners: dict[object, Listener] = {}
         self._running = self._closed = False
         self._changed = threading.Event()

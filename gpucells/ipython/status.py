@@ -12,6 +12,7 @@ from typing import Any
 
 from gpucells.ipython.client import Request, send
 from gpucells.ipython.output import TaskOutput
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.core import Runtime
 from gpucells.runtime.task import Task
@@ -73,7 +74,7 @@ class StatusBoard:
         self._shell = shell
         self._runtime = runtime
         self._lines: dict[Task, tuple[Line, TaskOutput]] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._changed = threading.Event()
         self._watching = False
         self._offer = "", 0.0

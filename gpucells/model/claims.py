@@ -36,6 +36,7 @@ class Claims:
     alone: str | None = None  # why nothing may run beside it
     foreground: str | None = None  # why it must run on the notebook's own thread
     foreground_on_gpu: str | None = None
+    exclusive: str | None = None  # why it must have the GPU to itself, and work on stream 0
     libraries: set[str] = field(default_factory=set)  # packages that it imports, in functions too
 
     def absorb(self, other: Claims) -> None:
@@ -50,6 +51,7 @@ class Claims:
         self.seeds |= other.seeds
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
+        self.exclusive = self.exclusive or other.exclusive
         self.pyplot |= other.pyplot
         self.backward |= other.backward
         self.any_name |= other.any_name
@@ -70,6 +72,7 @@ class Cause(enum.Enum):
     PYPLOT = enum.auto()
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
+    EXCLUSIVE = enum.auto()
     AFTER = enum.auto()
     WAIT = enum.auto()  # `gpucells.wait` in a task
     RANDOM = enum.auto()

@@ -75,7 +75,8 @@ class Surroundings:
     thread_setups: list[Callable[[], contextlib.AbstractContextManager[object]]] = field(default_factory=list)
     figures: OrderedDict[int, Any] = field(default_factory=OrderedDict)
     device: str | None = None  # once it has been placed
-    lane: Any = None
+    meter: Any = None  # of its memory, while other cells may run beside it
+    side_streams: set[Any] = field(default_factory=set)  # that its code has switched to
     generators: Any = None
     checkpoint: Callable[[], Progress] | None = None
     trail: Trail | None = None
@@ -98,7 +99,7 @@ class Surroundings:
         self.ended = True
         self.thread_setups = []
         self.figures = OrderedDict()
-        self.lane = self.generators = self.checkpoint = self.trail = None
+        self.meter = self.generators = self.checkpoint = self.trail = None
 
 
 _current: ContextVar[Surroundings | None] = ContextVar("gpucells_task", default=None)

@@ -94,6 +94,8 @@ class Survey:
     global_generator: bool = False  # it holds a library's global random generator itself
     has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
+    cuda_graphs: bool = False  # it captures or replays some
+    other_stream: bool = False  # it holds a stream that is not torch's
     open_files: list[str] = field(default_factory=list)  # open for writing
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 
@@ -107,6 +109,9 @@ class Inspector(Protocol):
 
     def is_own(self, thing: object) -> bool:
         """Whether this is a function or class that the notebook defined."""
+
+    def captures_graphs(self, function: FunctionType) -> bool:
+        """Whether calling it may capture or replay a CUDA graph."""
 
     def global_generator(self, thing: object) -> str | None:
         """The module whose functions draw from this random generator, if there is one."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 
+from gpucells.adapters import allocator, workspaces
 from gpucells.adapters.meters import Meter, cupy_hook
 from gpucells.model.devices import gpu_index, gpu_label
 from gpucells.model.errors import MemoryLimitExceeded
@@ -39,10 +40,11 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     on_gpu, indices = bool(indices), indices or [task.home]
     gave_back = [_make_room(shared, task, index) for index in indices if on_gpu]
     if task.foreground:
+        cuda.current.use_default()
         if task.spec.is_placed:
             entered.enter_context(cuda.on_device(indices[0]))
         streams = [(index, cuda.current_stream(index).cuda_stream) for index in indices]
-        body.meter = shared.budget.meters.open(streams, unwatched=True)
+        body.meter = shared.budget.meters.open(streams, exact=bool(task.spec.resources.memory_limit))
         _meter_cupy(shared, body.meter, entered)
     else:
         _take_lanes(shared, task, indices, on_gpu, entered)
@@ -52,6 +54,27 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     shared.monitor()
     if body.submit_fence:
         cuda.queue_behind(body.submit_fence)
+        body.ahead.append(body.submit_fence)
+
+
+def move_to_default_streams(shared: Shared, task: Task) -> None:
+    """For a task that now has the GPU to itself. One that is confined to some multiprocessors stays so."""
+    body = task.body
+    assert body is not None
+    if body.meter and body.lanes and not (body.lanes[0].groups or task.spec.fans_out):
+        shared.cuda.current.use_default()
+        shared.budget.meters.extend(body.meter, [(lane.index, 0) for lane in body.lanes])
+        body.surroundings.thread_setups.append(shared.cuda.current.on_default)
+        body.surroundings.meter = None  # the device's statistics are its own
+
+
+def release_workspaces(shared: Shared, task: Task) -> bool:
+    """On the task's thread, while its code is not running. Return whether it did."""
+    meter = task.body and task.body.meter
+    if not meter or task.foreground or shared.cuda.lost:
+        return False
+    workspaces.release(stream for _, stream in meter.accounts)
+    return workspaces.are_released_by_stream()
 
 
 def _make_room(shared: Shared, task: Task, index: int) -> bool:
@@ -114,10 +137,10 @@ def _take_lanes(
 ) -> None:
     body, wanted, cuda = task.body, task.spec.resources, shared.cuda
     assert body is not None
-    sms, exclusive = (wanted.sms, bool(wanted.memory_limit)) if on_gpu else (None, False)
-    with cuda.checked():
-        for index in indices:
-            body.lanes.append(cuda.lanes.lease(index, _tenant(task), wanted.priority > 0, sms, exclusive))
+    sms = wanted.sms if on_gpu else None
+    for index in indices:
+        lease = functools.partial(cuda.lanes.lease, index, _tenant(task), wanted.priority > 0, sms)
+        body.lanes.append(cuda.checked(lease))
     lanes = list(body.lanes)
     if on_gpu:
         task.usage.stream = f"stream {lanes[0].number}"
@@ -125,13 +148,14 @@ def _take_lanes(
         size = len(lanes[0].groups) * cuda.lanes.split(indices[0]).group_size
         task.note(f"Its kernels were confined to {size} multiprocessors.")
     body.meter = meter = shared.budget.meters.open(
-        ((lane.index, lane.stream.cuda_stream) for lane in lanes),
+        [lane.key for lane in lanes],
+        exact=bool(wanted.memory_limit),
         worker_device=task.device if task.seat and task.in_worker else None,
     )
     hook = functools.partial(cupy_hook, meter=meter, before_growing=shared.budget.before_cupy_grows)
-    body.surroundings.lane = lanes[0]
-    body.surroundings.thread_setups.append(lambda: cuda.inside(lanes, hook))
-    entered.enter_context(cuda.inside(lanes, hook))
+    body.surroundings.meter = meter
+    body.surroundings.thread_setups.append(lambda: cuda.current.inside(lanes, hook))
+    entered.enter_context(cuda.current.inside(lanes, hook))
 
 
 def over_limit(shared: Shared, task: Task) -> MemoryLimitExceeded | None:
@@ -153,13 +177,16 @@ def read_meter(shared: Shared, task: Task) -> None:
     body, usage = task.body, task.usage
     if body is None or (meter := body.meter) is None:
         return
-    shared.budget.meters.close(meter)
-    body.meter = None
+    shared.budget.meters.close(meter, has_workspaces=not release_workspaces(shared, task))
+    shared.budget.workspaces_left |= meter.allocated and not task.foreground
+    body.meter = body.surroundings.meter = None
     if task.seat and task.device != CPU:
-        usage.peak = max(usage.peak or 0, meter.peak)
-        usage.shared_stream |= meter.shared
+        if task.in_worker or allocator.backend() == "native":
+            usage.peak = max(usage.peak or 0, meter.peak)
         usage.touched_gpu = (
-            usage.touched_gpu or bool(usage.peak or usage.busy_polls) or (False if meter.complete else None)
+            usage.touched_gpu
+            or bool(usage.peak or meter.allocated or usage.busy_polls)
+            or (False if meter.complete else None)
         )
 
 
@@ -171,10 +198,10 @@ def restart_meter(shared: Shared, task: Task) -> None:
         meter.peak = meter.certain_peak = 0
 
 
-def leave(shared: Shared, task: Task) -> None:
+def leave(task: Task) -> None:
     assert task.body is not None
     for lane in task.body.lanes:
-        shared.cuda.lanes.release(lane, _tenant(task))
+        lane.tenant = None
 
 
 def _tenant(task: Task) -> str:

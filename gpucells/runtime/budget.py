@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from gpucells.adapters import cupy_pool, memory
+from gpucells.adapters import cupy_pool, memory, workspaces
 from gpucells.adapters.copies import Replicas
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.inventory import Inventory
@@ -21,11 +21,12 @@ _TOLERATED_CACHE = 0.1  # of the free memory: how much CuPy may keep between tas
 
 class Budget:
     def __init__(self, cuda: Cuda, inventory: Inventory, patches: Patches) -> None:
-        self.meters = Meters(patches)
+        self.meters = Meters(patches, cuda.lanes.has)
         self.replicas = Replicas(cuda)
         self.devices: set[str] = set()  # those that memory has been asked of
         self.cupy_guard = cupy_pool.Guard(patches, self.give_back)
         self.cupy_devices: set[int] = set()  # those on which tasks have used it
+        self.workspaces_left = False  # cuBLAS may have some on lanes
         self._cuda = cuda
         self._inventory = inventory
         self._listening = False
@@ -124,8 +125,19 @@ class Budget:
         cupy_pool.release(index, [lane.cupy_stream for lane in lanes])
         return cupy_pool.cached(index) < cached
 
+    def release_workspaces(self) -> None:
+        """While no cell runs: those that tasks could not release themselves, and that of plain cells."""
+        if self.workspaces_left and not self._cuda.lost:
+            self.workspaces_left = False
+            if workspaces.are_released_by_stream():
+                lanes = (lane for index in range(self._cuda.count) for lane in self._cuda.lanes.of(index))
+                workspaces.release(lane.stream.cuda_stream for lane in lanes)
+            elif not self._cuda.captures.any_graph_lives():
+                workspaces.release_all()
+
     def _abandon_lanes(self) -> None:
         """Nothing will use their caches again, or free them when room is short."""
+        self.release_workspaces()
         for index in filter(self._cuda.lanes.of, range(self._cuda.count)):
             memory.give_back_caches(index)
 

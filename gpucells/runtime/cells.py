@@ -27,6 +27,7 @@ class Cell:
     hints: Hints = field(default_factory=Hints)
     real_globals: frozenset[str] = frozenset()
     extra_binds: frozenset[str] = frozenset()
+    in_worker: bool = False  # by request, so it shares no stream or allocator with other cells
     survivors: frozenset[str] | None = None  # the only private names that other cells get
     parent: Cell | None = None  # the map that it is an item of
     items: dict[int, Cell] = field(default_factory=dict)  # unfinished, and able to conflict with each other

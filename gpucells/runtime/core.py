@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from gpucells.adapters import openmp
+from gpucells.adapters import accumulators, compiled, openmp, own_statistics
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
@@ -22,7 +22,7 @@ from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import CellOutput, Surroundings, current_task
 from gpucells.model.errors import BadRequest, TaskFailed
 from gpucells.model.overview import Overview
-from gpucells.model.patches import Patches
+from gpucells.model.patches import Patches, loaded
 from gpucells.model.snapshots import TaskInfo
 from gpucells.model.spec import CPU, PROCESS, RAY, Resources, TaskSpec
 from gpucells.runtime import berth, explain, reasons
@@ -54,6 +54,9 @@ class Runtime:
         self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
         self.overseer = Overseer(self.shared, self._history)
         self.requesting_cell: Callable[[], str | None] = lambda: None  # its id, where the client gives one
+        self._patches = patches
+        self._is_adapted = False
+        compiled.allow_threads(patches)
         follow_tasks_into_threads(patches, self.randomness.diversion)
         self.shared.monitor = Monitor(self.shared).start
 
@@ -69,8 +72,29 @@ class Runtime:
     def tasks_run(self) -> bool:
         return bool(self.shared.live)
 
-    def make_room_for_plain_cell(self) -> None:
-        berth.trim_idle_gpus(self.shared)
+    def prepare_plain_cell(self) -> None:
+        """After its wait, if it had one."""
+        shared = self.shared
+        if not shared.unfinished:
+            shared.cuda.current.use_default()
+        self._make_room()
+
+    def _make_room(self) -> None:
+        shared = self.shared
+        with shared.lock:  # which keeps a task from starting meanwhile
+            if shared.budget.workspaces_left and all(task.cell.exited for task in shared.live.values()):
+                shared.budget.release_workspaces()
+        berth.trim_idle_gpus(shared)
+
+    def _adapt_to_gpu(self) -> None:
+        """Once, when the first task is about to use one."""
+        torch, shared, patches = loaded("torch"), self.shared, self._patches
+        self._is_adapted = True
+        shared.cuda.captures.guard(
+            patches, lambda: self.tasks_run, self.randomness.diversion.on_own_cuda_state
+        )
+        own_statistics.divide(torch, patches, shared.budget.meters, self.shielded)
+        accumulators.silence_warning(torch, patches)
 
     def limit(self, most_parallel: int | None) -> None:
         with self.shared.lock:
@@ -94,6 +118,8 @@ class Runtime:
         home, why_foreground = self._find_home(spec, cell)
         if home is not None:
             shared.budget.cupy_guard.renew()
+            if not self._is_adapted:
+                self._adapt_to_gpu()
         demand = shared.placement.demand(spec, home, why_foreground)
         surroundings = Surroundings(cell.number, output, foreground=bool(why_foreground))
         body = Body(program, compiler, surroundings, Ambient(), after, shared.cuda.fence(), item_program)
@@ -105,6 +131,8 @@ class Runtime:
             )
         else:
             openmp.dismiss_team()
+            if home is not None:
+                shared.cuda.current.use_common()
         announce(task)
         with shared.lock:
             self._supersede(spec, cell.number)
@@ -150,7 +178,7 @@ class Runtime:
     def _new_cell(self, spec: TaskSpec, program: Program) -> Cell:
         ledger = self.shared.ledger
         cell = Cell(ledger.next_number(), spec.name, program.statements, program.displayed, spec.hints)
-        cell.real_globals = program.real_globals
+        cell.real_globals, cell.in_worker = program.real_globals, spec.backend in (PROCESS, RAY)
         if spec.collect or spec.fans_out:
             cell.survivors = frozenset(spec.collect)
         if program.displayed and not spec.fans_out:
@@ -337,7 +365,7 @@ class Runtime:
             elif not task.finished.is_set():
                 self.shared.notice(task.finished, label, "")
         if not caller:
-            self.make_room_for_plain_cell()
+            self._make_room()
         self._raise_unseen(tasks, in_foreground=not caller or caller.foreground)
 
     def _raise_unseen(self, tasks: list[Task], in_foreground: bool) -> None:

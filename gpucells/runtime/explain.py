@@ -138,8 +138,6 @@ def _memory(task: Task) -> Iterator[str]:
         return
     reserved = (task.seat or task.demand.seats[0]).memory
     line = f"{'Its largest item' if task.spec.fans_out else 'It'} peaked at {size_text(peak)}"
-    if task.usage.shared_stream:
-        line += " (with other tasks on the same stream)"
     if wanted.memory and peak > reserved:
         yield f"{line}, over its --mem of {size_text(reserved)}. Reserve `--mem {size_option(peak)}`."
     elif reserved:

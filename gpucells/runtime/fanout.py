@@ -17,6 +17,7 @@ from gpucells.analysis.world import Trace
 from gpucells.execution.compiler import Compiler
 from gpucells.execution.namespace import ABSENT, store
 from gpucells.execution.runner import Runner
+from gpucells.model import forks
 from gpucells.model.claims import Claims
 from gpucells.model.context import CellOutput, Surroundings
 from gpucells.model.errors import BadRequest, Interruption, TaskTimeout, describe
@@ -65,7 +66,7 @@ class Fanout:
         self._unclaimed: Trace | None = None  # stands for each item's trace if they cannot conflict
         self._unreleased: deque[_Item] = deque()
         self._ended: SimpleQueue[_Item | None] = SimpleQueue()
-        self._absorbed = threading.Condition()  # guards `_running`
+        self._absorbed = threading.Condition(forks.rlock())  # guards `_running`
         self._running = 0
         self._failed: _Item | None = None
         self._collected: dict[str, list[Any]] = {name: [] for name in task.spec.collect}
@@ -77,7 +78,7 @@ class Fanout:
         self._prepare_items(scatter)
         self._turns.clear_way(PRELUDE - 1, first=0)
         with Timed(self._shared, body.program.timed):
-            self._shared.pool.run(self._gather)
+            self._shared.helpers.run(self._gather)
             try:
                 self._submit_all(scatter.shares() if scatter else self._mapped())
             finally:
@@ -103,7 +104,12 @@ class Fanout:
             self._shared.ledger.refresh(cell)
             claims = cell.claims
             conflicting = claims.changes or claims.files_written or claims.pyplot or cell.shared
-        if not conflicting and not task.spec.copy and (task.home is None or not task.spec.is_placed):
+            in_turn = claims.exclusive and task.home is not None
+        if (
+            not (conflicting or in_turn)
+            and not task.spec.copy
+            and (task.home is None or not task.spec.is_placed)
+        ):
             self._turns.await_claims(lambda everything: everything)
             assert cell.needs is not None
             total = Claims(libraries=claims.libraries)
@@ -162,6 +168,7 @@ class Fanout:
                 number, f"{whole.cell.name}[{index}]", program.statements, program.displayed, self._spec.hints
             )
             cell.parent, cell.survivors, cell.real_globals = whole.cell, frozenset(), program.real_globals
+            cell.in_worker = whole.cell.in_worker
             own = {name: Version(whole.number, value) for name, value in values.items()}
             cell.inputs = ChainMap(own, whole.cell.inputs)
             if self._unclaimed:

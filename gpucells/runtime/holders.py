@@ -44,7 +44,7 @@ def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> str:
     assert task.body is not None and task.body.meter is not None
     budget, meter, residents = shared.budget, task.body.meter, shared.remote.residents
-    budget.meters.sample()
+    budget.meters.sample(exact=True)
     device = _short_of_memory(task, error)
     own = meter.current_on(device)
     needed = max(meter.peak, own + memory.asked_for(str(error)), 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.adapters.figures import Figures
@@ -25,7 +25,7 @@ _number = operator.attrgetter("number")
 
 
 class Ledger:
-    def __init__(self, notebook: Notebook, figures: Figures) -> None:
+    def __init__(self, notebook: Notebook, figures: Figures, has_gpu: Callable[[], bool]) -> None:
         self.namespace = notebook.namespace
         self.open: dict[int, Cell] = {}  # tasks that have not left the device, in order
         self.wrecks = Wrecks(notebook)
@@ -33,6 +33,7 @@ class Ledger:
         self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
         self._notebook = notebook
         self._figures = figures
+        self._has_gpu = has_gpu
         self._setters: dict[str, int] = {}
         self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
         self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
@@ -179,6 +180,10 @@ class Ledger:
             imports = dict(claims.imports)
             claims.absorb(cell.claims)
             claims.imports = imports
+        if cell.in_worker:
+            claims.exclusive = None
+        for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
+            each.exclusive = claims.exclusive
         cell.needs, cell.footprint, cell.claims = needs, footprint, claims
         cell.revision += 1
         self._note_stores(cell)
@@ -212,6 +217,8 @@ class Ledger:
         for other in reversed(self.earlier(cell)):
             conflict = next(self._needed(cell, wanted, other.number, other.claims), None)
             conflict = conflict or next(self._in_the_way(cell, publishing, other, private), None)
+            if not conflict and (reason := wanted.exclusive or other.claims.exclusive) and self._has_gpu():
+                conflict = None if cell.in_worker or other.in_worker else Conflict(Cause.EXCLUSIVE, reason)
             if conflict:
                 found.append(Obstacle(other, conflict))
         return found

@@ -179,8 +179,8 @@ class Life:
     # Ending
 
     def _record_end_of_device_work(self) -> None:
+        self._cuda.captures.let_go()
         try:
-            self._cuda.catch_up()
             self._cell.fence = self._cuda.fence()
         except DeviceLost as error:
             endings.lose_device(self._shared, self._task, error)
@@ -217,6 +217,7 @@ class Life:
         with shared.lock:
             if failed_late:
                 shared.wreck(task)
+            shared.pool.offer_this_thread()  # and with it, its stream
             return self._leave()
 
     def _await_device(self) -> None:
@@ -241,7 +242,7 @@ class Life:
     def _leave(self) -> None:
         for action in self._body.on_success.values() if self._body.ending is None else ():
             action()
-        berth.leave(self._shared, self._task)
+        berth.leave(self._task)
         if self._body.namespace is not None:
             self._body.namespace.forget()
             self._body.namespace = None

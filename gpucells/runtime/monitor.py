@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict
 
+from gpucells.adapters import native
 from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import GPUCellsError, TaskTimeout, describe
 from gpucells.model.snapshots import State
@@ -56,7 +57,8 @@ class Monitor:
             if shared.cuda.started:
                 shared.budget.meters.sample()
             if may_call_cuda:
-                self._poll_streams(tasks)
+                with native.ignoring_captures():
+                    self._poll_streams(tasks)
         with shared.lock:
             for task in tasks:
                 if task.body and task.body.clock.running and not task.body.ending:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import time
 from collections import Counter
 from collections.abc import Sized
@@ -11,6 +10,7 @@ from collections.abc import Sized
 from gpucells.adapters import cupy_pool
 from gpucells.adapters.cuda import with_context
 from gpucells.adapters.meters import Pool
+from gpucells.model import forks
 from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
 from gpucells.model.overview import MOST_PAUSES, MOST_UNFINISHED, DeviceView, Need, Overview, Pause, RunView
 from gpucells.model.patches import loaded
@@ -31,7 +31,7 @@ class Overseer:
         self.cells_run = 0  # each may have changed the variables
         self._shared = shared
         self._history = history
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._finished: dict[int, RunView] = {}
 
     def overview(self) -> Overview:

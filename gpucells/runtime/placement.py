@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fractions import Fraction
 
+from gpucells.adapters import allocator
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.inventory import Inventory
 from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label, needs_worker
@@ -43,6 +44,13 @@ class Placement:
         groups = self._within_reach(self._groups(spec, home), spec, why_foreground)
         if share and any(needs_worker(group[0]) for group in groups):
             share = max(share, Fraction(1, MOST_AT_ONCE))
+        in_kernel = why_foreground or not (spec.backend == PROCESS or all(needs_worker(g[0]) for g in groups))
+        if wanted.memory_limit and in_kernel and (backend := allocator.backend()) != "native":
+            raise BadRequest(
+                f"--mem-limit cannot be enforced in the kernel, because torch's allocator ({backend}) "
+                "does not tell one task's memory from another's. Add `--backend process`, or restart the "
+                "kernel with torch's own allocator."
+            )
         seats = [self._seat(spec, group) for group in groups]
         fitting = tuple(
             seat for seat in seats if seat.memory <= min(map(self.total, seat.devices)) and seat.sms <= 1

@@ -5,13 +5,15 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gpucells.adapters import openmp
+from gpucells.adapters.cuda import Fence
 from gpucells.execution.namespace import ABSENT, store
 from gpucells.model.errors import DeviceLost, TaskFailed
-from gpucells.runtime import reasons
+from gpucells.runtime import handover, reasons
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.state import Shared
 
@@ -84,15 +86,32 @@ class PlainCell:
                 obstacles = self._obstacles()
                 obstacle = next((each for each in obstacles if not each.cell.exited), None)
                 if obstacle is None:
-                    with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
-                        for fence in filter(None, (other.fence for other, _ in obstacles)):
-                            shared.cuda.queue_behind(fence)
+                    fences = [fence for other, _ in obstacles if (fence := other.fence)]
+                    is_first, is_alone = not cell.started, len(obstacles) == len(shared.unfinished)
                     yield
-                    return
+                    break
                 woken = shared.watch(obstacle.worth_watching())
             conflict = obstacle.conflict
             shared.notice(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
             cell.needs = None  # the objects may be other ones by now
+        if shared.cuda.started:
+            if is_first:
+                shared.cuda.current.use_default() if is_alone else shared.cuda.current.use_common()
+            with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
+                self._follow_on_the_gpu(obstacles, fences)
+
+    def _follow_on_the_gpu(self, obstacles: list[Obstacle], fences: list[Fence]) -> None:
+        shared, cuda, claims = self._shared, self._shared.cuda, self._cell.claims
+        for fence in fences:
+            cuda.queue_behind(fence)
+        for finished in shared.ends_of(obstacles) if claims.exclusive else ():
+            shared.notice(finished, f"the GPU, which this cell needs to itself: {claims.exclusive}", "")
+        if claims.uses and (here := cuda.fence()) and not cuda.has_passed(here):
+            if name := handover.shared_with_the_gpu(claims):
+                passed = threading.Event()
+                shared.helpers.run(lambda: _after(shared, here, passed.set))
+                shared.notice(passed, *reasons.for_host_memory(name))
+        handover.leave_old_streams(claims, self._ledger.namespace, ())
 
     def _obstacles(self) -> list[Obstacle]:
         cell, ledger = self._cell, self._ledger
@@ -139,11 +158,13 @@ class PlainCell:
         if held and others_running:
             with contextlib.suppress(DeviceLost):
                 if fence := shared.cuda.fence():
-                    shared.pool.run(lambda: _hold(shared, fence, held))
+                    shared.helpers.run(lambda: _after(shared, fence, held.clear))
         cell.let_go()
 
 
-def _hold(shared: Shared, fence: Any, held: list[Any]) -> None:
-    with contextlib.suppress(DeviceLost):
-        shared.cuda.wait_for(fence)
-    held.clear()
+def _after(shared: Shared, fence: Fence, action: Callable[[], object]) -> None:
+    try:
+        with contextlib.suppress(DeviceLost):
+            shared.cuda.wait_for(fence)
+    finally:
+        action()

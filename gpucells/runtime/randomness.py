@@ -12,6 +12,7 @@ from typing import Any
 
 from gpucells.adapters.generators.diversion import Diversion
 from gpucells.adapters.generators.family import Family
+from gpucells.model import forks
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import current_task, originating_task
 from gpucells.model.errors import Interruption
@@ -37,7 +38,6 @@ _HOLDING_A_LOCK = ("<frozen importlib._bootstrap>", os.path.join("_dynamo", "con
 class Randomness:
     def __init__(self, shared: Shared, patches: Patches) -> None:
         self._shared = shared
-        self._pid = os.getpid()
         self.diversion = Diversion(self, shared.notebook.namespace, patches)
         self._tails: dict[str, Stream] = {}  # the notebook's next numbers come after these
         self._settled: dict[str, tuple[int, int | None]] = {}  # a digest, and the key that led to it
@@ -59,8 +59,8 @@ class Randomness:
             task.body.on_exit += [functools.partial(resolve, stream) for stream in streams.values()]
 
     def deal_item(self, item: Task, whole: dict[str, Stream], index: int) -> None:
-        forks = {name: Fork(stream, index) for name, stream in list(whole.items())}
-        self._give(item, {name: Stream(item.number, fork, False, False) for name, fork in forks.items()})
+        starts = {name: Fork(stream, index) for name, stream in list(whole.items())}
+        self._give(item, {name: Stream(item.number, fork, False, False) for name, fork in starts.items()})
 
     def _give(self, task: Task, streams: dict[str, Stream]) -> None:
         assert task.body is not None
@@ -183,7 +183,7 @@ class Randomness:
 
     def seeded(self, family: Family, restored: bool) -> None:
         stream = self._stream(family)
-        if stream is None or stream.exact or not stream.undecided or os.getpid() != self._pid:
+        if stream is None or stream.exact or not stream.undecided or forks.in_child():
             return
         if stream.generator is not None and not (restored and stream.drew):  # not the end of `fork_rng`
             self._slowly(lambda: self._hand_on(family, stream))
@@ -199,7 +199,7 @@ class Randomness:
 
     def _slowly(self, work: Callable[[], Any]) -> Any:
         body = self._shared.callers_body()
-        return body.interrupter.shielded(work) if body and os.getpid() == self._pid else work()
+        return body.interrupter.shielded(work) if body and not forks.in_child() else work()
 
     def _hand_on(self, family: Family, stream: Stream) -> None:
         origin = Origin(family.digest(family.state(stream.generator))).next()
@@ -229,7 +229,7 @@ class Randomness:
     def _await(self, name: str, source: Callable[[], Source]) -> Origin | None:
         """None if it would have to wait, and may not."""
         shared = self._shared
-        if os.getpid() != self._pid:  # a forked child has no other threads, and must not touch the lock
+        if forks.in_child():  # a forked child has no other threads, and must not touch the lock
             return found if isinstance(found := resolve(source()), Origin) else None
         body = shared.callers_body()
         conflict = Conflict(Cause.RANDOM, name.partition(":")[0])

@@ -20,6 +20,7 @@ _WAITS = {
     Cause.PYPLOT: "pyplot's current figure, which {task} uses",
     Cause.ANY_NAME: "{task}, because {subject}",
     Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
+    Cause.EXCLUSIVE: "{task}, because one of the two needs the GPU to itself: {subject}",
     Cause.AFTER: "{task}, as --after asks",
     Cause.WAIT: "{task}, in gpucells.wait()",
     Cause.RANDOM: "{task}, which determines the random numbers it gets from `{subject}`",
@@ -38,6 +39,7 @@ _HINTS = {
     Cause.PYPLOT: "use the inline backend, or plot in the last statement",
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.ALONE: _PLAIN_CELL,
+    Cause.EXCLUSIVE: "do without that, or give the task a process of its own with `--backend process`",
     Cause.AFTER: "remove --after",
     Cause.WAIT: "remove that call",
     Cause.RANDOM: "seed this cell before it draws",
@@ -72,6 +74,13 @@ def waiting_for(conflict: Conflict, task: str) -> str:
 
 def hint(conflict: Conflict) -> str:
     return (_ASSUMED if conflict.assumed else _HINTS[conflict.cause]).format(subject=conflict.subject)
+
+
+def for_host_memory(variable: str) -> tuple[str, str]:
+    return (
+        f"earlier cells' work on the GPU, which may still use the pinned or managed memory of `{variable}`",
+        f"use `{variable}` later in the cell",
+    )
 
 
 def needs_failed(conflict: Conflict, task: str, failure: Failure) -> str:

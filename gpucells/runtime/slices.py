@@ -19,6 +19,7 @@ from gpucells.adapters.generators.torch import is_drawing
 from gpucells.backends.messages import Company
 from gpucells.execution.brake import Brake, brakes_work
 from gpucells.execution.interrupter import Interrupter
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.contention import FIGHTING, IDLE, LOOK, Player, cores_for, find_rivals, look
 from gpucells.runtime.usage import Usage
@@ -33,7 +34,7 @@ class Slicer:
     def __init__(self, runtime_lock: Any) -> None:
         self._players: set[Player] = set()
         self._ring: list[Player] = []  # those that take turns now
-        self._lock = threading.RLock()
+        self._lock = forks.rlock()
         self._locks: tuple[Any, ...] = self._lock, runtime_lock  # no thread is held with one of these
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.local()

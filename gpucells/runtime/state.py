@@ -13,6 +13,7 @@ from gpucells.adapters.figures import Figures
 from gpucells.adapters.inventory import Inventory
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
+from gpucells.model import forks
 from gpucells.model.claims import Claims
 from gpucells.model.context import current_task
 from gpucells.model.errors import describe
@@ -21,7 +22,7 @@ from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
 from gpucells.runtime import reasons
 from gpucells.runtime.budget import Budget
-from gpucells.runtime.cells import Cell
+from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.ledger import Ledger
 from gpucells.runtime.lineage import Lineage
 from gpucells.runtime.placement import Placement
@@ -53,18 +54,19 @@ class Shared:
 
     def __init__(self, notebook: Notebook, patches: Patches, live: Callable[[Task], None]) -> None:
         """`live` takes a task through its life, on a thread of its own."""
-        self.lock = threading.RLock()
+        self.lock = forks.rlock()
         self.notebook = notebook
         self.cuda = Cuda(patches)
         self.figures = Figures(patches)
-        self.ledger = Ledger(notebook, self.figures)
+        self.ledger = Ledger(notebook, self.figures, lambda: self.cuda.started)
         self.lineage = Lineage(self.ledger)
         self.scheduler = Scheduler()
         self.inventory = Inventory()
-        self.remote = Fleet(self._open_claims)
+        self.remote = Fleet(self._open_claims, self.inventory.as_visible_devices)
         self.placement = Placement(self.cuda, self.inventory, self.remote)
         self.budget = Budget(self.cuda, self.inventory, patches)
-        self.pool = ThreadPool()
+        self.pool = ThreadPool()  # for tasks, each of whose threads comes to have a stream
+        self.helpers = ThreadPool()
         self.slicer = Slicer(self.lock)
         self.unfinished: dict[int, Task] = {}
         self.live: dict[int, Task] = {}  # the unfinished tasks and their items
@@ -78,6 +80,7 @@ class Shared:
         self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
         patches.on_undo(self.pool.close)
+        patches.on_undo(self.helpers.close)
         patches.on_undo(self.inventory.close)
         patches.on_undo(self.remote.close)
 
@@ -217,6 +220,10 @@ class Shared:
             assert body is not None
             body.watchers.append(woken)
         return woken
+
+    def ends_of(self, obstacles: list[Obstacle]) -> list[threading.Event]:
+        """Events that are set once these tasks have left the device. It needs no lock."""
+        return [task.finished for each in obstacles if (task := self.live.get(each.cell.number))]
 
     def nudge(self, number: int) -> None:
         """Have the cells that wait for this task look again."""

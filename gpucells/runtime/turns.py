@@ -13,7 +13,7 @@ from gpucells.execution.namespace import ABSENT
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.errors import Interruption, TaskSkipped
 from gpucells.model.snapshots import State
-from gpucells.runtime import reasons
+from gpucells.runtime import berth, handover, reasons
 from gpucells.runtime.cells import Obstacle
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.lineage import subject_of
@@ -37,6 +37,7 @@ class Turns:
         self._cell = task.cell
         self._body = task.body
         self._thread = threading.get_ident()
+        self._is_alone = False  # on the GPU
 
     def check_after(self) -> None:
         for earlier in self._body.after:
@@ -60,11 +61,12 @@ class Turns:
             while True:
                 self._refresh()
                 assert cell.needs is not None
-                obstacles = self._obstacles(select(cell.needs.total), set())
+                wanted = select(cell.needs.total)
+                obstacles = self._obstacles(wanted, set())
                 if not self.block_on(obstacles):
                     break
         if self._body.lanes or self._task.foreground:
-            self._queue_behind(obstacles)
+            self._follow_on_the_gpu(obstacles, wanted)
 
     def whole(self, name: str) -> Claims:
         """A variable with all that it holds, whichever part of it the cell uses."""
@@ -81,14 +83,17 @@ class Turns:
     def clear_way(self, index: int, first: int | None = None) -> None:
         """Return once no earlier task is in the way of this statement, or those from `first` up to it."""
         task = self._task
-        self._shared.cuda.catch_up()
+        self._shared.cuda.current.catch_up()
         with self._shared.lock:
             self._body.step = index
-            behind = self._await_turn(index if first is None else first)
+            behind, wanted = self._await_turn(index if first is None else first)
             if task.state is State.QUEUED:
                 task.begin()
                 self._shared.changed()
-        self._queue_behind(behind)
+        if self._body.meter:
+            self._follow_on_the_gpu(behind, wanted)
+            if not task.in_worker:
+                self._leave_old_streams(wanted)
 
     def _refresh(self) -> None:
         if self._body.ending:
@@ -101,7 +106,7 @@ class Turns:
             self._skip(found[1], found[0].name, found[0].failure)
         return self._ledger.obstacles(self._cell, wanted, publishing, private=True)
 
-    def _await_turn(self, first: int) -> list[Obstacle]:
+    def _await_turn(self, first: int) -> tuple[list[Obstacle], Claims]:
         """Wait for the claims of the statements from `first` up to the current one."""
         cell, body = self._cell, self._body
         while True:
@@ -133,17 +138,16 @@ class Turns:
         body.published |= publishing
         self.waited_for |= wanted.reads - cell.needs.doubtful
         body.revision = cell.revision
-        return obstacles
+        return obstacles, wanted
 
     def block_on(self, obstacles: list[Obstacle]) -> bool:
         """Sleep until something may have changed. Return False if nothing was in the way."""
         obstacle = next((each for each in obstacles if not each.cell.exited), None)
         if obstacle is None:
             return False
-        statements, step = self._body.program.statements, self._body.step
         conflict = obstacle.conflict
-        line = statements[step].lineno if 0 <= step < len(statements) else None
-        self._task.begin_wait(reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict), line)
+        what = reasons.waiting_for(conflict, obstacle.cell.name)
+        self._task.begin_wait(what, reasons.hint(conflict), self._line())
         self._add_need(obstacle.cell.order, conflict)
         watched = obstacle.worth_watching()
         if threading.get_ident() == self._thread:
@@ -166,6 +170,8 @@ class Turns:
         self._shared.lock.release()
         try:
             openmp.dismiss_team()
+            if threading.get_ident() == self._thread:
+                berth.release_workspaces(self._shared, self._task)
             until_woken()
         finally:
             self._shared.lock.acquire()
@@ -173,13 +179,46 @@ class Turns:
             clock.start()
         self._task.end_wait()
 
-    def _queue_behind(self, obstacles: list[Obstacle]) -> None:
+    def _follow_on_the_gpu(self, obstacles: list[Obstacle], wanted: Claims) -> None:
+        cuda, body = self._shared.cuda, self._body
         for other, conflict in obstacles:
             fence = other.fence
-            if fence and other.number not in self._body.fenced:
-                self._body.fenced.add(other.number)
-                self._shared.cuda.queue_behind(fence)
+            if fence and other.number not in body.fenced:
+                body.fenced.add(other.number)
+                body.ahead.append(fence)
+                cuda.queue_behind(fence)
                 self._task.note(f"On the GPU it queued for {reasons.waiting_for(conflict, other.name)}.")
+        if wanted.exclusive and not self._is_alone:
+            self._is_alone = True
+            for finished in self._shared.ends_of(obstacles):
+                finished.wait()
+            berth.move_to_default_streams(self._shared, self._task)
+        if body.ahead and (wanted.uses or wanted.changes):
+            body.ahead = [fence for fence in body.ahead if not cuda.has_passed(fence)]
+            if body.ahead and (name := handover.shared_with_the_gpu(wanted)):
+                self._await_gpu(name)
+
+    def _await_gpu(self, variable: str) -> None:
+        def wait() -> None:
+            while self._body.ahead:
+                self._shared.cuda.wait_for(self._body.ahead.pop())
+
+        with self._shared.lock:
+            self._task.begin_wait(*reasons.for_host_memory(variable), self._line())
+            self._sleep(wait)
+
+    def _leave_old_streams(self, wanted: Claims) -> None:
+        if not wanted.changes:
+            return
+        inputs = {name: each.value for name, each in list(self._cell.inputs.items())}
+        own = inputs, dict(self._body.namespace or {})
+        if why_not := handover.leave_old_streams(wanted, self._ledger.namespace, own):
+            if self._cell.claims.backward:
+                self._task.note(why_not)
+
+    def _line(self) -> int | None:
+        statements, step = self._body.program.statements, self._body.step
+        return statements[step].lineno if 0 <= step < len(statements) else None
 
     def fetch(self, name: str) -> Any:
         cell = self._cell
@@ -191,7 +230,7 @@ class Turns:
         with self._shared.lock:
             self._cell.missed.add(name)
             self._cell.needs = None
-            behind = self._await_turn(0)
+            behind, _ = self._await_turn(0)
         for other, _ in behind:  # the statement may be on a stream of its own by now, so the host waits
             if fence := other.fence:
                 self._shared.cuda.wait_for(fence)

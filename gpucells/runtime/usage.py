@@ -33,7 +33,6 @@ class Usage:
     peak: int | None = None
     needed: int = 0  # the peak, and the allocation that then failed
     touched_gpu: bool | None = False  # None if that cannot be told
-    shared_stream: bool = False
     python: float = 0.0  # seconds, less waits
     processor: float = 0.0  # of its own thread
     in_turns: float = 0.0  # seconds in which it and other cells took turns at the GIL
@@ -52,7 +51,6 @@ class Usage:
         self.needed = max(self.needed, item.needed)
         if item.touched_gpu is not False:
             self.touched_gpu = self.touched_gpu or item.touched_gpu
-        self.shared_stream |= item.shared_stream
         self.python += item.python
         self.processor += item.processor
         self.in_turns += item.in_turns

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.adapters.generators.cupy import Cupy
 from gpucells.adapters.generators.family import Dealer, Family
 from gpucells.adapters.generators.host import Numpy, Python
-from gpucells.adapters.generators.torch import Torch
+from gpucells.adapters.generators.torch import Torch, TorchFamily
 from gpucells.model.errors import describe
 from gpucells.model.patches import Patches
 
@@ -67,6 +68,14 @@ class Diversion:
         finally:
             if self._torch:
                 self._torch.opt_in(False)
+
+    def on_own_cuda_state(self, work: Callable[[], Any]) -> Any:
+        """A graph that is captured meanwhile draws from this cell's generator, not the notebook's."""
+        index = sys.modules["torch"].cuda.current_device()
+        family = self.families.get(f"torch.cuda:{index}")
+        if isinstance(family, TorchFamily):
+            return family.lend(self._dealer.to_draw(family), work)
+        return work()
 
     def _probing(self, library: str, divert: Callable[[Any], None]) -> Callable[[Any], None]:
         def attempt(module: Any) -> None:

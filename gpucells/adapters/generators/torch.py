@@ -12,16 +12,16 @@ import contextlib
 import ctypes
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from gpucells.adapters.generators.family import Dealer, Family, digest, forward
+from gpucells.model import forks
 from gpucells.model.patches import Patches
 
 _KEY = "DeferredInit"
-_swap_lock = threading.RLock()  # held for every access to a default generator
+_swap_lock = forks.rlock()  # held for every access to a default generator
 _DRAWS_NOTHING = {"dropout_p": 0.0, "dropout": 0.0, "train": False, "training": False}
 
 
@@ -228,7 +228,7 @@ def _reset_locks_in_child() -> None:
     for backend in ("cuda", "xpu", "mtia"):
         module = sys.modules.get(f"torch.{backend}")
         if hasattr(module, "_initialization_lock"):
-            vars(module)["_initialization_lock"] = threading.Lock()
+            vars(module)["_initialization_lock"] = forks.lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from gpucells.backends.messages import Link, Receiver
 from gpucells.backends.ray.connection import Connection
 from gpucells.backends.ray.link import Place, RayLink
+from gpucells.model import forks
 from gpucells.model.errors import BadRequest
 from gpucells.model.spec import CPU, TaskSpec
 
@@ -38,7 +38,7 @@ class _Node:
 class Cluster:
     def __init__(self) -> None:
         self._connection = Connection()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._nodes: dict[str, _Node] = {}  # by label, with those that have died
         self._lost: set[str] = set()  # their labels
         self._reserved: dict[str, Any] = {}  # by device, the placement group that holds its GPU

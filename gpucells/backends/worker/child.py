@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 
 from gpucells.backends.messages import Call, Reply
 from gpucells.backends.parcels import through_shared_memory
+from gpucells.model import forks
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
     for descriptor in (channel, lifeline):
         os.set_inheritable(descriptor, False)
     _die_with_the_kernel(lifeline)
-    connection, sending, this_thread = Connection(channel), threading.Lock(), threading.get_ident()
+    connection, sending, this_thread = Connection(channel), forks.lock(), threading.get_ident()
 
     def send(message: Call | Reply) -> None:
         with sending, contextlib.suppress(OSError):

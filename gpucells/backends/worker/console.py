@@ -20,7 +20,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from gpucells.backends.messages import Failed, Logged, Output
-from gpucells.model import tracebacks
+from gpucells.model import forks, tracebacks
 from gpucells.model.errors import describe, prompt_refusal
 
 _FLUSH_AFTER = 0.2  # seconds, for an unfinished line
@@ -36,7 +36,7 @@ class _Stream(io.TextIOBase):
         self._pid = os.getpid()
         self._pending: list[str] = []
         self._flush_is_due = False
-        self._lock = threading.RLock()
+        self._lock = forks.rlock()
 
     def writable(self) -> bool:
         return True

@@ -6,9 +6,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from gpucells.adapters import cupy_pool
+from gpucells.adapters import allocator, cupy_pool
 from gpucells.adapters.cuda import with_context
 from gpucells.backends.messages import Memory
+from gpucells.model import forks
 from gpucells.model.patches import loaded
 
 
@@ -26,7 +27,7 @@ class Gauge:
     def __init__(self, gpu: int, every: float, tell: Callable[[Memory], None]) -> None:
         self._gpu = gpu
         self._tell = tell
-        self._lock = threading.RLock()
+        self._lock = forks.rlock()
         self._closed = threading.Event()
         self._told = Memory(0, 0)
         self._foreign = self._allocated()[0]  # its inputs, and what earlier tasks left
@@ -34,7 +35,8 @@ class Gauge:
         threading.Thread(target=self._watch, args=(every,), daemon=True).start()
 
     def _allocated(self) -> tuple[int, int]:
-        stats = loaded("torch").cuda.memory_stats_as_nested_dict(self._gpu).get("requested_bytes", {})
+        figure = "requested_bytes" if allocator.backend() == "native" else "allocated_bytes"
+        stats = loaded("torch").cuda.memory_stats_as_nested_dict(self._gpu).get(figure, {})
         totals, pool = stats.get("all", {}), cupy_pool.figures(self._gpu)
         arrays = pool[0] if pool else 0
         return totals.get("current", 0) + arrays, totals.get("peak", 0) + arrays

@@ -93,6 +93,8 @@ class Job:
             cuda = importlib.import_module("torch").cuda
             if cuda.is_available():
                 cuda.set_device(gpu)
+                if begin.sees_kernels_gpus:
+                    begin.settings.show_own_variables()
                 self._gauge = Gauge(gpu, begin.sample_every, self._tell)
                 self._cleanup.callback(self._gauge.close)
             elif begin.needs_gpu:

@@ -85,7 +85,8 @@ class RemoteAttempt:
         settings = Settings(same_machine=worker.link.local)
         ambient = body.ambient.for_worker()
         try:
-            where, keeps_trail = (site.gpu, site.backend != RAY), body.surroundings.trail is not None
+            where = site.gpu, site.backend != RAY, site.sees_our_gpus
+            keeps_trail = body.surroundings.trail is not None
             worker.request(
                 messages.Begin(body.program, source, *where, settings, ambient, every, keeps_trail)
             )

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    def __init__(self, claims: Callable[[], Iterable[Claims]]) -> None:
+    def __init__(self, claims: Callable[[], Iterable[Claims]], our_gpus: Callable[[], str | None]) -> None:
+        self._our_gpus = our_gpus
         self.residents = Residents(claims)
         self.workers = Workers(self._connect, lambda worker: bool(self.residents.held_only_by(worker)))
         self._cluster: Cluster | None = None
@@ -48,7 +49,7 @@ class Fleet:
             raise BadRequest("Worker processes need Linux or macOS. Remove --backend, or use WSL.")
         from gpucells.backends.process import ProcessLink
 
-        return ProcessLink(None if site.sees_our_gpus else site.device, receive)
+        return ProcessLink(self._our_gpus() if site.sees_our_gpus else site.device, receive)
 
     def close(self) -> None:
         self.residents.fetch_all()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 
 from gpucells.backends.messages import Stop
+from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.runtime.remote.workers import Worker
 from gpucells.runtime.state import Shared
@@ -18,7 +19,7 @@ class Stopper:
     def __init__(self, worker: Worker) -> None:
         self.code_has_ended = False
         self._worker = worker
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._dismissed = threading.Event()
 
     def stop(self) -> None:

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from gpucells.backends.messages import Call, Died, Failed, Link, Receiver, Reply
-from gpucells.model import errors
+from gpucells.model import errors, forks
 from gpucells.model.devices import gpu_index
 from gpucells.model.errors import WorkerDied
 from gpucells.model.spec import CPU, RAY
@@ -49,7 +49,7 @@ class Worker:
         self.death: str | None = None  # completes "The worker ..."
         self.inbox: Inbox | None = None  # of the task that has it
         self.gone = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._tickets = itertools.count()
         self._waiting: dict[int, Inbox] = {}
         self.link = connect(site, self._receive)
@@ -124,7 +124,7 @@ class Workers:
         """`is_needed` tells whether a worker has the only copy of something."""
         self._connect = connect
         self._is_needed = is_needed
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._numbers = itertools.count(1)
         self._all: list[Worker] = []
 

@@ -1,0 +1,87 @@
+"""`torch.compile` in several threads, and which objects work with CUDA graphs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from types import FunctionType
+from typing import Any
+
+from gpucells.model import forks
+from gpucells.model.patches import Patches, loaded
+
+
+def captures_graphs(function: FunctionType) -> bool:
+    """Whether it is from `make_graphed_callables`, or was compiled to capture at some later call."""
+    if function.__code__.co_qualname.startswith("make_graphed_callables."):
+        return True
+    if "_torchdynamo_orig_callable" not in vars(function):
+        return False
+    for cell in function.__closure__ or ():
+        if type(backend := cell.cell_contents).__name__ == "CatchErrorsWrapper":
+            while hasattr(backend, "_torchdynamo_orig_backend"):
+                backend = backend._torchdynamo_orig_backend
+            name, config = getattr(backend, "compiler_name", None), getattr(backend, "config", {})
+            if name == "inductor":
+                settings = loaded("torch._inductor.config")
+                return bool(config.get("triton.cudagraphs", settings and settings.triton.cudagraphs))
+            return name == "cudagraphs"
+    return False
+
+
+def allow_threads(patches: Patches) -> None:
+    patches.when_imported("torch.fx._symbolic_trace", functools.partial(_trace_one_thread, patches))
+    patches.when_imported("torch._dynamo.eval_frame", functools.partial(_notice_own_tracing, patches))
+    patches.when_imported("torch._inductor.cudagraph_trees", functools.partial(_trees_anywhere, patches))
+
+
+def _trace_one_thread(patches: Patches, fx: Any) -> None:
+    """While it compiles, FX replaces `Module.__call__`, and would take other threads' modules for its own."""
+    if (patch := getattr(getattr(fx, "_Patcher", None), "patch_method", None)) is None:
+        return
+
+    @functools.wraps(patch)
+    def patch_method(patcher: Any, cls: type, name: str, new: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is not sys.modules["torch"].nn.Module:
+            return patch(patcher, cls, name, new, *args, **kwargs)
+        thread, old = threading.get_ident(), getattr(cls, name)
+
+        @functools.wraps(new)
+        def by_thread(*args: Any, **kwargs: Any) -> Any:
+            return (new if threading.get_ident() == thread else old)(*args, **kwargs)
+
+        return patch(patcher, cls, name, by_thread, *args, **kwargs)
+
+    patches.set(fx._Patcher, "patch_method", patch_method)
+
+
+def _notice_own_tracing(patches: Patches, eval_frame: Any) -> None:
+    """torch 2.11 refuses to call a compiled function while any thread is tracing."""
+    fx = sys.modules["torch.fx._symbolic_trace"]
+    if hasattr(fx, "_is_fx_tracing_flag") and (anyone := getattr(eval_frame, "is_fx_symbolic_tracing", None)):
+
+        def this_thread() -> bool:
+            frames = traceback.walk_stack(sys._getframe())
+            return anyone() and any(frame.f_code is fx.Tracer.trace.__code__ for frame, _ in frames)
+
+        patches.set(eval_frame, "is_fx_symbolic_tracing", this_thread)
+
+
+def _trees_anywhere(patches: Patches, trees: Any) -> None:
+    """torch 2.11 sets up `reduce-overhead` only for the thread that imports it, which may be a task's."""
+    if hasattr(trees, "_initialize_tls") or (get := getattr(trees, "get_obj", None)) is None:
+        return
+    state = sys.modules["torch"]._C
+
+    @functools.wraps(get)
+    def get_obj(local: Any, name: str) -> Any:
+        if not (hasattr(local, name) or state._is_key_in_tls(name)):
+            local.tree_manager_containers, local.tree_manager_locks = {}, defaultdict(forks.lock)
+            for key, value in vars(local).items():
+                state._stash_obj_in_tls(key, value)  # for autograd's threads
+        return get(local, name)
+
+    patches.set(trees, "get_obj", get_obj)

@@ -1,0 +1,172 @@
+"""Each thread's current streams, in torch and in CuPy.
+
+Work on stream 0 waits for every lane, and holds them all up. So while there are tasks, each thread that runs
+a cell is kept off it on every device, and only code that insists on stream 0 pays for that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gpucells.adapters.lanes import Lane, Lanes
+from gpucells.model import forks
+from gpucells.model.context import current_task
+from gpucells.model.patches import Patches, loaded
+
+CupyHook = Callable[[Any], contextlib.AbstractContextManager[object]]
+
+
+def devices_in_use() -> list[int]:
+    torch = sys.modules["torch"]
+    current = torch.cuda.current_device()
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+    return [index for index in range(torch.cuda.device_count()) if index == current or has_context(index)]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.own: dict[int, Lane] | None = None  # by device; None while it belongs on stream 0
+        self.torch: dict[int, Lane] = {}  # where each library has been put
+        self.cupy: dict[int, Lane] = {}
+        self.enter_hook: Callable[[Any], object] | None = None  # until CuPy is there
+        self.side_streams: set[Any] = set()
+
+
+class CurrentStreams:
+    def __init__(self, lanes: Lanes, patches: Patches) -> None:
+        self._lanes = lanes
+        self._patches = patches
+        self._thread = _Thread()
+        patches.when_imported("cupy", lambda _: self.catch_up())
+        patches.when_imported("torch", self._watch_side_streams)
+        patches.on_undo(self.use_default)
+
+    @contextlib.contextmanager
+    def inside(self, lanes: Sequence[Lane], hook: CupyHook) -> Iterator[None]:
+        """Work on these streams. The first one's device becomes the current one."""
+        with contextlib.ExitStack() as cleanup:
+            if not forks.in_child():  # where CUDA cannot be used
+                torch, thread = sys.modules["torch"], self._thread
+                # First, or a new thread would make a context on device 0.
+                torch.cuda.set_device(lanes[0].index)
+                # On autograd's shared thread, tasks' backward passes would queue behind each other.
+                cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
+                cleanup.callback(vars(thread).update, vars(thread).copy())
+                cleanup.callback(self.use_default)
+                thread.own, thread.torch, thread.cupy = {lane.index: lane for lane in lanes}, {}, {}
+                thread.enter_hook = lambda cupy: cleanup.enter_context(hook(cupy))
+                self.catch_up(has_worked=False)
+            yield
+
+    def use_common(self) -> None:
+        """On a thread that runs plain cells. A stream that the user has chosen stays."""
+        self._thread.own = {}
+        self.catch_up()
+
+    def use_default(self) -> None:
+        """Whatever this thread has queued, stream 0 waits for it by itself."""
+        thread = self._thread
+        in_torch, in_cupy = thread.torch, thread.cupy
+        thread.own, thread.torch, thread.cupy = None, {}, {}
+        if forks.in_child():
+            return
+        with contextlib.suppress(RuntimeError):  # after a sticky error
+            for index, lane in in_torch.items():
+                cuda = sys.modules["torch"].cuda
+                if cuda.current_stream(index) == lane.stream:
+                    _set_torch_stream(cuda.default_stream(index))
+            for index, lane in in_cupy.items():
+                cupy = sys.modules["cupy"]
+                with cupy.cuda.Device(index):
+                    if cupy.cuda.get_current_stream() == lane.cupy_stream:
+                        cupy.cuda.Stream.null.use()
+
+    @contextlib.contextmanager
+    def on_default(self) -> Iterator[None]:
+        self.use_default()
+        yield
+
+    def catch_up(self, has_worked: bool = True) -> None:
+        """With devices that have come into use, and with CuPy if it has been imported."""
+        thread = self._thread
+        if thread.own is None or forks.in_child():
+            return
+        with contextlib.suppress(RuntimeError):  # a CuPy that cannot reach the GPU says so itself
+            for index in {*thread.own, *devices_in_use()} - thread.torch.keys():
+                lane = thread.torch[index] = thread.own.get(index) or self._lanes.common(index)
+                if index in thread.own or not sys.modules["torch"].cuda.current_stream(index).cuda_stream:
+                    _set_torch_stream(lane.stream)
+            if hasattr(cupy := sys.modules.get("cupy"), "ndarray") and hasattr(cupy, "cuda"):
+                self._move_cupy(cupy, has_worked)
+
+    def _move_cupy(self, cupy: Any, has_worked: bool) -> None:
+        thread = self._thread
+        if thread.enter_hook:
+            cupy.cuda.Device(sys.modules["torch"].cuda.current_device()).use()
+        for index in thread.torch.keys() - thread.cupy.keys():
+            lane = thread.torch[index]
+            with cupy.cuda.Device(index):
+                lane.cupy_stream = lane.cupy_stream or _wrap_for_cupy(cupy, lane)
+                if lane.number or not cupy.cuda.get_current_stream().ptr:
+                    lane.cupy_stream.use()
+            thread.cupy[index] = lane
+            if lane.groups and has_worked:  # a confined stream does not wait for stream 0 by itself
+                lane.stream.wait_stream(sys.modules["torch"].cuda.default_stream(index))
+        if enter_hook := thread.enter_hook:
+            thread.enter_hook = None
+            enter_hook(cupy)
+
+    # Streams that the user's code switches to
+
+    def _watch_side_streams(self, torch: Any) -> None:
+        def note(stream: Any) -> None:
+            # Only those of torch's pool, whose ids are odd: others may have been destroyed by the end.
+            if stream.stream_id & 1 and stream.device.type == "cuda":
+                self._side_streams().add((stream.stream_id, stream.device_index, stream.device_type))
+
+        for owner, name, stream_in in (
+            (torch.cuda, "_set_stream_by_id", functools.partial(_from_id, torch)),
+            (torch._C, "_accelerator_setStream", lambda stream: stream),
+            (torch.cuda.Stream, "__enter__", lambda stream: stream),
+        ):
+            if switch := getattr(owner, name, None):
+                self._patches.set(owner, name, _noting(switch, stream_in, note))
+
+    def _side_streams(self) -> set[Any]:
+        task = current_task()
+        return task.side_streams if task and not task.foreground else self._thread.side_streams
+
+    def take_side_streams(self) -> list[Any]:
+        """Those that this cell has switched to since it was last asked."""
+        streams = self._side_streams()
+        return [_from_id(sys.modules["torch"], *streams.pop()) for _ in range(len(streams))]
+
+
+def _from_id(torch: Any, stream_id: int, device_index: int, device_type: int) -> Any:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+
+
+def _noting(switch: Any, stream_in: Callable[..., Any], note: Callable[[Any], None]) -> Callable[..., Any]:
+    @functools.wraps(switch)
+    def note_and_switch(*args: Any, **kwargs: Any) -> Any:
+        note(stream_in(*args, **kwargs))
+        return switch(*args, **kwargs)
+
+    return note_and_switch
+
+
+def _set_torch_stream(stream: Any) -> None:
+    cuda = loaded("torch").cuda
+    with cuda.device(stream.device_index):  # or the stream's device would stay the current one
+        cuda.set_stream(stream)
+
+
+def _wrap_for_cupy(cupy: Any, lane: Lane) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external") and hasattr(lane.stream, "__cuda_stream__"):
+        return cupy.cuda.Stream.from_external(lane.stream)
+    return cupy.cuda.ExternalStream(lane.stream.cuda_stream, lane.index)

@@ -1,0 +1,44 @@
+"""What a cell does about earlier cells' GPU work, once their Python is no longer in its way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gpucells.adapters import accumulators, native
+from gpucells.adapters.survey import LiveInspector
+from gpucells.model.claims import Claims
+from gpucells.model.objects import Buffer
+from gpucells.runtime import holders
+
+
+def shared_with_the_gpu(claims: Claims) -> str | None:
+    """A variable with memory that both the host and a GPU can touch, for which the host itself must wait.
+
+    Top to bottom, any synchronising call in between would have made it safe. Here that call may have run
+    earlier, or on another stream.
+    """
+    for touch in (*claims.uses, *claims.changes):
+        region = touch.region
+        if Buffer in region.unwalked or any(native.host_and_gpu_share(start) for start, _ in region.spans):
+            return touch.variable
+    return None
+
+
+def leave_old_streams(
+    claims: Claims, namespace: dict[str, Any], own: Iterable[Mapping[str, Any]]
+) -> str | None:
+    """Let the cell's backward passes stay on its stream. Return why they cannot, if that is known."""
+    parameters = accumulators.in_old_graphs(touch.region for touch in claims.changes)
+    if not parameters:
+        return None
+    variables = [pair for values in (*own, namespace.copy()) for pair in values.items()]
+    variables.sort(key=lambda pair: holders.shown_name(pair[0]) != pair[0])
+    try:
+        name = accumulators.renew(parameters, variables, LiveInspector(namespace))
+    except RuntimeError:  # another thread changed what was being walked
+        return None
+    return name and (
+        f"`{holders.shown_name(name) or name}` keeps an autograd graph that may still be used, so gradients "
+        "are added up on the stream where that was made, behind whatever runs there. Delete or detach it."
+    )
