@@ -1,21 +1,25 @@
-"""Runs each small notebook in cases/ as Run All would, with and without its %%gputask lines."""
+"""Runs each small notebook in cases/ as Run All would, with and without its %%gputask lines.
+
+Those that use no GPU run a second time with one present, since their tasks then have streams too.
+"""
 
 from pathlib import Path
 
 import pytest
 from harness.cases import judge, read_cases, run_case
-from harness.machines import CPU, marks
+from harness.machines import CPU, marks, stand_in
 
 CASES = [
     pytest.param(
         case,
         machine,
         id=f"{path.stem}-{case.name}" + ("" if machine == CPU else f"-{machine.name}"),
-        marks=marks(machine) + ([pytest.mark.slow] if "fresh" in case.settings else []),
+        marks=marks(machine)
+        + ([pytest.mark.slow] if "fresh" in case.settings or machine not in case.machines else []),
     )
     for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
     for case in read_cases(path)
-    for machine in case.machines
+    for machine in case.machines + ([] if "gpus" in case.settings else [stand_in()])
 ]
 
 

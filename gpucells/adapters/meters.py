@@ -102,7 +102,7 @@ class Meters:
         self._is_lane = is_lane
         self._lock = forks.lock()
         self._open: set[Meter] = set()
-        self._log: allocator.Log | None = None  # from the first meter on, if the allocator has one
+        self._log: allocator.Log | None = None  # from the first task on, if the allocator has one
         self._totals: dict[int, allocator.Totals] = {}
         self._unowned: defaultdict[StreamKey, Blocks] = defaultdict(Blocks)  # by no running task
         self._operations = 0  # up to the last reading of the log
@@ -157,6 +157,11 @@ class Meters:
                 found[next(iter(meter.accounts))[0]] |= meter.cupy_blocks()
         return found
 
+    def start(self) -> None:
+        """On the notebook's thread: torch complains if another than the one that began the log ends it."""
+        if allocator.backend() == "native":
+            self._log = allocator.Log(self._patches, self._lock)
+
     def open(self, streams: Iterable[StreamKey], exact: bool, worker_device: str | None = None) -> Meter:
         meter = Meter(exact, worker_device)
         self.extend(meter, streams)
@@ -165,8 +170,6 @@ class Meters:
     def extend(self, meter: Meter, streams: Iterable[StreamKey]) -> None:
         """No other open meter may have these streams."""
         with self._lock:
-            if self._log is None and allocator.backend() == "native":
-                self._log = allocator.Log(self._patches, self._lock)
             self._sample(meter.exact)
             sizes = workspaces.sizes()
             new = {

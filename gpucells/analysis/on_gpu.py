@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 
 from gpucells.analysis import rules
@@ -9,12 +10,14 @@ from gpucells.analysis.values import ANY_KEY, Arguments, Fresh, Library, Live, V
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Survey
 
+_ON_THE_HOST = sys.stdlib_module_names - {"ctypes", "_ctypes"} | {"gpucells"}
 _NONE = one(Live(None))
 _RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
 
 
 def claim_for_function(claims: Claims, function: Library, arguments: Arguments) -> None:
     key, name = function.key, function.dotted
+    claims.may_use_gpu |= name.partition(".")[0] not in _ON_THE_HOST
     if key in rules.GRAPH_CAPTURES:
         uses_graphs(claims, "it captures CUDA graphs")
     elif key == "torch.compile":
@@ -35,6 +38,7 @@ def claim_for_method(claims: Claims, name: str, arguments: Arguments) -> None:
 
 
 def claim_for_objects(claims: Claims, variable: str, found: Survey) -> None:
+    claims.may_use_gpu |= bool(found.buffers or found.stateful)
     if found.recurrent_dropout:
         claims.foreground_on_gpu = _RECURRENT_DROPOUT
     if found.cuda_graphs:

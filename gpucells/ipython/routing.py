@@ -16,6 +16,7 @@ from typing import Any
 from ipykernel.jsonutil import encode_images, json_clean
 
 from gpucells.ipython.output import TaskOutput
+from gpucells.model import forks
 from gpucells.model.context import originating_task
 from gpucells.model.patches import Patches
 
@@ -39,6 +40,8 @@ def route_output(shell: Any, patches: Patches) -> bool:
     patches.extend(shell.display_pub, _parent(shell.display_pub, _header) | _publishing(shell.display_pub))
     for stream in streams:
         patches.extend(stream, _parent(stream, _header) | _writing(stream))
+        if lock := getattr(stream, "_buffer_lock", None):  # one task may print as another forks
+            forks.freed_in_child(lock)
     get_parent = kernel.get_parent
 
     def get_task_parent(channel: str | None = None) -> Any:

@@ -37,6 +37,7 @@ class Claims:
     foreground: str | None = None  # why it must run on the notebook's own thread
     foreground_on_gpu: str | None = None
     exclusive: str | None = None  # why it must have the GPU to itself, and work on stream 0
+    may_use_gpu: bool = False
     libraries: set[str] = field(default_factory=set)  # packages that it imports, in functions too
 
     def absorb(self, other: Claims) -> None:
@@ -52,6 +53,7 @@ class Claims:
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.exclusive = self.exclusive or other.exclusive
+        self.may_use_gpu |= other.may_use_gpu
         self.pyplot |= other.pyplot
         self.backward |= other.backward
         self.any_name |= other.any_name

@@ -93,6 +93,7 @@ class Runtime:
         shared.cuda.captures.guard(
             patches, lambda: self.tasks_run, self.randomness.diversion.on_own_cuda_state
         )
+        shared.budget.meters.start()
         own_statistics.divide(torch, patches, shared.budget.meters, self.shielded)
         accumulators.silence_warning(torch, patches)
 

@@ -217,11 +217,16 @@ class Ledger:
         for other in reversed(self.earlier(cell)):
             conflict = next(self._needed(cell, wanted, other.number, other.claims), None)
             conflict = conflict or next(self._in_the_way(cell, publishing, other, private), None)
-            if not conflict and (reason := wanted.exclusive or other.claims.exclusive) and self._has_gpu():
-                conflict = None if cell.in_worker or other.in_worker else Conflict(Cause.EXCLUSIVE, reason)
+            conflict = conflict or self._over_the_gpu(cell, wanted, other)
             if conflict:
                 found.append(Obstacle(other, conflict))
         return found
+
+    def _over_the_gpu(self, cell: Cell, wanted: Claims, other: Cell) -> Conflict | None:
+        reason = wanted.exclusive or (wanted.may_use_gpu and other.claims.exclusive)
+        if reason and not (cell.in_worker or other.in_worker) and self._has_gpu():
+            return Conflict(Cause.EXCLUSIVE, reason)
+        return None
 
     def wreck_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[Wreck, Conflict] | None:
         for wreck, claims in self.wrecks.affecting(cell.order):

@@ -96,7 +96,8 @@ class PlainCell:
             cell.needs = None  # the objects may be other ones by now
         if shared.cuda.started:
             if is_first:
-                shared.cuda.current.use_default() if is_alone else shared.cuda.current.use_common()
+                current = shared.cuda.current
+                current.use_default() if is_alone else current.use_common()
             with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
                 self._follow_on_the_gpu(obstacles, fences)
 

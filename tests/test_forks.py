@@ -1,0 +1,89 @@
+"""A child that a task forks, as a loader does, has none of the task's CUDA state and none of our locks."""
+
+import textwrap
+
+import pytest
+from test_cuda import VALUES, needs_cupy, run_all
+
+IN_A_CHILD = """
+    import multiprocessing, threading
+    from concurrent.futures import ThreadPoolExecutor
+    def in_a_child(work):
+        context = multiprocessing.get_context("fork")
+        answers = context.Queue()  # which starts a thread in the child
+        child = context.Process(target=lambda: answers.put(work()), daemon=True)
+        child.start()
+        try:
+            return answers.get(timeout=30)
+        finally:
+            child.kill()
+            child.join()
+"""
+
+
+@needs_cupy
+def test_threads_of_the_child_make_no_cuda_call(stand_in_kernel):
+    result = run_all(
+        stand_in_kernel,
+        VALUES + "\nimport nogpu_cupy, cupy",
+        IN_A_CHILD,
+        "%%gputask\nseen = in_a_child(lambda: ThreadPoolExecutor().submit(torch.ones(2).tolist).result())",
+        "seen, [c['kernel'] for c in calls() if c['call'] == 'after fork']",
+    )
+
+    assert result == "([1.0, 1.0], [])"
+
+
+def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
+    (gpu_kernel.folder / "holding.py").write_text(
+        textwrap.dedent("""
+            import gpucells, os, signal, sys, threading
+            from gpucells.ipython import extension
+            from gpucells.model.context import current_task
+
+            def fork():
+                shared, output = extension.session.runtime.shared, current_task().output
+                held, done = threading.Event(), threading.Event()
+                def hold():
+                    with shared.lock, shared.inventory._lock, output._lock, sys.stdout._buffer_lock:
+                        held.set()
+                        done.wait()
+                threading.Thread(target=hold).start()
+                held.wait()
+                if child := os.fork():
+                    done.set()
+                    return os.waitpid(child, 0)[1]
+                signal.alarm(30)
+                with sys.stdout._buffer_lock:
+                    print(gpucells.tasks(), gpucells.devices())
+                os._exit(0)
+        """)
+    )
+    result = run_all(
+        gpu_kernel,
+        VALUES + "\nimport importlib; importlib.invalidate_caches()\nimport holding",
+        "%%gputask --map i=[0] --collect status\nstatus = holding.fork()",
+        "status",
+    )
+
+    assert result == "[0]"
+
+
+@pytest.mark.parametrize("options", ["", "pin_memory=True", "pin_memory=True, persistent_workers=True"])
+def test_two_tasks_get_their_batches(gpu_kernel, options):
+    load = f"""
+        %%gputask
+        loader = DataLoader(range(6), 2, num_workers=2, timeout=60, multiprocessing_context="fork", {options})
+        meet()
+        {{}} = [batch.cuda(non_blocking=True).tolist() for _ in range(2) for batch in loader]
+        del loader
+    """
+    result = run_all(
+        gpu_kernel,
+        VALUES + "\nfrom torch.utils.data import DataLoader",
+        load.format("a"),
+        load.format("b"),
+        "a == b == [[0, 1], [2, 3], [4, 5]] * 2",
+    )
+
+    assert result == "True"
