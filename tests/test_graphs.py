@@ -108,7 +108,7 @@ def test_other_compiled_models_stay_in_the_background(gpu_kernel):
 def test_a_mode_that_is_not_yet_known_takes_turns_in_the_background(gpu_kernel):
     gpu_kernel.run(MODEL)
     hold(gpu_kernel, "other")
-    start(gpu_kernel, "sweep --map mode=str.split('default')", "torch.compile(model, mode=mode);")
+    start(gpu_kernel, "sweep --map \"mode='default'.split()\"", "torch.compile(model, mode=mode);")
 
     gpu_kernel.until(lambda: "may capture CUDA graphs" in why(gpu_kernel, "sweep"), "the reason")
     gpu_kernel.gates.open("other")

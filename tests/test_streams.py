@@ -75,6 +75,31 @@ class TestBesideABusyStream:
         assert result == "True"
 
 
+@needs_cupy
+def test_ordinary_training_never_touches_stream_zero(stand_in_kernel):
+    run_all(
+        stand_in_kernel,
+        MODEL + "    import nogpu_cupy, cupy, threading",
+        """
+        %%gputask
+        thread, optimizer, _ = threading.get_native_id(), torch.optim.AdamW(model.parameters()), calls()
+        for batch in torch.utils.data.DataLoader(torch.ones(8, 8), 4, pin_memory=True):
+            with torch.autocast("cuda"):
+                loss = torch.dropout(model(batch.cuda(non_blocking=True)), 0.5, True).sum()
+            loss.backward()
+            optimizer.step()
+            loss.item(), cupy.from_dlpack(X).get()
+        """,
+    )
+
+    on_streams = "Launch", "Memcpy", "Memset", "EventRecord", "cudaStream"
+    thread, calls = stand_in_kernel.look("thread, calls()")
+    streams = {
+        c["stream"] for c in calls if c["thread"] == thread and any(n in c["call"] for n in on_streams)
+    }
+    assert len(streams) == 1 and 0 not in streams
+
+
 def test_the_notebook_is_back_on_stream_zero_after_the_tasks(gpu_kernel):
     run_all(gpu_kernel, VALUES, "%%gputask\ny = x.clone()")
 

@@ -65,8 +65,12 @@ class CurrentStreams:
 
     def use_common(self) -> None:
         """On a thread that runs plain cells. A stream that the user has chosen stays."""
-        self._thread.own = {}
+        thread = self._thread
+        was_on_default, thread.own = thread.own is None, {}
         self.catch_up()
+        with contextlib.suppress(RuntimeError):  # after a sticky error
+            for index, lane in thread.torch.items() if was_on_default else ():
+                lane.stream.wait_stream(sys.modules["torch"].cuda.default_stream(index))
 
     def use_default(self) -> None:
         """Whatever this thread has queued, stream 0 waits for it by itself."""
