@@ -52,7 +52,7 @@ class Part:
     files: str = ""  # patterns, from this folder
 
 
-_ORDERING = "test_cuda.py test_cases.py test_streams.py test_host_memory.py hardware/test_loading.py"
+_ORDERING = "test_cuda.py test_cases.py test_streams.py hardware/test_loading.py"
 PARTS = {
     "ordering": Part("events, holds, streams and the small notebooks", _ORDERING),
     "arithmetic": Part(
@@ -61,7 +61,8 @@ PARTS = {
     ),
     "resources": Part("meters, --mem, --mem-limit, out of memory, --sms, NVML", "hardware/test_resources.py"),
     "ipc": Part("workers that share the kernel's memory", "test_ipc.py"),
-    "compile": Part("torch.compile and CUDA graphs", "hardware/test_compiled.py test_graphs.py"),
+    "compile": Part("compiled models and a captured training step", "hardware/test_compiled.py"),
+    "graphs": Part("what runs alone beside a CUDA graph", "test_graphs.py"),
     "rest": Part("every real-GPU test that is in no other part"),
     "eager": Part("the ordering tests under CUDA_MODULE_LOADING=EAGER", _ORDERING),
     "bench": Part("gpucells bench"),
