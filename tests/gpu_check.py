@@ -62,7 +62,7 @@ PARTS = {
     "resources": Part("meters, --mem, --mem-limit, out of memory, --sms, NVML", "hardware/test_resources.py"),
     "ipc": Part("workers that share the kernel's memory", "test_ipc.py"),
     "compile": Part("compiled models and a captured training step", "hardware/test_compiled.py"),
-    "graphs": Part("what runs alone beside a CUDA graph", "test_graphs.py"),
+    "graphs": Part("torch.compile and CUDA graphs beside other cells", "test_graphs.py"),
     "rest": Part("every real-GPU test that is in no other part"),
     "eager": Part("the ordering tests under CUDA_MODULE_LOADING=EAGER", _ORDERING),
     "bench": Part("gpucells bench"),
