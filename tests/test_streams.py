@@ -139,6 +139,24 @@ def test_beside_a_task_with_the_gpu_to_itself_only_cells_that_may_use_it_wait(gp
     assert gpu_kernel.outcome("later") == "done"
 
 
+def test_readers_of_one_model_do_not_share_its_casts(stand_in_kernel):
+    evaluate = """
+        %%gputask --readonly model
+        {0} = torch.cuda.current_stream().cuda_stream
+        with torch.no_grad(), torch.autocast("cuda"):
+            {1}
+    """
+    run_all(
+        stand_in_kernel,
+        MODEL + "    _ = calls()",
+        evaluate.format("a", "model(X), meet('cast'), meet('used')"),
+        evaluate.format("b", "meet('cast'), model(X), meet('used')"),
+    )
+
+    launches = stand_in_kernel.look("[c['stream'] for c in calls() if c['kind'] == 'kernel']")
+    assert [launches.count(stream) for stream in stand_in_kernel.look("a, b")] == [len(launches) / 2] * 2
+
+
 def test_a_wait_for_pinned_memory_says_so(gpu_kernel):
     run_all(
         gpu_kernel,

@@ -63,6 +63,7 @@ class Log:
 
     def __init__(self, patches: Patches, lock: Any) -> None:
         self._record: Callable[..., None] | None = None  # set while it is ours
+        self._seen: list[int] = []  # how many entries of each device have been read
         torch = loaded("torch")
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):
             if torch._C._cuda_isHistoryEnabled():
@@ -89,7 +90,7 @@ class Log:
 
     def may_hold(self, operations: int) -> bool:
         """Whether this many are likely to be all there. A free takes two entries."""
-        return self._record is not None and operations * 2 < LOG_LENGTH
+        return self._record is not None and max(self._seen, default=0) + operations * 2 < LOG_LENGTH
 
     def read(self, with_snapshot: bool) -> Reading:
         """The entries since the last reading."""
@@ -99,20 +100,26 @@ class Log:
             segments = torch.cuda.memory_snapshot(include_traces=False) if with_snapshot else None
             return Reading(defaultdict(list), False, _by_stream(segments))
         found = torch._C._cuda_memorySnapshot(None if with_snapshot else _NO_POOL)
-        self._record(clear_history=True)
-        events: defaultdict[StreamKey, list[Event]] = defaultdict(list)
-        for device, log in enumerate(found["device_traces"]):
-            for event in log:
+        logs, events = found["device_traces"], defaultdict(list)
+        for device, (log, seen) in enumerate(zip(logs, self._seen or [0] * len(logs), strict=True)):
+            # If it has wrapped round, this skips some new entries, and still repeats no old one.
+            for event in log[seen:]:
                 if event["action"] in _ACTIONS:
                     events[device, event["stream"]].append(event)
-        whole = all(len(log) < LOG_LENGTH for log in found["device_traces"])
-        return Reading(events, whole, _by_stream(found["segments"] if with_snapshot else None))
+        self._seen = list(map(len, logs))
+        whole = max(self._seen) < LOG_LENGTH
+        # Seldom, because what another thread does between the reading and this is lost.
+        if emptied := max(self._seen) > LOG_LENGTH // 4:
+            self._record(clear_history=True)
+            self._seen = []
+        return Reading(events, whole, _by_stream(found["segments"] if with_snapshot else None), emptied)
 
 
 class Reading(NamedTuple):
     events: defaultdict[StreamKey, list[Event]]
     whole: bool  # the log did not overflow
     snapshot: defaultdict[StreamKey, Blocks] | None
+    emptied: bool = False
 
 
 def _by_stream(segments: list[Any] | None) -> defaultdict[StreamKey, Blocks] | None:

@@ -20,6 +20,7 @@ class _TorchSettings:
     grad: bool
     inference: bool
     autocast: tuple[tuple[bool, Any], ...]
+    autocast_cache: bool
     default_device: Any
     threads: int
     flush_denormals: bool
@@ -34,6 +35,7 @@ class _TorchSettings:
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             tuple(autocast),
+            torch.is_autocast_cache_enabled(),
             None if device.type == "cpu" else device,
             torch.get_num_threads(),
             _flushes_denormals(),
@@ -48,6 +50,7 @@ class _TorchSettings:
             torch.set_autocast_dtype(device, dtype)
             if enabled:
                 cleanup.callback(torch.clear_autocast_cache)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
         if self.default_device is not None:
             cleanup.enter_context(self.default_device)
         if torch.get_num_threads() != self.threads:

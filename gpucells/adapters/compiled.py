@@ -34,7 +34,7 @@ def captures_graphs(function: FunctionType) -> bool:
 
 def allow_threads(patches: Patches) -> None:
     patches.when_imported("torch.fx._symbolic_trace", functools.partial(_trace_one_thread, patches))
-    patches.when_imported("torch._dynamo.eval_frame", functools.partial(_notice_own_tracing, patches))
+    patches.when_imported("torch.fx._symbolic_trace", functools.partial(_notice_own_tracing, patches))
     patches.when_imported("torch._inductor.cudagraph_trees", functools.partial(_trees_anywhere, patches))
 
 
@@ -58,16 +58,19 @@ def _trace_one_thread(patches: Patches, fx: Any) -> None:
     patches.set(fx._Patcher, "patch_method", patch_method)
 
 
-def _notice_own_tracing(patches: Patches, eval_frame: Any) -> None:
+def _notice_own_tracing(patches: Patches, fx: Any) -> None:
     """torch 2.11 refuses to call a compiled function while any thread is tracing."""
-    fx = sys.modules["torch.fx._symbolic_trace"]
-    if hasattr(fx, "_is_fx_tracing_flag") and (anyone := getattr(eval_frame, "is_fx_symbolic_tracing", None)):
+    if hasattr(fx, "_is_fx_tracing_flag") and (anyone := getattr(fx, "is_fx_symbolic_tracing", None)):
 
+        @functools.wraps(anyone)
         def this_thread() -> bool:
-            frames = traceback.walk_stack(sys._getframe())
-            return anyone() and any(frame.f_code is fx.Tracer.trace.__code__ for frame, _ in frames)
+            if not anyone():
+                return False
+            return any(
+                frame.f_code.co_filename == fx.__file__ for frame, _ in traceback.walk_stack(sys._getframe())
+            )
 
-        patches.set(eval_frame, "is_fx_symbolic_tracing", this_thread)
+        patches.set(fx, "is_fx_symbolic_tracing", this_thread)
 
 
 def _trees_anywhere(patches: Patches, trees: Any) -> None:

@@ -199,14 +199,13 @@ class Meters:
         exact = exact or any(meter.exact for meter in self._open)
         self._totals = totals = allocator.totals()
         self.idle_cache = Counter({index: each.idle for index, each in totals.items()})
-        operations = sum(each.operations for each in totals.values())
+        operations = _operations(totals)
         if self._log and (operations != self._operations or self._gap or self._stale):
             needed = self._stale or self._gap or not self._log.may_hold(operations - self._operations)
             reading = self._read(self._log, needed, exact)
             self._apply(reading, reading.whole and not self._gap)
-            # Other threads allocate without the GIL, also between reading the log and emptying it.
-            self._operations = sum(each.operations for each in allocator.totals().values())
-            self._gap = self._operations != operations
+            self._operations = operations
+            self._gap = reading.emptied and _operations(allocator.totals()) != operations
         else:
             self._apply(Reading(defaultdict(list), True, None), whole=True)
 
@@ -242,6 +241,10 @@ class Meters:
             for key in {*snapshot, *self._unowned} - owned:
                 self._unowned[key] = snapshot[key]
         self._stale = snapshot is None and (self._stale or not whole)
+
+
+def _operations(totals: dict[int, allocator.Totals]) -> int:
+    return sum(each.operations for each in totals.values())
 
 
 def cupy_hook(cupy: Any, meter: Meter, before_growing: Callable[[int, int], None]) -> Any:

@@ -187,6 +187,11 @@ def _overlap(task: Task) -> Iterator[str]:
             "the GIL, so overlap saved no time. `--backend process` gives a task a GIL of its own; larger "
             "batches leave the GIL free for longer."
         )
+    if usage.for_autocast >= noticeable:
+        yield (
+            f"For {usage.for_autocast:.2f} s it waited for other cells to leave `autocast`, whose cache of "
+            "weights they all share. Keep those blocks to one forward pass, or add `--backend process`."
+        )
     if usage.short_of_cores >= noticeable:
         yield (
             f"For {usage.short_of_cores:.2f} s every core was busy, and it got less than one. More tasks at "

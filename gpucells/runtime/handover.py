@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpucells.adapters import accumulators, native
+from gpucells.adapters import accumulators, buffers, native
 from gpucells.adapters.survey import LiveInspector
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Buffer
@@ -23,6 +24,15 @@ def shared_with_the_gpu(claims: Claims) -> str | None:
         if Buffer in region.unwalked or any(native.host_and_gpu_share(start) for start, _ in region.spans):
             return touch.variable
     return None
+
+
+def keep_casts_private(claims: Claims) -> None:
+    """Under `--readonly`, tasks with one model would share autocast's casts of it across their streams."""
+    with buffers.without_overrides():
+        shared = (touch.region for touch in claims.uses)
+        tensors = (each for region in shared for each in buffers.in_region(region) if buffers.is_tensor(each))
+        if any(each.is_cuda and each.requires_grad for each in tensors):
+            sys.modules["torch"].set_autocast_cache_enabled(False)
 
 
 def leave_old_streams(

@@ -31,7 +31,9 @@ _WORTH_OVERLAP = 1.15  # cores' worth of work
 
 
 class Slicer:
-    def __init__(self, runtime_lock: Any) -> None:
+    def __init__(self, runtime_lock: Any, is_awaited: Callable[[], bool]) -> None:
+        """`is_awaited` tells whether other cells may be waiting for the calling thread."""
+        self._is_awaited = is_awaited
         self._players: set[Player] = set()
         self._ring: list[Player] = []  # those that take turns now
         self._lock = forks.rlock()
@@ -105,7 +107,7 @@ class Slicer:
                 threading.Thread(target=self._watch, name="gpucells slices", daemon=True).start()
 
     def _keeps_others_out(self) -> bool:
-        return is_drawing() or any(lock._is_owned() for lock in self._locks)
+        return is_drawing() or self._is_awaited() or any(lock._is_owned() for lock in self._locks)
 
     def _leave(self, player: Player | None) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.adapters.autocast import SharedCache
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.figures import Figures
 from gpucells.adapters.inventory import Inventory
@@ -67,7 +68,8 @@ class Shared:
         self.budget = Budget(self.cuda, self.inventory, patches)
         self.pool = ThreadPool()  # for tasks, each of whose threads comes to have a stream
         self.helpers = ThreadPool()
-        self.slicer = Slicer(self.lock)
+        self.autocast = SharedCache(self._waited_for_autocast)
+        self.slicer = Slicer(self.lock, self.autocast.is_kept_here)
         self.unfinished: dict[int, Task] = {}
         self.live: dict[int, Task] = {}  # the unfinished tasks and their items
         self.seated: dict[int, Task] = {}  # those of them that have been given room
@@ -79,6 +81,7 @@ class Shared:
         self.monitor: Callable[[], object] = lambda: None
         self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
+        patches.when_imported("torch", lambda torch: self.autocast.guard(patches, torch))
         patches.on_undo(self.pool.close)
         patches.on_undo(self.helpers.close)
         patches.on_undo(self.inventory.close)
@@ -87,6 +90,10 @@ class Shared:
     def _open_claims(self) -> list[Claims]:
         with self.lock:
             return [task.cell.claims for task in self.live.values()]
+
+    def _waited_for_autocast(self, seconds: float) -> None:
+        if (caller := current_task()) and (task := self.live.get(caller.number)):
+            task.usage.for_autocast += seconds
 
     def callers_body(self) -> Body | None:
         """Of the task that this thread works for. It needs no lock."""

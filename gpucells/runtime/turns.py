@@ -94,6 +94,8 @@ class Turns:
             self._follow_on_the_gpu(behind, wanted)
             if not task.in_worker:
                 self._leave_old_streams(wanted)
+            if task.spec.hints.readonly and not task.foreground:
+                handover.keep_casts_private(wanted)
 
     def _refresh(self) -> None:
         if self._body.ending:

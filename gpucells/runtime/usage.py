@@ -37,6 +37,7 @@ class Usage:
     processor: float = 0.0  # of its own thread
     in_turns: float = 0.0  # seconds in which it and other cells took turns at the GIL
     short_of_cores: float = 0.0  # in which every core was busy, and it had less than one
+    for_autocast: float = 0.0  # spent waiting for other cells to leave it
     drain: float = 0.0  # from the end of its Python to that of its GPU work
     polls: int = 0
     busy_polls: int = 0  # at which its stream had work
@@ -56,6 +57,7 @@ class Usage:
         self.in_turns += item.in_turns
         self.short_of_cores += item.short_of_cores
         self.shared_polls += item.shared_polls
+        self.for_autocast += item.for_autocast
         self.drain += item.drain
         self.polls += item.polls
         self.busy_polls += item.busy_polls

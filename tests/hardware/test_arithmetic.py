@@ -113,11 +113,8 @@ def test_dropout_inside_a_recurrent_layer(twins):
     check_training(twins, "stacked_gru", autocast=False, together=twins.machine == CPU)
 
 
-def test_a_weight_used_twice_under_autocast(twins, request):
+def test_a_weight_used_twice_under_autocast(twins):
     """Its gradients are summed in half precision if its cast was cached, and else in float32."""
-    if twins.computes:
-        fault = "autocast's cache of weights is the process's, and any task that leaves autocast empties it"
-        request.applymarker(pytest.mark.xfail(reason=fault, strict=True))
     first = """
         torch.manual_seed(1)
         layer = nn.Linear(32, 32).to(device)
