@@ -17,6 +17,7 @@ _TYPES = {
         datetime.tzinfo decimal.Decimal enum.Enum fractions.Fraction logging.Filterer
         operator.itemgetter operator.attrgetter pathlib.PurePath re.Pattern re.Match uuid.UUID
         types.GenericAlias types.UnionType typing._Final typing.TypeVar multiprocessing.BaseContext
+        typing.Union typing.ParamSpec typing.TypeVarTuple typing.NoDefaultType annotationlib.ForwardRef
         threading.Barrier threading.Event
         traitlets.Configurable IPython.ExitAutocall ipykernel.OutStream
         numpy.number numpy.bool numpy.bool_ numpy.datetime64 numpy.dtype numpy.ufunc
@@ -31,7 +32,8 @@ _TYPES = {
     """,
     Kind.RECORD: """
         types.SimpleNamespace argparse.Namespace functools.partial functools.cached_property
-        builtins.method builtins.property builtins.staticmethod builtins.classmethod
+        builtins.method builtins.property builtins.staticmethod builtins.classmethod typing.TypeAliasType
+        string.Template string.Interpolation
     """,
     Kind.SEALED: """
         torch.Dataset torch.Sampler torch.BatchSampler torch.Distribution torchvision.Compose

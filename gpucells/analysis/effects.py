@@ -59,6 +59,9 @@ class Effects(abc.ABC):
     @abc.abstractmethod
     def methods(self, classes: Value) -> dict[str, Value]: ...
 
+    @abc.abstractmethod
+    def read_annotations(self, value: Value) -> None: ...
+
     def tick(self) -> None:
         self._steps += 1
         if self._steps > STEP_LIMIT:
@@ -180,6 +183,7 @@ class Effects(abc.ABC):
             more = set(self._use(pending.pop())) - seen
             seen |= more
             pending += more
+        self.read_annotations(frozenset(seen))
 
     def _use(self, atom: Atom) -> Iterator[Atom]:
         if isinstance(atom, Part):

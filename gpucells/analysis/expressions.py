@@ -133,6 +133,14 @@ class Expressions(Variables):
         self.evaluate(node.format_spec)
         return value if node.format_spec is None and node.conversion == -1 else UNKNOWN
 
+    def _evaluate_TemplateStr(self, node: ast.JoinedStr) -> Value:
+        """A t-string keeps the objects themselves."""
+        return one(self.fresh({ANY_KEY: join(map(self.evaluate, node.values))}))
+
+    def _evaluate_Interpolation(self, node: ast.FormattedValue) -> Value:
+        self.evaluate(node.format_spec)
+        return self.evaluate(node.value)
+
     def _evaluate_Tuple(self, node: ast.Tuple) -> Value:
         values = [self.evaluate(element) for element in node.elts]
         if any(isinstance(element, ast.Starred) for element in node.elts):

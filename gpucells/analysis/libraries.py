@@ -87,6 +87,7 @@ class Libraries(Members):
         callbacks |= {atom for atom in everything if isinstance(atom, Part) and atom.attribute}
         data = everything - callbacks
         self.use(data | receiver)
+        self.read_annotations(callbacks)
         for callback in callbacks:
             if isinstance(callback, Part) and not _may_mutate(callback.attribute or ""):
                 self.use(one(callback))

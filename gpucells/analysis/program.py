@@ -11,6 +11,7 @@ from gpucells.analysis import rewrite, scopes
 _SCOPES_AND_AWAITS = frozenset(
     get_args(scopes.FunctionNode | scopes.Comprehension | ast.ClassDef | ast.Global)
     + get_args(ast.Await | ast.AsyncFor | ast.AsyncWith)
+    + scopes.TYPE_ALIAS
 )
 
 

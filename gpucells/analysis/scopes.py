@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
+TYPE_ALIAS: tuple[type[ast.AST], ...] = (ast.TypeAlias,) if hasattr(ast, "TypeAlias") else ()
 _LEAVES = frozenset({ast.Name, ast.Constant, ast.Load, ast.Store})
 
 # These have finished with a generator expression or a `key=` function by the time they return.
@@ -27,20 +30,57 @@ def body_of(function: FunctionNode) -> list[ast.stmt]:
     return [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
 
 
+def type_parameters(node: ast.AST) -> set[str]:
+    return {parameter.name for parameter in getattr(node, "type_params", ())}
+
+
+def _annotations(function: FunctionNode) -> list[ast.expr]:
+    spec = function.args
+    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+    parts = [argument.annotation for argument in every if argument]
+    return [part for part in (*parts, getattr(function, "returns", None)) if part]
+
+
+def annotation_parts(node: ast.AST) -> list[ast.expr]:
+    """The children that run in an annotation scope: a hidden function, which may be called much later."""
+    generic = getattr(node, "type_params", ())
+    parts = [bound for each in generic for bound in ast.iter_child_nodes(each) if isinstance(bound, ast.expr)]
+    if isinstance(node, TYPE_ALIAS):
+        parts.append(vars(node)["value"])
+    elif isinstance(node, ast.ClassDef) and generic:
+        parts += [*node.bases, *(keyword.value for keyword in node.keywords)]
+    elif isinstance(node, FunctionNode) and (generic or LAZY_ANNOTATIONS):
+        parts += _annotations(node)
+    elif isinstance(node, ast.AnnAssign) and LAZY_ANNOTATIONS:
+        parts.append(node.annotation)
+    return parts
+
+
+def annotation_names(node: ast.AST) -> set[str]:
+    """The names that the node's annotation scopes take from outside."""
+    parts = annotation_parts(node)
+    names = {each.id for part in parts for each in ast.walk(part) if isinstance(each, ast.Name)}
+    return names - type_parameters(node) if names else names
+
+
 def outer_parts(node: ast.AST) -> list[ast.AST]:
     """The children that run in the scope that the node itself is in."""
     if type(node) in _LEAVES:
         return []
     if isinstance(node, FunctionNode):
         spec = node.args
-        annotated = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
         parts = [*getattr(node, "decorator_list", ()), *spec.defaults, *spec.kw_defaults]
-        parts += [argument.annotation for argument in annotated if argument]
-        return [part for part in (*parts, getattr(node, "returns", None)) if part]
+        if not (LAZY_ANNOTATIONS or type_parameters(node)):
+            parts += _annotations(node)
+        return [part for part in parts if part]
     if isinstance(node, ast.ClassDef):
-        return [*node.decorator_list, *node.bases, *node.keywords]
+        return [*node.decorator_list, *(() if type_parameters(node) else (*node.bases, *node.keywords))]
     if isinstance(node, Comprehension):
         return [node.generators[0].iter]
+    if isinstance(node, TYPE_ALIAS):
+        return [vars(node)["name"]]
+    if isinstance(node, ast.AnnAssign) and LAZY_ANNOTATIONS:
+        return [part for part in (node.target, node.value) if part]
     return list(ast.iter_child_nodes(node))
 
 
@@ -123,10 +163,13 @@ def free_names(node: ast.AST) -> set[str]:
             nested.update(child.names)
         elif isinstance(child, FunctionNode | ast.ClassDef | Comprehension):
             nested |= free_names(child)
+        if isinstance(child, ast.stmt):
+            nested |= annotation_names(child)
     if isinstance(node, ast.ClassDef):  # its names are hidden from its methods, and may be read unbound
         loads = in_scope(node.body)
-        return nested | {n.id for n in loads if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-    return (direct | nested) - local_names(node)
+        nested |= {n.id for n in loads if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+        return nested - type_parameters(node)
+    return (direct | nested) - local_names(node) - type_parameters(node)
 
 
 def eager_scopes(nodes: Iterable[ast.AST]) -> set[ast.AST]:
@@ -167,6 +210,8 @@ def real_globals(nodes: list[ast.stmt]) -> set[str]:
         for node in in_scope(parts):
             if isinstance(node, Comprehension):
                 names.update(walrus_targets(node))
+            if not isinstance(node, ast.AnnAssign):  # only the module's own attributes would evaluate that
+                names.update(annotation_names(node))
             if node in eager:
                 visit(inner_parts(node), hidden | local_names(node))
             elif isinstance(node, FunctionNode | ast.ClassDef | Comprehension):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-import dis
 import functools
 import linecache
-from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 
 from gpucells.analysis import rules
+from gpucells.model import bytecode
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp
 _Index = dict[tuple[str, int], list[Definition]]
@@ -52,12 +51,12 @@ def outline(code: CodeType) -> tuple[set[str], set[str], bool]:
     writes: set[str] = set()
     changes = False
     mutators = rules.CONTAINER_MUTATORS | rules.BUFFER_MUTATORS | rules.MODULE_MUTATORS
-    for step in _instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+    for step in bytecode.instructions(code):
+        if step.opname in bytecode.GLOBAL_READS:
             reads.add(step.argval)
         elif step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             writes.add(step.argval)
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             changes |= step.argval in mutators or step.argval.endswith("_")
         elif step.opname == "BINARY_OP":
             changes |= step.argrepr.endswith("=")
@@ -66,8 +65,15 @@ def outline(code: CodeType) -> tuple[set[str], set[str], bool]:
     return reads, writes, changes
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+def annotate_of(member: object) -> object:
+    """The function that gives a definition's lazy annotations. A class's is one of its members."""
+    if type(member) in (staticmethod, classmethod, property):
+        member = getattr(member, "__func__", None) or getattr(member, "fget", None)
+    if bytecode.is_annotate(member):
+        return member
+    return getattr(member, "__annotate__", None) if type(member) is FunctionType else None
+
+
+@functools.lru_cache(maxsize=1024)
+def global_reads(code: CodeType) -> frozenset[str]:
+    return frozenset(outline(code)[0])

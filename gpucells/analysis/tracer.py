@@ -151,14 +151,32 @@ class _Tracer(Expressions):
             self.assign(target, value)
 
     def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
-        if self.scope is self.top or self.scope.is_class:
+        if self.scope.is_class and scopes.LAZY_ANNOTATIONS:
+            self._evaluate_annotations(node)
+        elif (self.scope is self.top or self.scope.is_class) and not scopes.LAZY_ANNOTATIONS:
             self.evaluate(node.annotation)
         if node.value is not None:
             self.assign(node.target, self.evaluate(node.value))
 
     def _run_TypeAlias(self, node: ast.AST) -> None:
+        self._evaluate_annotations(node)
+        alias = self.fresh()
+        alias.made_from = self._deferred(scopes.annotation_parts(node))
         for name in scopes.bound_names([node]):
-            self.bind(name, UNKNOWN)
+            self.bind(name, one(alias))
+
+    def _evaluate_annotations(self, node: ast.AST) -> dict[ast.expr, Value]:
+        """As if at once, for a decorator or a metaclass may ask for them. Their variables are globals."""
+        outer, self.scope = self.scope, Scope(scopes.type_parameters(node), self.scope)
+        try:
+            return {part: self.evaluate(part) for part in scopes.annotation_parts(node)}
+        finally:
+            self.scope = outer
+
+    def _deferred(self, parts: list[ast.expr]) -> Value:
+        """A function that evaluates these, for whichever cell turns out to ask first."""
+        spec = ast.arguments([], [], None, [], [], None, [])
+        return one(self.define(ast.Lambda(spec, ast.Tuple(parts, ast.Load()))))
 
     def _run_AugAssign(self, node: ast.AugAssign) -> None:
         target = node.target
@@ -311,6 +329,7 @@ class _Tracer(Expressions):
         for part in scopes.outer_parts(node):
             if isinstance(part, ast.expr) and part not in node.decorator_list:
                 self.evaluate(part)  # annotations read names too
+        self._evaluate_annotations(node)
         self.bind(node.name, self._decorate(one(function), node.decorator_list))
 
     _run_AsyncFunctionDef = _run_FunctionDef
@@ -335,12 +354,13 @@ class _Tracer(Expressions):
 
     def _run_ClassDef(self, node: ast.ClassDef) -> None:
         cls = self.fresh(role="class")
-        cls.classes = join(map(self.evaluate, node.bases))
-        for keyword in node.keywords:
-            self.evaluate(keyword.value)
+        parts = [*node.bases, *(keyword.value for keyword in node.keywords)]
+        header = self._evaluate_annotations(node) or {part: self.evaluate(part) for part in parts}
+        cls.classes = join(header[base] for base in node.bases)
         outer = self.scope
         # A class body reads the real globals, even of a name that it goes on to bind.
-        self.scope = Scope(scopes.local_names(node), outer, inline=True, is_class=True)
+        own = scopes.local_names(node) | scopes.type_parameters(node)
+        self.scope = Scope(own, outer, inline=True, is_class=True)
         for name in self.scope.own & scopes.free_names(node):
             self.scope.names[name] = self.load_global(name) if outer is self.top else UNKNOWN
         try:
@@ -348,8 +368,9 @@ class _Tracer(Expressions):
             cls.fields.update(self.scope.names.items())
         finally:
             self.scope = outer
-        annotated = (line.target for line in node.body if isinstance(line, ast.AnnAssign))
-        cls.field_names = tuple(target.id for target in annotated if isinstance(target, ast.Name))
+        annotated = [line for line in node.body if isinstance(line, ast.AnnAssign)]
+        cls.field_names = tuple(line.target.id for line in annotated if isinstance(line.target, ast.Name))
+        cls.annotation_names = frozenset().union(*map(scopes.annotation_names, annotated))
         self.bind(node.name, self._decorate(one(cls), node.decorator_list))
 
 

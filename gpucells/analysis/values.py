@@ -43,6 +43,7 @@ class Fresh(Atom):
     classes: Value = frozenset()  # its class if the notebook defined it; for a class, its bases
     role: str = ""  # "class", "container", "stream" or nothing
     field_names: tuple[str, ...] = ()  # of a data class
+    annotation_names: frozenset[str] = frozenset()  # that a class's lazy annotations read
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Container
-from types import CellType
+from types import CellType, FunctionType
 from typing import cast
 
+from gpucells.analysis import scopes, sources
 from gpucells.analysis.calls import Calls
-from gpucells.analysis.members import matching
-from gpucells.analysis.values import ANY_KEY, UNBOUND, UNKNOWN, Library, Live, Scope, Value, join, one
+from gpucells.analysis.members import NOTHING, matching
+from gpucells.analysis.values import (
+    ANY_KEY,
+    UNBOUND,
+    UNKNOWN,
+    Atom,
+    Bound,
+    Fresh,
+    Function,
+    Library,
+    Live,
+    Scope,
+    Value,
+    join,
+    one,
+)
 from gpucells.analysis.world import World
+from gpucells.model.objects import Kind
 
 _RESULT_CACHES = ("Out", "_oh")
 _WITHOUT_A_VALUE = frozenset({*vars(builtins), "get_ipython", "display"})
@@ -61,6 +77,30 @@ class Variables(Calls):
         self.claims.globals.add(name)
         value = self.top.names.get(name, UNBOUND)
         return self._with_outer(name, value) if UNBOUND <= value else value
+
+    def read_annotations(self, value: Value) -> None:
+        """From Python 3.14, code that is handed a function or a class may be the one to evaluate those."""
+        for atom in value if scopes.LAZY_ANNOTATIONS else ():
+            if self.first_time("annotations", atom):
+                named = join(map(self.load_global, sorted(self._annotation_names(atom))))
+                self.use(frozenset(each for each in named if self.classes_of(each) != one(each)))
+
+    def _annotation_names(self, atom: Atom) -> set[str]:
+        if isinstance(atom, Function):
+            return scopes.annotation_names(atom.node)
+        inner = atom.callee if isinstance(atom, Bound) else NOTHING
+        names: set[str] = set()
+        if isinstance(atom, Live) and self.inspector.kind(atom.thing) is not Kind.INERT:
+            found = self.survey(atom)
+            members = (member for cls in found.classes for member in list(vars(cls).values()))
+            for annotate in map(sources.annotate_of, (*found.functions, *members)):
+                if type(annotate) is FunctionType and self.inspector.is_own(annotate):
+                    names |= sources.global_reads(annotate.__code__)
+        elif isinstance(atom, Fresh):
+            for cls in self.ancestry(self.classes_of(atom)):
+                names.update(cls.annotation_names if isinstance(cls, Fresh) else ())
+                inner |= self.functions_in(join(cls.fields.values())) if isinstance(cls, Fresh) else one(cls)
+        return names.union(*map(self._annotation_names, inner))
 
     def _load_top_level(self, name: str) -> Value:
         value = self.top.names.get(name, UNBOUND)
