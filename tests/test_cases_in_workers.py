@@ -19,7 +19,7 @@ CANNOT_TRAVEL = {
 DIFFERS = {"cached-value-is-changed"}  # a memoised function travels without what it remembers
 CASES = [
     pytest.param(case, id=f"{name}-{case.name}")
-    for name in ("same-results", "notebooks")
+    for name in ("same-results", "notebooks", "versions")
     for case in read_cases(Path(__file__).with_name("cases") / f"{name}.txt")
     if case.machines == [CPU] and case.name not in DIFFERS
 ]

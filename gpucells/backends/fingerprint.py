@@ -17,12 +17,14 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar, TypeVarTuple
 
 from gpucells.adapters import atlas, graphs
 from gpucells.adapters.atlas import Atlas
 from gpucells.adapters.blocks import Block, Extent
+from gpucells.backends import hints
 from gpucells.backends.pickling import Packer, cell_contents
+from gpucells.model import bytecode
 from gpucells.model.modules import is_installed, own_file
 from gpucells.model.objects import Inspector, Kind, is_memoised
 
@@ -115,7 +117,7 @@ class Fingerprint(Packer):
             return [getattr(thing, f"co_{part}") for part in (*_CODE_PARTS, *_ARGUMENT_COUNTS)]
         if issubclass(cls, PurePath):
             return cls.__name__, str(thing)
-        if cls is TypeVar:
+        if cls in (TypeVar, ParamSpec, TypeVarTuple):
             return repr(thing)
         if cls in _BY_TYPE or cls.__name__.endswith("InteractiveShell"):
             return cls.__name__
@@ -149,12 +151,14 @@ class Fingerprint(Packer):
         if isinstance(thing, ModuleType):
             return dict(sorted(item for item in vars(thing).copy().items() if not item[0].startswith("__")))
         if isinstance(thing, type):
-            members = {name: vars(thing)[name] for name in sorted(vars(thing).keys() - _CLASS_BOOKKEEPING)}
+            names = vars(thing).keys() - _CLASS_BOOKKEEPING - hints.remembered_by(thing)
+            members = {name: vars(thing)[name] for name in sorted(names)}
             return thing.__qualname__, type(thing), thing.__bases__, members
         if is_memoised(thing) or "_torchdynamo_orig_callable" in vars(thing):
             return getattr(thing, "_torchdynamo_orig_callable", None) or thing.__wrapped__
-        closure = list(map(cell_contents, thing.__closure__ or ()))
-        parts = thing.__code__, thing.__defaults__, thing.__kwdefaults__, thing.__annotations__, vars(thing)
+        closure = list(map(cell_contents, hints.closure(thing) or ()))
+        annotations = getattr(thing, "__annotate__", None) or thing.__annotations__  # without evaluating any
+        parts = thing.__code__, thing.__defaults__, thing.__kwdefaults__, annotations, vars(thing)
         return parts, closure, self._reached(thing)
 
     def _reached(self, function: FunctionType) -> object:
@@ -162,8 +166,8 @@ class Fingerprint(Packer):
         scope = function.__globals__
         if is_installed(str(scope.get("__file__"))) and scope is not self._namespace:
             return None
-        steps = list(_instructions(function.__code__))
-        names = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        steps = list(bytecode.instructions(function.__code__))
+        names = sorted({step.argval for step in steps if step.opname in bytecode.GLOBAL_READS})
         modules = list(map(self.imported, _imports(steps, scope.get("__package__"))))
         if scope is self._namespace:
             self.globals.update(names)
@@ -186,13 +190,6 @@ def _digest_memory(block: Block) -> str:
     for chunk in atlas.chunks(block):
         running.update(chunk)
     return running.hexdigest()
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
 
 
 def _imports(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:

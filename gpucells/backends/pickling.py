@@ -20,12 +20,11 @@ import cloudpickle
 
 from gpucells.adapters import buffers, frames, layouts
 from gpucells.adapters.blocks import Extent
+from gpucells.backends import hints
 from gpucells.model.errors import VariableLost
 from gpucells.model.objects import is_memoised
 
-_FUNCTION_PARTS = (
-    "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __annotations__ __dict__".split()
-)
+_FUNCTION_PARTS = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__".split()
 # Each process has its own of these.
 _FIXTURES = {
     "stdout": ("sys", "stdout"),
@@ -111,7 +110,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is FunctionType:
             return self._reduce_function(thing) or super().reducer_override(thing)
         if issubclass(cls, type):
-            return _with_slots(thing, super().reducer_override(thing))
+            return hints.with_annotate(thing, _with_slots(thing, super().reducer_override(thing)))
         frames.mark_shared(thing)
         if issubclass(cls, ModuleType):
             self.modules.append(thing)
@@ -119,7 +118,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError("an open file cannot be pickled")
         if issubclass(cls, logging.Logger):  # cloudpickle would send only the name of one that has no other
             return thing.__reduce__()
-        return _reduce_specially(thing) or NotImplemented
+        return _reduce_specially(thing) or hints.reduce(thing) or NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...] | None:
         """It keeps its real globals, where cloudpickle would give it a copy of some."""
@@ -132,8 +131,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             scope = function.__globals__["__name__"]
         else:
             return None
-        parts = {name: getattr(function, name) for name in _FUNCTION_PARTS}
-        return _new_function, (function.__code__, scope, function.__closure__), parts, None, None, _set_parts
+        parts = {name: getattr(function, name) for name in _FUNCTION_PARTS} | hints.of(function)
+        return (
+            _new_function,
+            (function.__code__, scope, hints.closure(function)),
+            parts,
+            None,
+            None,
+            _set_parts,
+        )
 
 
 def unable_to_travel(value: object, namespace: dict[str, Any], known: dict[int, int]) -> dict[int, object]:

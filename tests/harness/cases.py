@@ -1,13 +1,14 @@
 """Reads the small notebooks in ../cases. The format is described in ../README.md."""
 
 import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.machines import CPU, Machine, any_gpu, stand_in
 
 _HEADER = re.compile(r"# %%(?: task\b(?P<options>.*?))?(?: !! (?P<error>.*))?$")
-_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "fresh"}
+_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "fresh", "python"}
 
 
 @dataclass
@@ -31,6 +32,11 @@ class Case:
     cells: list[CaseCell] = field(default_factory=list)
 
     @property
+    def can_be_written(self) -> bool:
+        """In this release of Python."""
+        return sys.version_info >= tuple(map(int, self.settings.get("python", "3").split(".")))
+
+    @property
     def machines(self) -> list[Machine]:
         if "gpus" not in self.settings:
             return [CPU]
@@ -52,7 +58,7 @@ def read_cases(path: Path) -> list[Case]:
             cases[-1].cells.append(CaseCell(header["options"], header["error"]))
         elif cases:
             cases[-1].cells[-1].lines.append(line)
-    return cases
+    return [case for case in cases if case.can_be_written]
 
 
 def run_all(kernel, sources):
