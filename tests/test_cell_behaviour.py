@@ -2,6 +2,7 @@
 
 import re
 
+import IPython
 import pytest
 
 
@@ -126,15 +127,17 @@ class TestTraceback:
         cell = run_task(kernel, "\n" * blank_lines + "def ratio(n):\n    return 1 / n\nratio(0)")
 
         assert cell.error == "ZeroDivisionError: division by zero"
-        lines = re.findall(rf"In ?\[{cell.count}\], line (\d+)", cell.traceback)
-        assert lines == [str(4 + blank_lines), str(3 + blank_lines)]
+        lines = [str(4 + blank_lines), str(3 + blank_lines)]
+        assert re.findall(r"-> (\d+) ", cell.traceback) == lines
+        if IPython.version_info >= (8,):  # before that, a traceback names no cell
+            assert re.findall(rf"In ?\[{cell.count}\], line (\d+)", cell.traceback) == lines
         assert re.search(rf"-> {3 + blank_lines} +return 1 / n", cell.traceback)
 
     def test_it_has_none_of_our_frames(self, kernel):
         cell = run_task(kernel, "1 / 0")
 
         assert "1 / 0" in cell.traceback
-        assert not re.search(r"\.py:\d+", cell.traceback)
+        assert not re.search(r"gpucells/\w+/\w+\.py|\.py:\d+", cell.traceback)
 
 
 class TestStatus:

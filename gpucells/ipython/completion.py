@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
-
-from gpucells.ipython import options
+from gpucells.ipython import older, options
 from gpucells.model.patches import Patches
 from gpucells.model.spec import BACKENDS
 from gpucells.runtime.core import Runtime
@@ -27,18 +25,12 @@ def complete_magics(shell: Any, runtime: Runtime, patches: Patches) -> None:
             return [name for name in runtime.names() if not name.startswith("[")]
         return []
 
-    @context_matcher(priority=100)  # type: ignore[untyped-decorator]
-    def gpucells_matcher(context: CompletionContext) -> dict[str, Any]:
-        line = _MAGIC_LINE.fullmatch(context.text_until_cursor)
+    def match(text: str) -> tuple[str, list[str]]:
+        line = _MAGIC_LINE.fullmatch(text)
         if line is None or line[1] not in options.BY_MAGIC:
-            return {"completions": []}
+            return "", []
         *before, word = re.split(r"\s+", line[2])
         word = word.rpartition(",")[2]
-        found = [
-            SimpleCompletion(each) for each in candidates(line[1], before, word) if each.startswith(word)
-        ]
-        return {"completions": found, "suppress": bool(found), "matched_fragment": word}
+        return word, [each for each in candidates(line[1], before, word) if each.startswith(word)]
 
-    matchers = shell.Completer.custom_matchers
-    matchers.append(gpucells_matcher)
-    patches.on_undo(lambda: matchers.remove(gpucells_matcher))
+    older.add_matcher(shell.Completer, match, patches)

@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from gpucells.ipython import lab_schema as schema
+from gpucells.ipython import older
 from gpucells.ipython.client import Request
 from gpucells.ipython.lab_leases import Leases
 from gpucells.ipython.lab_tap import Tap, request_id
@@ -53,11 +54,9 @@ class LabLink:
         """Only for a notebook in a browser: runners warn about comms that they do not know."""
         if self._marker or not (request.cell_id and request.keeps_late_output):
             return
-        import comm
-
         manager = self._kernel.comm_manager
         manager.register_target(schema.TARGET, self._on_request)
-        self._marker = marker = comm.create_comm(target_name=schema.TARGET, data={"version": schema.VERSION})
+        self._marker = marker = older.open_comm(schema.TARGET, {"version": schema.VERSION})
         # A front end without the extension closes it, and a later one with it must still find it.
         marker.on_close(lambda _: manager.register_comm(marker))
         self._tap.start(GRACE)

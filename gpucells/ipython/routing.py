@@ -15,6 +15,7 @@ from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
 
+from gpucells.ipython import older
 from gpucells.ipython.output import TaskOutput
 from gpucells.model.context import originating_task
 from gpucells.model.patches import Patches
@@ -39,6 +40,7 @@ def route_output(shell: Any, patches: Patches) -> bool:
     patches.extend(shell.display_pub, _parent(shell.display_pub, _header) | _publishing(shell.display_pub))
     for stream in streams:
         patches.extend(stream, _parent(stream, _header) | _writing(stream))
+        older.buffer_by_request(stream, patches)
     get_parent = kernel.get_parent
 
     def get_task_parent(channel: str | None = None) -> Any:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import io
 import linecache
 import re
+import tokenize
 from typing import Any
 
 from gpucells.analysis.program import Program, program
@@ -35,8 +37,17 @@ def parse(shell: Any, sources: Sources, line: str, body: str, count: int) -> Pro
         raise error.with_traceback(None) from None
     if not tree.body:
         raise BadRequest("%%gputask has an empty body. Write the code on the lines below it.")
-    quiet = shell.displayhook.semicolon_at_end_of_expression(python)
+    quiet = _ends_in_semicolon(python)
     return program(tree, filename, flags, "none" if quiet else shell.ast_node_interactivity, bool(timed))
+
+
+def _ends_in_semicolon(python: str) -> bool:
+    """IPython 7 can tell only of the cell that it is running."""
+    if ";" not in python:
+        return False
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    words = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
+    return words[-1] == ";"
 
 
 def _future_flags(tree: ast.Module) -> int:

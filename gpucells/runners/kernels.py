@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -49,12 +48,9 @@ class Kernel:
         """Wait briefly for a message. Return False once the kernel is dead and all that it sent is read."""
         shell, iopub = self.client.shell_channel, self.client.iopub_channel
         ready, _, _ = zmq.select([shell.socket, iopub.socket], [], [], _POLL)
-        with contextlib.suppress(queue.Empty):
-            reply = shell.get_msg(timeout=0)
+        if reply := next_message(shell):
             self.replies[reply["parent_header"]["msg_id"]] = reply["content"]
-        try:
-            message = iopub.get_msg(timeout=0)
-        except queue.Empty:
+        if (message := next_message(iopub)) is None:
             return bool(ready) or self._manager.is_alive()
         if message["msg_type"] != "status":
             handle(message)
@@ -64,6 +60,12 @@ class Kernel:
 
     def interrupt(self) -> None:
         self._manager.interrupt_kernel()
+
+
+def next_message(channel: Any) -> dict[str, Any] | None:
+    """If one has arrived. From the socket, because jupyter-client 7's channels are all asynchronous."""
+    message: dict[str, Any] | None = channel.session.recv(zmq.Socket.shadow(channel.socket.underlying))[1]
+    return message
 
 
 def choose(name: str | None, warn: Callable[[str], None]) -> str | None:

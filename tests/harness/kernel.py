@@ -14,6 +14,7 @@ import zmq
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
+from gpucells.runners.kernels import next_message
 from harness.gates import Gates
 from harness.machines import CPU, Machine
 from harness.outputs import Cell, Page
@@ -92,8 +93,7 @@ class Kernel:
 
     def answer(self, text: str) -> None:
         """Wait for a prompt, and type this at it."""
-        self.until(self._client.stdin_channel.msg_ready, "a prompt")
-        self._client.get_stdin_msg(timeout=0)
+        self.until(lambda: next_message(self._client.stdin_channel), "a prompt")
         self._client.input(text)
 
     def interrupt(self) -> None:
@@ -153,8 +153,8 @@ class Kernel:
         channels = self._client.iopub_channel, self._client.shell_channel
         zmq.select([channel.socket for channel in channels], [], [], milliseconds / 1000)
         for channel in channels:
-            while channel.msg_ready():
-                self.page.absorb(channel.get_msg(timeout=0))
+            while message := next_message(channel):
+                self.page.absorb(message)
 
     def _story(self) -> str:
         cells = [cell for cell in self.page.cells.values() if cell.source]

@@ -139,7 +139,7 @@ class Console:
         """So that tracebacks show the cells' lines, under the cells' numbers."""
         for filename, (lines, count) in source.items():
             linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
-            if count is not None:
+            if count is not None:  # never under IPython 7, which shows filenames
                 self._shell.compile._filename_map[filename] = count
 
     def flush(self) -> None:
