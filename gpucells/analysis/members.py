@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
@@ -32,7 +31,6 @@ from gpucells.model.objects import Kind
 _FEW = 32  # the items of a larger collection are not told apart
 _MISSING = object()
 _PROPERTIES = ("property", "cached_property")
-_REPLACE = getattr(dataclasses, "_replace", _MISSING)  # every data class's `__replace__`, from Python 3.13
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 NOTHING: Value = frozenset()
 
@@ -256,8 +254,8 @@ def _is_field_getter(member: object) -> bool:
 
 
 def _is_generated(member: Any) -> bool:
-    """Data classes' methods have no source, and only do what the fields imply."""
-    if bytecode.is_annotate(member) or member is _REPLACE:
+    """Data classes' methods have no source, and only do what the fields imply. Annotations are no method."""
+    if bytecode.is_annotate(member):
         return True
     function = getattr(member, "__wrapped__", member) if type(member) is FunctionType else None
     return type(function) is FunctionType and function.__code__.co_filename == "<string>"

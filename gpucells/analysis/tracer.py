@@ -161,7 +161,7 @@ class _Tracer(Expressions):
     def _run_TypeAlias(self, node: ast.AST) -> None:
         self._evaluate_annotations(node)
         alias = self.fresh()
-        alias.made_from = self._deferred(scopes.annotation_parts(node))
+        alias.made_from = self._deferred(node)
         for name in scopes.bound_names([node]):
             self.bind(name, one(alias))
 
@@ -173,10 +173,10 @@ class _Tracer(Expressions):
         finally:
             self.scope = outer
 
-    def _deferred(self, parts: list[ast.expr]) -> Value:
-        """A function that evaluates these, for whichever cell turns out to ask first."""
-        spec = ast.arguments([], [], None, [], [], None, [])
-        return one(self.define(ast.Lambda(spec, ast.Tuple(parts, ast.Load()))))
+    def _deferred(self, node: ast.AST) -> Value:
+        """A function that evaluates an alias, for whichever cell turns out to ask first."""
+        spec = ast.arguments([], list(map(ast.arg, scopes.type_parameters(node))), None, [], [], None, [])
+        return one(self.define(ast.Lambda(spec, ast.Tuple(scopes.annotation_parts(node), ast.Load()))))
 
     def _run_AugAssign(self, node: ast.AugAssign) -> None:
         target = node.target
@@ -370,7 +370,8 @@ class _Tracer(Expressions):
             self.scope = outer
         annotated = [line for line in node.body if isinstance(line, ast.AnnAssign)]
         cls.field_names = tuple(line.target.id for line in annotated if isinstance(line.target, ast.Name))
-        cls.annotation_names = frozenset().union(*map(scopes.annotation_names, annotated))
+        named = (name for line in annotated for name in scopes.annotation_names(line))
+        cls.annotation_names = frozenset(named) - scopes.type_parameters(node)
         self.bind(node.name, self._decorate(one(cls), node.decorator_list))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 _CLASS_ANNOTATE, _CLASS_ANSWER = "__annotate_func__", "__annotations_cache__"
 _PARAMETER_OPTIONS = ("bound", "covariant", "contravariant", "infer_variance")
-_ALIAS = getattr(typing, "TypeAliasType", None)
+_ALIAS: Any = getattr(typing, "TypeAliasType", None)
 _STARS: dict[type, str] = {typing.TypeVar: "", typing.TypeVarTuple: "*", typing.ParamSpec: "**"}
 
 
@@ -63,10 +63,10 @@ def remembered_by(cls: type) -> set[str]:
 
 def reduce(thing: Any) -> tuple[Any, ...] | None:
     """For those that would pickle by a name that the other side lacks, or with all that was in scope."""
-    cls = type(thing)
-    if cls is getattr(sys.modules.get("annotationlib"), "ForwardRef", None):
+    cls: Any = type(thing)
+    if cls is typing.ForwardRef and hasattr(thing, "__owner__"):
         options = {"module": thing.__forward_module__, "is_class": thing.__forward_is_class__}
-        return functools.partial(cls, owner=thing.__owner__, **options), (thing.__forward_arg__,)
+        return functools.partial(cls, **options | {"owner": thing.__owner__}), (thing.__forward_arg__,)
     if cls not in (_ALIAS, *_STARS) or _is_importable(thing):
         return None
     if cls is _ALIAS:
@@ -75,7 +75,7 @@ def reduce(thing: Any) -> tuple[Any, ...] | None:
             if compute.__code__.co_freevars == ("_compute",):  # it has travelled before
                 compute = compute.__closure__[0].cell_contents  # type: ignore[index]
             return _new_alias, (thing.__name__, thing.__type_params__, compute)
-        make = functools.partial(type(thing), type_params=thing.__type_params__)
+        make = functools.partial(cls, type_params=thing.__type_params__)
         return make, (thing.__name__, thing.__value__)
     if cls is typing.TypeVar and not getattr(thing, "__infer_variance__", False):
         return None  # cloudpickle knows the kind that is not declared in brackets
