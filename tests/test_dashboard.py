@@ -233,7 +233,7 @@ class WidgetPage(Page):
 
     def __init__(self):
         super().__init__()
-        self.models, self.updates, self.idle = {}, [], True
+        self.models, self.updates, self.handled = {}, [], set()
 
     def absorb(self, message):
         super().absorb(message)
@@ -243,8 +243,8 @@ class WidgetPage(Page):
         elif kind == "comm_msg" and content["comm_id"] in self.models:
             self.models[content["comm_id"]].update(content["data"]["state"])
             self.updates.append(content["data"]["state"])
-        elif kind == "status":
-            self.idle = content["execution_state"] == "idle"
+        elif kind == "status" and content["execution_state"] == "idle":
+            self.handled.add(message["parent_header"].get("msg_id"))
         elif kind == "comm_close":
             self.models.pop(content["comm_id"], None)
 
@@ -268,10 +268,11 @@ class Board:
 
     def tell(self, model, **data):
         client = self.kernel._client
-        client.shell_channel.send(client.session.msg("comm_msg", {"comm_id": model, "data": data}))
+        client.shell_channel.send(message := client.session.msg("comm_msg", {"comm_id": model, "data": data}))
+        return message["msg_id"]
 
     def count_views(self, model, count):
-        self.tell(model, method="update", state={"_view_count": count})
+        return self.tell(model, method="update", state={"_view_count": count})
 
     def button(self, name):
         def found():
@@ -400,8 +401,8 @@ class TestMagic:
         cell = kernel.run(
             "import threading\nthreading.Thread(target=lambda: (gate(), display('late'))).start()"
         )
-        board.count_views(root, 1)
-        kernel.until(lambda: {"_view_count": 1} in board.page.updates and board.page.idle, "it to be handled")
+        news = board.count_views(root, 1)
+        kernel.until(lambda: news in board.page.handled, "it to be handled")
 
         kernel.gates.open()
 

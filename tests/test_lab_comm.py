@@ -3,12 +3,14 @@
 import uuid
 
 import pytest
+import zmq
 from harness.kernel import Kernel
 from harness.outputs import OutputArea
 from nbformat import from_dict
 
 from gpucells.ipython.lab_schema import VERSION
 from gpucells.ipython.replay import MOST_PER_CELL
+from gpucells.runners.kernels import next_message
 
 SAMPLING = "any(each.name == 'gpucells sampler' for each in __import__('threading').enumerate())"
 RECORDING = "'send' in vars(get_ipython().kernel.session)"
@@ -43,7 +45,8 @@ class Extension:
 
     def control(self, kind, **content):
         self.client.control_channel.send(self.client.session.msg(kind, content))
-        return self.client.control_channel.get_msg(timeout=60)["content"]
+        assert zmq.select([self.client.control_channel.socket], [], [], 60)[0]
+        return next_message(self.client.control_channel)["content"]
 
     def create_subshell(self):
         if "kernel subshells" not in self.control("kernel_info_request").get("supported_features", ()):

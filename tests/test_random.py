@@ -79,7 +79,8 @@ def test_a_task_that_holds_the_global_generator_itself_runs_alone(kernel):
 def test_loader_workers_start_while_another_task_keeps_seeding(kernel):
     run(
         kernel,
-        f"{IMPORTS}\nloader = torch.utils.data.DataLoader(range(4), num_workers=1, timeout=30, shuffle=True)",
+        f"{IMPORTS}\nloader = torch.utils.data.DataLoader(range(4), num_workers=1, timeout=30, shuffle=True,"
+        " multiprocessing_context='fork')",
         "import threading\ndone = threading.Event()",
         "%%gputask\nwhile not done.is_set():\n    torch.manual_seed(0); torch.rand(1); time.sleep(0)",
         "%%gputask\ntry:\n    torch.manual_seed(1)\n    got = [int(x) for _ in range(15) for x in loader]\n"

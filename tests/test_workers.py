@@ -3,6 +3,7 @@
 import os
 import signal
 
+import IPython
 import psutil
 import pytest
 from harness.cases import visible
@@ -72,8 +73,9 @@ def test_traceback_has_the_lines_of_both_cells(worker_kernel):
     defining = worker_kernel.run("def divide(n):\n    half = n / 2\n    return 1 / half")
     cell = worker_kernel.run(task("kept = 1\ndivide(0)\nnever = 2", "broken"))
     assert "failed at line 3 (ZeroDivisionError" in worker_kernel.fail("%gpuwait").error
-    assert f"In[{cell.count}], line 3" in cell.traceback and "----> 3 divide(0)" in cell.traceback
-    assert f"In[{defining.count}], line 3" in cell.traceback and "return 1 / half" in cell.traceback
+    assert "----> 3 divide(0)" in cell.traceback and "----> 3     return 1 / half" in cell.traceback
+    if IPython.version_info >= (8,):  # before that, a traceback names no cell
+        assert all(f"In[{each.count}], line 3" in cell.traceback for each in (cell, defining))
     assert "gpucells/" not in cell.traceback
     assert worker_kernel.look("kept, 'never' in globals()") == (1, False)
 

@@ -72,7 +72,8 @@ IN_PLACE = {
     ),
     "array-shape": (
         "a = np.zeros(4); b = np.zeros(2); held = [a, b]",
-        "a.shape = (2, 2); b.flags.writeable = False",
+        "import warnings\n"  # numpy 2.5 deprecates setting a shape
+        "with warnings.catch_warnings(action='ignore'): a.shape = (2, 2)\nb.flags.writeable = False",
         "held[0] is a and a.shape == (2, 2) and not held[1].flags.writeable",
     ),
     "large-array": (
@@ -183,7 +184,7 @@ def test_training_goes_on_across_workers_and_the_kernel(kernel, width):
 
 
 def test_object_that_cannot_be_changed_to_match_is_rebound_with_a_warning(kernel):
-    kernel.run("import itertools\nticks = itertools.count()")
+    kernel.run("ticks = iter(range(9))")
     assert "`ticks` changed in the worker" in finish(kernel, "next(ticks);").stderr
     assert kernel.look("next(ticks)") == 1
 

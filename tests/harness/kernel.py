@@ -16,6 +16,7 @@ from jupyter_client.manager import KernelManager
 
 from gpucells.runners.kernels import next_message
 from harness.gates import Gates
+from harness.leftovers import remove_semaphores
 from harness.machines import CPU, Machine
 from harness.outputs import Cell, Page
 
@@ -106,6 +107,8 @@ class Kernel:
 
     def close(self) -> None:
         self._client.stop_channels()
+        if self._manager.is_alive():
+            remove_semaphores(self._manager.provisioner.pid)
         self._manager.shutdown_kernel(now=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -71,6 +71,15 @@ class Leftovers:
             young, before = now - before, now
 
 
+def remove_semaphores(pid: int) -> None:
+    """Before killing a process group. From Python 3.14 locks have names, which a member of it removes."""
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        if named := set(SHARED_MEMORY.glob("sem.*")):
+            for path in set().union(*(_held(each, named) for each in (root, *root.children(recursive=True)))):
+                path.unlink(missing_ok=True)
+
+
 def _held(process: psutil.Process, files: set[Path]) -> set[Path]:
     held = {path for path in files if str(process.pid) in path.name.split("_")}  # as torch names them
     with contextlib.suppress(psutil.Error, OSError):

@@ -20,6 +20,7 @@ def clean(folder: str) -> None:
     shell.config.pop("GPUCells", None)
     shell.call_pdb = False
     shell.reset(new_session=False)
+    shell.user_ns["__spec__"] = None  # a reset removes it, and multiprocessing needs it unless it forks
     os.chdir(folder)
     _clean_libraries()
     probe.forget()
