@@ -1,7 +1,9 @@
 # make demo         run the quick start concurrently and print the task table
 # make lab          open the quick start in JupyterLab
 # make labextension rebuild the JupyterLab extension into .venv, if its sources changed
-# make test         every check: lint, tests, example notebooks, oldest supported kernel
+# make test         every check: lint, tests, example notebooks, and the two below
+# make test-oldest  part of the tests on Python 3.12, torch 2.11 and Colab's Jupyter (tests/versions)
+# make test-newest  the same on Python 3.14 and the newest torch and Jupyter
 # make quick        lint and the tests not marked slow
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make format       apply ruff's fixes and formatting
@@ -16,10 +18,29 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
 PARALLEL := -n $(JOBS) --dist loadgroup
-OLDEST := $(VENV)/oldest
-WITH_OLDEST := PYTHONPATH="$(abspath $(OLDEST))"
+UV := $(BIN)/uv
+ENDS := $(VENV)/ends
+RELEASE_oldest := 3.12
+RELEASE_newest := 3.14
 
-.PHONY: bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest
+# What runs at both ends of the supported versions. Keep each end within about six minutes on two cores.
+END_TESTS := \
+    tests/test_brake.py \
+    tests/test_cases.py \
+    tests/test_cases_in_workers.py -k "not test_cases_in_workers or versions-" \
+    tests/test_cell_behaviour.py \
+    tests/test_cuda.py \
+    tests/test_dashboard.py::TestMagic \
+    tests/test_examples.py \
+    tests/test_lab_comm.py \
+    tests/test_nbval.py::test_a_notebook_saved_from_a_concurrent_run_compares_equal \
+    tests/test_papermill.py::test_tasks_meet_with_papermills_options \
+    tests/test_run.py::test_tasks_meet_and_each_output_is_in_its_own_cell \
+    tests/test_stopping.py \
+    tests/test_store.py \
+    tests/test_workers_data.py
+
+.PHONY: bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -33,7 +54,7 @@ lab: $(VENV)/.installed-lab
 labextension: $(VENV)/.installed-dev
 	$(BIN)/python hatch_build.py
 
-test: lint test-suite test-notebooks test-oldest
+test: lint test-suite test-notebooks test-oldest test-newest
 
 quick: lint
 	$(PYTEST) $(PARALLEL) -m "not slow"
@@ -60,10 +81,9 @@ test-notebooks: $(VENV)/.installed-dev
 	$(PYTEST) --nbval --nbval-current-env example_notebooks
 	$(PYTEST) --nbval --nbval-current-env --gpucells example_notebooks
 
-test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
-	$(WITH_OLDEST) $(BIN)/python -c "import IPython, ipykernel; \
-	    assert (IPython.version_info[0], *ipykernel.version_info[:2]) == (8, 6, 29)"
-	$(WITH_OLDEST) $(PYTEST) $(PARALLEL) tests/test_cell_behaviour.py tests/test_stopping.py
+# uv compiles no bytecode, so Python must be allowed to keep it, or every kernel would compile torch anew.
+test-oldest test-newest: test-%: $(ENDS)/%/.installed
+	PYTHONDONTWRITEBYTECODE= $(ENDS)/$*/bin/python -m pytest $(PARALLEL) $(END_TESTS)
 
 # pip arrives last, so an environment that was left half made is made again.
 $(BIN)/pip:
@@ -78,8 +98,20 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -c "import matplotlib.font_manager"
 	touch $@
 
-# A folder put ahead of the environment's own packages, so that torch is not installed a second time.
-$(OLDEST)/.installed: pyproject.toml | $(BIN)/pip
-	rm -rf $(OLDEST)
-	$(PIP_INSTALL) --no-warn-conflicts --target $(OLDEST) "ipykernel==6.29.*" "ipython==8.*"
+$(UV): | $(BIN)/pip
+	$(PIP_INSTALL) uv
+
+# gpucells is installed second and without the pins, as a user would. grep lists any pin that this replaced.
+$(ENDS)/%/.installed: pyproject.toml tests/versions/%.txt tests/versions/common.txt | $(UV)
+	rm -rf $(@D) $(@D)-python
+	if command -v micromamba >/dev/null; then \
+	    micromamba create --yes --quiet --prefix $(abspath $(@D)-python) \
+	        --override-channels --channel conda-forge python=$(RELEASE_$*); \
+	fi
+	PATH="$(abspath $(@D)-python)/bin:$$PATH" \
+	    $(UV) venv --no-python-downloads --python python$(RELEASE_$*) $(@D)
+	$(UV) pip install --quiet --python $(@D) --requirements tests/versions/$*.txt
+	$(UV) pip install --python $(@D) --editable .
+	! grep == tests/versions/$*.txt | grep -vFx "$$($(UV) pip freeze --python $(@D))"
+	$(@D)/bin/python -c "import matplotlib.font_manager"
 	touch $@

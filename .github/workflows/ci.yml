@@ -16,6 +16,14 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        # Together these are `make test`. Each has a torch of its own, and three would fill one runner's disk.
+        include:
+          - { python: "3.11", targets: lint test-suite test-notebooks }
+          - { python: "3.12", targets: test-oldest }
+          - { python: "3.14", targets: test-newest }
     env:
       # The CUDA build of torch takes gigabytes; a cached second copy could fill the runner's disk.
       PIP_NO_CACHE_DIR: "1"
@@ -23,11 +31,11 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: actions/setup-node@v4
         with:
           node-version: "22"
           cache: npm
           cache-dependency-path: labextension/package-lock.json
       # The runner comes with Chrome, which the browser tests accept.
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.targets }}
