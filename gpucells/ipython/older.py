@@ -1,13 +1,16 @@
-"""What Colab's IPython 7 and ipykernel 6.17 lack. Each part looks for the feature, not for a version."""
+"""What Colab's IPython 7, ipykernel 6.17 and jupyter-client 7 lack."""
 
 from __future__ import annotations
 
 import io
 import os
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import ipykernel.comm.comm
+import ipykernel.kernelbase
+import jupyter_client.session
 
 from gpucells.model.patches import Patches
 
@@ -18,6 +21,13 @@ def open_comm(target: str, data: dict[str, Any]) -> Any:
     import comm
 
     return comm.create_comm(target_name=target, data=data)
+
+
+def date_messages_quietly(patches: Patches) -> None:
+    """From Python 3.12 every message raises a warning, which a task that catches warnings would see."""
+    if jupyter_client.version_info < (8, 4):
+        for module, name in ((jupyter_client.session, "utcnow"), (ipykernel.kernelbase, "now")):
+            patches.set(module, name, lambda: datetime.now(UTC))
 
 
 def buffer_by_request(stream: Any, patches: Patches) -> None:

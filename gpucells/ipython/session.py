@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from gpucells.ipython import prompts, routing
+from gpucells.ipython import older, prompts, routing
 from gpucells.ipython.client import Request
 from gpucells.ipython.completion import complete_magics
 from gpucells.ipython.gate import Gate
@@ -51,6 +51,7 @@ class Session:
         self.board = StatusBoard(shell, self.runtime)
         self.sampler = Sampler(self.runtime, self.board)
         patches.on_undo(self.sampler.close)
+        older.date_messages_quietly(patches)
         self._watch_cells()
         self.gate = Gate(shell, self.runtime, self.board, patches)
         self.routes_output = routing.route_output(shell, patches)
