@@ -5,10 +5,12 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import IPython
+
 from harness.machines import CPU, Machine, any_gpu, stand_in
 
 _HEADER = re.compile(r"# %%(?: task\b(?P<options>.*?))?(?: !! (?P<error>.*))?$")
-_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "fresh", "python"}
+_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "fresh", "python", "ipython"}
 
 
 @dataclass
@@ -33,8 +35,9 @@ class Case:
 
     @property
     def can_be_written(self) -> bool:
-        """In this release of Python."""
-        return sys.version_info >= tuple(map(int, self.settings.get("python", "3").split(".")))
+        """In these releases of Python and IPython."""
+        present = {"python": sys.version_info, "ipython": IPython.version_info}
+        return all(present[key] >= tuple(map(int, self.settings.get(key, "0").split("."))) for key in present)
 
     @property
     def machines(self) -> list[Machine]:
