@@ -25,7 +25,7 @@ def open_comm(target: str, data: dict[str, Any]) -> Any:
 
 def date_messages_quietly(patches: Patches) -> None:
     """From Python 3.12 every message raises a warning, which a task that catches warnings would see."""
-    if jupyter_client.version_info < (8, 4):
+    if "utcnow" in jupyter_client.session.utcnow.__code__.co_names:  # that of `datetime`
         for module, name in ((jupyter_client.session, "utcnow"), (ipykernel.kernelbase, "now")):
             patches.set(module, name, lambda: datetime.now(UTC))
 
