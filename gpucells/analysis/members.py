@@ -25,6 +25,7 @@ from gpucells.analysis.values import (
     join,
     one,
 )
+from gpucells.model import bytecode
 from gpucells.model.objects import Kind
 
 _FEW = 32  # the items of a larger collection are not told apart
@@ -253,6 +254,8 @@ def _is_field_getter(member: object) -> bool:
 
 
 def _is_generated(member: Any) -> bool:
-    """Data classes' methods have no source, and only do what the fields imply."""
+    """Data classes' methods have no source, and only do what the fields imply. Annotations are no method."""
+    if bytecode.is_annotate(member):
+        return True
     function = getattr(member, "__wrapped__", member) if type(member) is FunctionType else None
     return type(function) is FunctionType and function.__code__.co_filename == "<string>"

@@ -15,6 +15,7 @@ from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
 
+from gpucells.ipython import older
 from gpucells.ipython.output import TaskOutput
 from gpucells.model import forks
 from gpucells.model.context import originating_task
@@ -42,6 +43,7 @@ def route_output(shell: Any, patches: Patches) -> bool:
         patches.extend(stream, _parent(stream, _header) | _writing(stream))
         if lock := getattr(stream, "_buffer_lock", None):  # one task may print as another forks
             forks.freed_in_child(lock)
+        older.buffer_by_request(stream, patches)
     get_parent = kernel.get_parent
 
     def get_task_parent(channel: str | None = None) -> Any:
