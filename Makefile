@@ -6,9 +6,11 @@
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
 # make quick        lint and the tests not marked slow
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
+# make gpu-check    the tests and the benchmark on a real GPU (docs/hardware.md); choose some with PARTS=ipc
 # make format       apply ruff's fixes and formatting
 #
-# Each installs what it needs into .venv first, and again only after pyproject.toml changes.
+# Each installs what it needs into .venv first, and again only after pyproject.toml changes. But gpu-check
+# installs nothing, and uses PYTHON as it is.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -23,24 +25,32 @@ ENDS := $(VENV)/ends
 RELEASE_oldest := 3.12
 RELEASE_newest := 3.14
 
-# What runs at both ends of the supported versions. Keep each end within about six minutes on two cores.
+# What runs at both ends of the supported versions. Keep each end within about ten minutes on two cores.
 END_TESTS := \
+    tests/hardware/test_compiled.py \
+    tests/test_allocators.py \
     tests/test_brake.py \
     tests/test_cases.py \
-    tests/test_cases_in_workers.py -k "not test_cases_in_workers or versions-" \
+    tests/test_cases_in_workers.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu" \
     tests/test_cell_behaviour.py \
     tests/test_cuda.py \
     tests/test_dashboard.py::TestMagic \
     tests/test_examples.py \
+    tests/test_forks.py \
+    tests/test_graphs.py \
     tests/test_lab_comm.py \
+    tests/test_memory.py::TestLimit \
+    tests/test_memory.py::TestPeaks \
     tests/test_nbval.py::test_a_notebook_saved_from_a_concurrent_run_compares_equal \
     tests/test_papermill.py::test_tasks_meet_with_papermills_options \
     tests/test_run.py::test_tasks_meet_and_each_output_is_in_its_own_cell \
     tests/test_stopping.py \
     tests/test_store.py \
-    tests/test_workers_data.py
+    tests/test_streams.py \
+    tests/test_workers_data.py \
+    tests/test_workspaces.py
 
-.PHONY: bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
+.PHONY: gpu-check bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -73,6 +83,9 @@ format: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(PARTS)
 
 test-suite: labextension
 	$(PYTEST) $(PARALLEL)

@@ -9,11 +9,18 @@ import pytest
 from harness.cases import judge, read_cases, run_case
 from harness.machines import CPU, marks, stand_in
 
+
+def _suffix(case, machine):
+    if machine not in case.machines:
+        return "-with-a-gpu"
+    return "" if machine == CPU else f"-{machine.name}"
+
+
 CASES = [
     pytest.param(
         case,
         machine,
-        id=f"{path.stem}-{case.name}" + ("" if machine == CPU else f"-{machine.name}"),
+        id=f"{path.stem}-{case.name}" + _suffix(case, machine),
         marks=marks(machine)
         + ([pytest.mark.slow] if "fresh" in case.settings or machine not in case.machines else []),
     )
