@@ -87,3 +87,23 @@ def test_two_tasks_get_their_batches(gpu_kernel, options):
     )
 
     assert result == "True"
+
+
+def test_two_tasks_never_fork_at_once(fresh_kernel):
+    """The hook lingers, so that the other task's would begin meanwhile if it could."""
+    result = run_all(
+        fresh_kernel,
+        IN_A_CHILD,
+        """
+        import os, time
+        steps = []
+        os.register_at_fork(
+            before=lambda: steps.append("in") or time.sleep(0.2), after_in_parent=lambda: steps.append("out")
+        )
+        """,
+        "%%gputask --map i=range(2)\nmeet()\nin_a_child(int);",
+        "%gpuwait",
+        "steps",
+    )
+
+    assert result == "['in', 'out', 'in', 'out']"

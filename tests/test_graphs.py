@@ -142,6 +142,35 @@ def test_a_replay_is_ordered_with_the_cells_that_use_its_tensors(gpu_kernel):
     assert result == "3"
 
 
+def test_a_capture_that_an_error_leaves_open_hangs_nothing(fresh_gpu_kernel):
+    kernel = fresh_gpu_kernel
+    kernel.run(VALUES)
+    cell = kernel.fail("""
+        %%gputask
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.CUDAGraph().capture_begin()
+            x.clone(), 1 / 0
+    """)
+
+    assert "ZeroDivisionError" in cell.error
+    assert run_all(kernel, "%%gputask\ntorch.cuda.synchronize()\nseen = two.item()", "seen") == "2"
+
+
+def test_a_capture_that_waits_for_its_random_numbers_lets_the_earlier_task_synchronise(fresh_gpu_kernel):
+    kernel = fresh_gpu_kernel
+    source = (
+        "import torch\ndef run(x):\n    with torch.cuda.graph(torch.cuda.CUDAGraph()):\n        x.clone()"
+    )
+    write_module(kernel, "capturing", source)
+    kernel.run(VALUES + "\ntorch.manual_seed(0)\n%config GPUCells.rng = 'exact'")
+    start(kernel, "a", "torch.rand(1, device='cuda')\ngate()\ntorch.cuda.synchronize()")
+    start(kernel, "b", "capturing.run(x)")
+
+    kernel.until(lambda: "random numbers" in why(kernel, "b"), "it to wait")
+    kernel.gates.open()
+    assert kernel.outcome("a") == kernel.outcome("b") == "done"
+
+
 def test_a_capture_out_of_sight_is_not_spoilt_by_other_cells(fresh_gpu_kernel):
     kernel = fresh_gpu_kernel
     write_module(

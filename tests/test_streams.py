@@ -131,7 +131,7 @@ def test_no_two_running_tasks_and_no_other_code_share_a_stream(gpu_kernel):
 def test_beside_a_task_with_the_gpu_to_itself_only_cells_that_may_use_it_wait(gpu_kernel):
     gpu_kernel.run(VALUES)
     hold(gpu_kernel, "measuring", body="peak = torch.cuda.max_memory_allocated()")
-    gpu_kernel.run("%%gputask later\nimport math\nn = math.sqrt(4)\ny = x.clone()")
+    gpu_kernel.run("%%gputask later\nimport numpy\nn = numpy.arange(3).sum()\ny = x.clone()")
 
     gpu_kernel.until(lambda: "At line 4" in why(gpu_kernel, "later"), "it to wait")
     assert "`torch.cuda.max_memory_allocated`, whose peaks are" in why(gpu_kernel, "later")

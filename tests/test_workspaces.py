@@ -65,3 +65,16 @@ def test_that_of_a_captured_graph_stays(kernel):
     )
 
     assert result == "True"
+
+
+def test_a_tensor_of_their_size_is_still_over_the_limit(kernel):
+    if kernel.look("torch.__version__ < '2.12'"):
+        pytest.skip("this torch cannot release one stream's workspace, which is how the two are told apart")
+    assert "--mem-limit" in failure(kernel, "a", "--mem-limit 8MiB", "kept = block(32)")
+
+
+def test_their_size_can_still_be_set_after_a_task(kernel):
+    finish(kernel, "a")
+    kernel.run("os.environ['CUBLAS_WORKSPACE_CONFIG'] = ':16:8'\nmultiply()")
+
+    assert kernel.look("torch.cuda.max_memory_allocated()") < 2 * MIB

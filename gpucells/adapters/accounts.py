@@ -45,12 +45,12 @@ class Account:
         self._knows_left = knows_left
         self._workspaces = workspaces
         self._sizes: Counter[int] = Counter()  # of `own`
-        self._total = 0
+        self.total = 0  # of `own`
         self._before_gap = 0  # what it held when entries of the log were lost
 
     @property
     def current(self) -> int:
-        return max(self._before_gap, self._held(self._total, self._sizes))
+        return max(self._before_gap, self._held(self.total, self._sizes))
 
     def without_workspaces(self) -> dict[int, int]:
         suspects = {size: address for address, size in self.own.items() if size in self._workspaces}
@@ -74,7 +74,7 @@ class Account:
                 changes.append(-self.own.pop(event["addr"]))
             else:
                 self._left.apply(event)
-        self._total += sum(changes)
+        self.total += sum(changes)
         for change in changes:
             self._sizes[abs(change)] += 1 if change > 0 else -1
         self._measure(changes, whole)
@@ -109,11 +109,11 @@ class Account:
         return (size - _ROUNDING for size in segments if size > _OWN_SEGMENT and size not in workspaces)
 
     def _set_own(self, blocks: dict[int, int]) -> None:
-        self.own, self._sizes, self._total = blocks, Counter(blocks.values()), sum(blocks.values())
+        self.own, self._sizes, self.total = blocks, Counter(blocks.values()), sum(blocks.values())
 
     def _measure(self, changes: list[int], whole: bool) -> None:
         """Backwards, because the start of the log may be lost."""
-        total, sizes = self._total, Counter({size: self._sizes[size] for size in self._workspaces})
+        total, sizes = self.total, Counter({size: self._sizes[size] for size in self._workspaces})
         levels = [self._held(total, sizes)]
         for change in reversed(changes):
             total -= change
@@ -121,7 +121,5 @@ class Account:
             levels.append(self._held(total, sizes))
         self.least, self.most = max(0, min(levels)) if whole else 0, max(levels)
 
-    def close(self) -> int:
-        """Return all that it still holds, in blocks of any size."""
+    def close(self) -> None:
         self._left.allocated.update(self.own)
-        return self._total

@@ -7,15 +7,22 @@ empties the cache, and until then nobody enters anew, who could find casts of we
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.adapters.compiled import is_compiling_here, never_compiled
 from gpucells.model import forks
 from gpucells.model.patches import Patches
 
 _LONGEST = 5.0  # seconds. A block that lasts longer is a loop and not a forward pass, and holds nobody up
+
+
+class _Thread(threading.local):
+    outermost: tuple[Any, int] | None = None  # the block that it is in, and torch's nesting there
+    casts: bool = False  # that block, or one inside it, uses the cache
 
 
 class SharedCache:
@@ -25,7 +32,7 @@ class SharedCache:
         self._changed = threading.Condition(forks.rlock())
         self._inside: dict[int, float] = {}  # threads that are computing gradients, and until when they count
         self._is_stale = False  # it holds casts of a thread that has left
-        self._thread = threading.local()
+        self._thread = _Thread()
 
     def is_kept_here(self) -> bool:
         """Whether this thread may keep others waiting."""
@@ -35,19 +42,23 @@ class SharedCache:
         enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
         @functools.wraps(enter)
+        @never_compiled
         def enter_in_turn(manager: Any) -> Any:
-            if getattr(self._thread, "outermost", None) or forks.in_child():
+            thread = self._thread
+            if forks.in_child():
                 return enter(manager)
-            self._enter(torch)
+            uses_cache = getattr(manager, "_enabled", True) and getattr(manager, "_cache_enabled", True)
+            if uses_cache and not (thread.casts or is_compiling_here()):  # the compiler has no real weights
+                self._enter(torch)
             entered = enter(manager)
-            self._thread.outermost = [manager, _depth(torch)]
+            thread.outermost = thread.outermost or (manager, _depth(torch))
             return entered
 
         @functools.wraps(leave)
+        @never_compiled
         def leave_in_turn(manager: Any, *error: object) -> Any:
-            if getattr(self._thread, "outermost", None) != [manager, _depth(torch)]:
+            if self._thread.outermost != (manager, _depth(torch)):
                 return leave(manager, *error)
-            self._thread.outermost = None
             torch.autocast_increment_nesting()  # so that torch does not empty it
             try:
                 return leave(manager, *error)
@@ -58,6 +69,14 @@ class SharedCache:
         patches.set(torch.autocast, "__enter__", enter_in_turn)
         patches.set(torch.autocast, "__exit__", leave_in_turn)
 
+    def leave_open_blocks(self) -> None:
+        """At the end of a task, whose thread will serve others."""
+        if self._thread.outermost or self._thread.casts:
+            torch = sys.modules["torch"]
+            for _ in range(_depth(torch)):
+                torch.autocast_decrement_nesting()
+            self._leave(torch)
+
     def _enter(self, torch: Any) -> None:
         began = time.monotonic()
         with self._changed:
@@ -65,12 +84,15 @@ class SharedCache:
                 self._changed.wait(0.05)  # in steps, so that a cancellation can land
             if torch.is_grad_enabled():
                 self._inside[threading.get_ident()] = time.monotonic() + _LONGEST
+        self._thread.casts = True
         self._waited(time.monotonic() - began)
 
     def _leave(self, torch: Any) -> None:
+        thread = self._thread
         with self._changed:
             self._inside.pop(threading.get_ident(), None)
-            self._is_stale = True
+            self._is_stale |= thread.casts or not self._inside
+            thread.outermost, thread.casts = None, False
             self._empty_if_free(torch)
 
     def _empty_if_free(self, torch: Any) -> bool:

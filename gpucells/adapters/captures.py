@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
@@ -9,16 +10,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.adapters.compiled import never_compiled
 from gpucells.model import forks
 from gpucells.model.patches import Patches
 
+_PATIENCE = 120  # seconds. The capturing cell may be waiting for this one, and an error beats a hang
 _DEVICE_WIDE = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 
 
 class Captures:
     def __init__(self) -> None:
         self._lock: Any = forks.rlock()  # held throughout a capture, of which a process may have one
-        self._streams: list[Any] = []  # that are being captured
+        self._open: list[tuple[Any, Any]] = []  # the stream that is being captured, and its graph
         self._device_waits: weakref.WeakSet[Any] = weakref.WeakSet()  # a lock for each that is under way
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._searched = False
@@ -31,28 +34,43 @@ class Captures:
         return bool(self._graphs)
 
     def is_capturing(self, stream: Any) -> bool:
-        return stream in self._streams
+        return any(stream.stream_id == each.stream_id for each, _ in self._open.copy())
 
-    def let_go(self) -> None:
-        """This thread's capture, if it began one, has ended or never will."""
-        if self._streams and self._lock._is_owned():
-            self._streams.pop()
+    def is_open_here(self) -> bool:
+        return bool(self._open and self._lock._is_owned())
+
+    def end_abandoned(self) -> None:
+        """A capture that this thread began and did not end, as after an error."""
+        if self.is_open_here():
+            stream, graph = self._open[-1]
+            with contextlib.suppress(RuntimeError), sys.modules["torch"].cuda.stream(stream):
+                graph.capture_end()
+
+    def _let_go(self) -> None:
+        if self.is_open_here():
+            self._open.pop()
             self._lock.release()
 
-    def guard(self, patches: Patches, tasks_run: Callable[[], bool], drawing: Callable[[Any], Any]) -> None:
-        """Every way to capture goes through these methods. `drawing` calls with the cell's own generator."""
+    def guard(
+        self, patches: Patches, tasks_run: Callable[[], bool], own_generator: Callable[[], Any]
+    ) -> None:
+        """Every way to capture goes through these methods.
+
+        `own_generator` may wait for an earlier task, and gives a way to call with the cell's own generator.
+        """
         torch = sys.modules["torch"]
         begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
 
         @functools.wraps(begin)
+        @never_compiled
         def capture_begin(
             graph: Any, pool: Any = None, capture_error_mode: str = "global", **more: Any
         ) -> None:
             if capture_error_mode == "global" and tasks_run():
                 capture_error_mode = "thread_local"  # or other cells' calls would fail, and spoil it
-            stream = torch.cuda.current_stream()
+            stream, drawing = torch.cuda.current_stream(), own_generator()
             self._lock.acquire()
-            self._streams.append(stream)
+            self._open.append((stream, graph))
             try:
                 self._graphs.add(graph)
                 for under_way in list(self._device_waits):
@@ -60,15 +78,16 @@ class Captures:
                         pass
                 drawing(lambda: begin(graph, pool=pool, capture_error_mode=capture_error_mode, **more))
             except BaseException:
-                self.let_go()
+                self._let_go()
                 raise
 
         @functools.wraps(end)
+        @never_compiled
         def capture_end(graph: Any) -> None:
             try:
                 end(graph)
             finally:
-                self.let_go()
+                self._let_go()
 
         patches.set(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
         patches.set(torch.cuda.CUDAGraph, "capture_end", capture_end)
@@ -80,11 +99,15 @@ class Captures:
         """Waiting for a whole device spoils a capture in any mode."""
 
         @functools.wraps(call)
+        @never_compiled
         def wait_and_call(*args: Any) -> Any:
             under_way = forks.lock()
             with under_way:
-                with self._lock:
-                    self._device_waits.add(under_way)
+                if self._lock.acquire(timeout=_PATIENCE):
+                    try:
+                        self._device_waits.add(under_way)
+                    finally:
+                        self._lock.release()
                 return call(*args)
 
         return wait_and_call

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from gpucells.model import forks
 from gpucells.model.patches import Patches, loaded
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def captures_graphs(function: FunctionType) -> bool:
@@ -30,6 +34,20 @@ def captures_graphs(function: FunctionType) -> bool:
                 return bool(config.get("triton.cudagraphs", settings and settings.triton.cudagraphs))
             return name == "cudagraphs"
     return False
+
+
+def never_compiled(function: F) -> F:
+    """For our wrappers of torch's calls. After a graph break Dynamo would compile them, and all they call."""
+    with contextlib.suppress(AttributeError):
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_compiling_here() -> bool:
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    return bool(lock and lock._is_owned())
 
 
 def allow_threads(patches: Patches) -> None:

@@ -1,4 +1,4 @@
-"""Streams and events. Work is ordered by events alone: nothing here waits for a whole device."""
+"""Starting CUDA, ordering work by events, and telling a sticky error from a passing one."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from gpucells.model.errors import DeviceLost, describe
 from gpucells.model.patches import Patches, loaded
 
 T = TypeVar("T")
-_PAUSES = (0.001, 0.01, 0.1)  # seconds between tries
+_MOST_AHEAD = 8  # fences that are kept without asking whether they have passed
+_PAUSES = (0.001, 0.01, 0.1, 1, 3)  # seconds between tries
 
 
 def _has_driver() -> bool:
@@ -56,7 +57,7 @@ class Cuda:
         self.lanes = Lanes()
         self.captures = Captures()
         self._copy_streams: dict[int, Any] = {}
-        self.current = CurrentStreams(self.lanes, patches)
+        self.current = CurrentStreams(self.lanes, self.captures, patches)
 
     def start(self) -> bool:
         """Return whether there is a GPU. A task's stream must exist before the task first needs it."""
@@ -100,11 +101,9 @@ class Cuda:
             except RuntimeError as error:
                 if "out of memory" in str(error):
                     raise
-                if "captur" in str(error) and not self._torch.cuda.is_current_stream_capturing():
-                    time.sleep(next(pauses, _PAUSES[-1]))  # until another thread's capture has ended
-                elif self._still_fails():
+                if self._still_fails():
                     self.lost = describe(error).partition(": ")[2]
-                elif pause := next(pauses, None):
+                elif pause := next(pauses, None):  # as until another thread's capture has ended
                     time.sleep(pause)
                 else:
                     raise
@@ -146,7 +145,7 @@ class Cuda:
             return None
         cuda = self._torch.cuda
         self.current.catch_up()
-        others = [each for each in self.current.take_side_streams() if not self.captures.is_capturing(each)]
+        others = self.current.take_side_streams()
 
         def record() -> Fence:
             for other in others:
@@ -166,6 +165,14 @@ class Cuda:
 
         self.current.catch_up()
         self.checked(queue)
+        ahead = self.current.of_this_cell().ahead
+        ahead[:] = [*(self.pending() if len(ahead) > _MOST_AHEAD else ahead), fence]
+
+    def pending(self) -> list[Fence]:
+        """The fences that this cell has queued behind, and that the GPU has yet to reach."""
+        ahead = self.current.of_this_cell().ahead
+        ahead[:] = [fence for fence in ahead if not self.has_passed(fence)]
+        return list(ahead)
 
     def has_passed(self, fence: Fence) -> bool:
         return self.checked(lambda: all(event.query() for event in fence.events))

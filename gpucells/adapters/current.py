@@ -13,9 +13,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpucells.adapters.captures import Captures
+from gpucells.adapters.compiled import never_compiled
 from gpucells.adapters.lanes import Lane, Lanes
 from gpucells.model import forks
-from gpucells.model.context import current_task
+from gpucells.model.context import CellStreams, current_task
 from gpucells.model.patches import Patches, loaded
 
 CupyHook = Callable[[Any], contextlib.AbstractContextManager[object]]
@@ -34,11 +36,12 @@ class _Thread(threading.local):
         self.torch: dict[int, Lane] = {}  # where each library has been put
         self.cupy: dict[int, Lane] = {}
         self.enter_hook: Callable[[Any], object] | None = None  # until CuPy is there
-        self.side_streams: set[Any] = set()
+        self.streams = CellStreams()  # of the cells that run in the foreground
 
 
 class CurrentStreams:
-    def __init__(self, lanes: Lanes, patches: Patches) -> None:
+    def __init__(self, lanes: Lanes, captures: Captures, patches: Patches) -> None:
+        self._captures = captures
         self._lanes = lanes
         self._patches = patches
         self._thread = _Thread()
@@ -60,6 +63,9 @@ class CurrentStreams:
                 cleanup.callback(self.use_default)
                 thread.own, thread.torch, thread.cupy = {lane.index: lane for lane in lanes}, {}, {}
                 thread.enter_hook = lambda cupy: cleanup.enter_context(hook(cupy))
+                for lane in lanes:
+                    lane.users.add(threading.get_ident())
+                    cleanup.callback(lane.users.discard, threading.get_ident())
                 self.catch_up(has_worked=False)
             yield
 
@@ -131,7 +137,12 @@ class CurrentStreams:
         def note(stream: Any) -> None:
             # Only those of torch's pool, whose ids are odd: others may have been destroyed by the end.
             if stream.stream_id & 1 and stream.device.type == "cuda":
-                self._side_streams().add((stream.stream_id, stream.device_index, stream.device_type))
+                cell, ids = self.of_this_cell(), (stream.stream_id, stream.device_index, stream.device_type)
+                cell.side.add(ids)
+                # Top to bottom, a `synchronize()` in between would have put it behind the earlier cells.
+                if cell.ahead and not (self._captures.is_open_here() or self._captures.is_capturing(stream)):
+                    for event in (event for fence in cell.ahead for event in fence.events):
+                        _from_id(torch, *ids).wait_event(event)
 
         for owner, name, stream_in in (
             (torch.cuda, "_set_stream_by_id", functools.partial(_from_id, torch)),
@@ -141,14 +152,15 @@ class CurrentStreams:
             if switch := getattr(owner, name, None):
                 self._patches.set(owner, name, _noting(switch, stream_in, note))
 
-    def _side_streams(self) -> set[Any]:
+    def of_this_cell(self) -> CellStreams:
         task = current_task()
-        return task.side_streams if task and not task.foreground else self._thread.side_streams
+        return task.streams if task and not task.foreground else self._thread.streams
 
     def take_side_streams(self) -> list[Any]:
         """Those that this cell has switched to since it was last asked."""
-        streams = self._side_streams()
-        return [_from_id(sys.modules["torch"], *streams.pop()) for _ in range(len(streams))]
+        ids = self.of_this_cell().side
+        streams = [_from_id(sys.modules["torch"], *ids.pop()) for _ in range(len(ids))]
+        return [stream for stream in streams if not self._captures.is_capturing(stream)]
 
 
 def _from_id(torch: Any, stream_id: int, device_index: int, device_type: int) -> Any:
@@ -157,6 +169,7 @@ def _from_id(torch: Any, stream_id: int, device_index: int, device_type: int) ->
 
 def _noting(switch: Any, stream_in: Callable[..., Any], note: Callable[[Any], None]) -> Callable[..., Any]:
     @functools.wraps(switch)
+    @never_compiled
     def note_and_switch(*args: Any, **kwargs: Any) -> Any:
         note(stream_in(*args, **kwargs))
         return switch(*args, **kwargs)

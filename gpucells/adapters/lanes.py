@@ -7,7 +7,7 @@ both ways with stream 0, on which extensions and numba launch, while they still 
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.adapters import green, native
@@ -27,6 +27,7 @@ class Lane:
     groups: frozenset[int] = frozenset()  # of multiprocessors, if it is confined to some
     tenant: str | None = None
     thread: threading.Thread | None = None  # that of its latest tenant
+    users: set[int] = field(default_factory=set)  # the threads that are working on it
     cupy_stream: Any = None
 
     @property

@@ -171,9 +171,8 @@ class Meters:
         """No other open meter may have these streams."""
         with self._lock:
             self._sample(meter.exact)
-            sizes = workspaces.sizes()
             new = {
-                key: Account(self._unowned[key], not self._stale, sizes)
+                key: Account(self._unowned[key], not self._stale, workspaces.sizes(key[0]))
                 for key in streams
                 if key not in meter.accounts
             }
@@ -183,13 +182,18 @@ class Meters:
             for each in self._open if len(self._open) > 1 else ():
                 each.had_company = True
 
-    def close(self, meter: Meter, has_workspaces: bool) -> None:
+    def read(self, meter: Meter, has_workspaces: bool) -> None:
         with self._lock:
             self._sample()
+            if not has_workspaces:  # so all that it holds counts, whatever its size
+                held = max(account.total for account in meter.accounts.values())
+                meter.peak, meter.certain_peak = max(meter.peak, held), max(meter.certain_peak, held)
+
+    def close(self, meter: Meter) -> None:
+        with self._lock:
             self._open.discard(meter)
-            left = [account.close() for account in meter.accounts.values()]
-            if not has_workspaces:  # so all that is left counts, whatever its size
-                meter.peak = max(meter.peak, *left)
+            for account in meter.accounts.values():
+                account.close()
 
     def sample(self, exact: bool = False) -> None:
         with self._lock:

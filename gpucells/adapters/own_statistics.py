@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from gpucells.adapters.compiled import never_compiled
 from gpucells.adapters.meters import Meter, Meters
 from gpucells.model import forks
 from gpucells.model.context import current_task
@@ -21,6 +22,7 @@ def divide(torch: Any, patches: Patches, meters: Meters, shielded: Any) -> None:
     read, reset = torch._C._cuda_memoryStats, torch._C._cuda_resetPeakMemoryStats
 
     @functools.wraps(read)
+    @never_compiled
     def read_own(index: int) -> Any:
         if (meter := _meter_in_company()) is None:
             return read(index)
@@ -31,6 +33,7 @@ def divide(torch: Any, patches: Patches, meters: Meters, shielded: Any) -> None:
         return stats
 
     @functools.wraps(reset)
+    @never_compiled
     def reset_own(index: int) -> None:
         if (task := current_task()) and (meter := task.meter) and not forks.in_child():
             shielded(meters.sample)

@@ -140,6 +140,10 @@ class _Walk:
             names = set(map(qualified, cls.__mro__))
             found.cuda_graphs |= not names.isdisjoint(_GRAPHS)
             found.other_stream |= not names.isdisjoint(_OTHER_STREAMS)
+            # The ids of torch's pool are odd. Another may be the stream that some earlier cell was on.
+            found.other_stream |= (
+                "torch.Stream" in names and bool(thing.stream_id) and not thing.stream_id % 2
+            )
         found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
         if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
             found.global_generator = True
@@ -193,6 +197,7 @@ class _Walk:
     def _visit_buffer(self, thing: Any, within: _Within) -> None:
         found = self._found
         regions = [found.everything, found.buffers]
+        found.tensors |= buffers.is_tensor(thing) or buffers.is_array(thing, "cupy")
         if within is _Within.STATEFUL or (buffers.is_tensor(thing) and thing.requires_grad):
             within = _Within.STATEFUL
             regions.append(found.stateful)

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from gpucells.adapters.generators.diversion import Diversion
+from gpucells.model import forks
 from gpucells.model.context import current_task, on_behalf_of
 from gpucells.model.patches import Patches
 
@@ -54,6 +55,19 @@ def follow_tasks_into_threads(patches: Patches, diversion: Diversion) -> None:
 
     patches.set(threading.Thread, "start", start_for_task)
     patches.set(ThreadPoolExecutor, "submit", submit_for_task)
+
+
+def fork_in_turn(patches: Patches) -> None:
+    """Libraries' hooks expect one fork at a time. filelock's, which torch imports, refuse a second."""
+    if fork := getattr(os, "fork", None):
+        lock = forks.rlock()
+
+        @functools.wraps(fork)
+        def fork_alone() -> Any:
+            with lock:
+                return fork()
+
+        patches.set(os, "fork", fork_alone)
 
 
 def _ignore_stop_in_child() -> None:

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import re
 import sys
 from collections.abc import Iterable
 
 from gpucells.adapters import native
 
-# The C++ names of functions in `at::cuda`.
-_SIZES = "_ZN2at4cuda22getChosenWorkspaceSizeEv", "_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv"
-_CLEAR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"  # torch 2.11 lacks it
+_PARTS = re.compile(r":(\d+):(\d+)")
+# The C++ name of a function in `at::cuda`, which torch 2.11 lacks.
+_CLEAR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
 
 
-def sizes() -> frozenset[int]:
-    """Of cuBLAS's and cuBLASLt's, on the current device."""
-    getters = (native.function(name, ctypes.c_size_t) for name in _SIZES)
-    return frozenset(getter() for getter in getters if getter)
+def sizes(index: int) -> frozenset[int]:
+    """Of cuBLAS's and cuBLASLt's. torch is not asked, because it would then ignore a later setting."""
+    default = ":4096:8" if sys.modules["torch"].cuda.get_device_capability(index)[0] >= 9 else ":4096:2:16:8"
+    parts = _PARTS.findall(os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")) or _PARTS.findall(default)
+    light = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
+    kibibytes = (
+        sum(int(size) * int(count) for size, count in parts),
+        int(light) if light.isdecimal() else 1024,
+    )
+    return frozenset(each << 10 for each in kibibytes)
 
 
 def are_released_by_stream() -> bool:

@@ -10,7 +10,7 @@ from gpucells.analysis.values import ANY_KEY, Arguments, Fresh, Library, Live, V
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Survey
 
-_ON_THE_HOST = sys.stdlib_module_names - {"ctypes", "_ctypes"} | {"gpucells"}
+_ON_THE_HOST = sys.stdlib_module_names - {"ctypes", "_ctypes"} | rules.HOST_PACKAGES
 _NONE = one(Live(None))
 _RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
 
@@ -38,7 +38,7 @@ def claim_for_method(claims: Claims, name: str, arguments: Arguments) -> None:
 
 
 def claim_for_objects(claims: Claims, variable: str, found: Survey) -> None:
-    claims.may_use_gpu |= bool(found.buffers or found.stateful)
+    claims.may_use_gpu |= found.tensors or bool(found.stateful or found.buffers.unwalked)
     if found.recurrent_dropout:
         claims.foreground_on_gpu = _RECURRENT_DROPOUT
     if found.cuda_graphs:

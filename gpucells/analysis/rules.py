@@ -178,6 +178,7 @@ PEAK_STATISTICS = _in(
     """max_memory_allocated max_memory_reserved max_memory_cached reset_peak_memory_stats memory_stats
     reset_max_memory_allocated reset_max_memory_cached memory_stats_as_nested_dict memory_summary""",
 )
+HOST_PACKAGES = _words("gpucells IPython matplotlib numpy pandas PIL scipy seaborn sklearn tqdm")
 # Such streams wait by themselves for stream 0, and for no other.
 OTHER_STREAMS = _words("cupy.Stream cupy.ptds numba.stream numba.per_thread_default_stream pycuda.Stream")
 # These last beyond the cell, but only on the thread that calls them.

@@ -96,7 +96,7 @@ class TaskOutput:
     def show_error(self, error: BaseException) -> None:
         """A blocking magic raises the error itself, which is how runners learn of it."""
         tracebacks.trim(error, self._filename)
-        lines = tracebacks.render(self._shell, error)
+        lines = tracebacks.render(self._shell, error, self._blocking and self._shell.call_pdb)
         with self._lock:
             if not (self._blocking and self._shell.call_pdb):
                 tracebacks.release(error)

@@ -64,6 +64,12 @@ class Trail:
         self.packages |= later.packages
 
 
+@dataclass(slots=True)
+class CellStreams:
+    side: set[tuple[int, int, int]] = field(default_factory=set)  # torch's ids of those its code switched to
+    ahead: list[Any] = field(default_factory=list)  # fences that its work is queued behind
+
+
 @dataclass(eq=False, slots=True)
 class Surroundings:
     """What patched libraries need to know about a task."""
@@ -76,7 +82,7 @@ class Surroundings:
     figures: OrderedDict[int, Any] = field(default_factory=OrderedDict)
     device: str | None = None  # once it has been placed
     meter: Any = None  # of its memory, while other cells may run beside it
-    side_streams: set[Any] = field(default_factory=set)  # that its code has switched to
+    streams: CellStreams = field(default_factory=CellStreams)
     generators: Any = None
     checkpoint: Callable[[], Progress] | None = None
     trail: Trail | None = None
@@ -98,7 +104,7 @@ class Surroundings:
         """Threads that the task started may live on, and must keep nothing of it."""
         self.ended = True
         self.thread_setups = []
-        self.figures = OrderedDict()
+        self.figures, self.streams = OrderedDict(), CellStreams()
         self.meter = self.generators = self.checkpoint = self.trail = None
 
 

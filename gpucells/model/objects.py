@@ -95,7 +95,8 @@ class Survey:
     has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
     cuda_graphs: bool = False  # it captures or replays some
-    other_stream: bool = False  # it holds a stream that is not torch's
+    other_stream: bool = False  # it holds a stream that is neither the default nor from torch's pool
+    tensors: bool = False  # it holds some, or CuPy arrays
     open_files: list[str] = field(default_factory=list)  # open for writing
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 

@@ -46,7 +46,7 @@ def trim(error: BaseException, filename: str) -> None:
     error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
 
 
-def render(shell: Any, error: BaseException) -> list[str]:
+def render(shell: Any, error: BaseException, for_debugger: bool = False) -> list[str]:
     try:
         if own := getattr(error, "_render_traceback_", None):
             return [*own(), *getattr(error, "__notes__", ())]
@@ -59,7 +59,8 @@ def render(shell: Any, error: BaseException) -> list[str]:
                         type(error), error, error.__traceback__, tb_offset=0
                     )
                 finally:
-                    formatter.tb = before  # it would keep the frames until the next error
+                    if not for_debugger:
+                        formatter.tb = before  # or it would keep the frames until the next error
                 return list(lines)
     except Exception:  # IPython too falls back on Python's own format
         pass

@@ -97,7 +97,7 @@ class Attempt:
 
     def _check_limit(self) -> None:
         if self._task.spec.resources.memory_limit and self._body.meter:
-            self._shared.budget.meters.sample()
+            berth.sample(self._shared, self._task)
             if error := berth.over_limit(self._shared, self._task):
                 raise error
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import threading
 
 from gpucells.adapters import allocator, workspaces
 from gpucells.adapters.meters import Meter, cupy_hook
@@ -54,7 +55,6 @@ def arrive(shared: Shared, task: Task, entered: contextlib.ExitStack) -> None:
     shared.monitor()
     if body.submit_fence:
         cuda.queue_behind(body.submit_fence)
-        body.ahead.append(body.submit_fence)
 
 
 def move_to_default_streams(shared: Shared, task: Task) -> None:
@@ -70,8 +70,10 @@ def move_to_default_streams(shared: Shared, task: Task) -> None:
 
 def release_workspaces(shared: Shared, task: Task) -> bool:
     """On the task's thread, while its code is not running. Return whether it did."""
-    meter = task.body and task.body.meter
-    if not meter or task.foreground or shared.cuda.lost:
+    body = task.body
+    if not (body and (meter := body.meter)) or task.foreground or shared.cuda.lost:
+        return False
+    if any(lane.users - {threading.get_ident()} for lane in body.lanes):  # one may be in a call to cuBLAS
         return False
     workspaces.release(stream for _, stream in meter.accounts)
     return workspaces.are_released_by_stream()
@@ -158,6 +160,12 @@ def _take_lanes(
     entered.enter_context(cuda.current.inside(lanes, hook))
 
 
+def sample(shared: Shared, task: Task) -> None:
+    """On the task's thread, while its code is not running."""
+    if task.body and (meter := task.body.meter):
+        shared.budget.meters.read(meter, has_workspaces=not release_workspaces(shared, task))
+
+
 def over_limit(shared: Shared, task: Task) -> MemoryLimitExceeded | None:
     """By the latest sample."""
     limit, meter = task.spec.resources.memory_limit, task.body and task.body.meter
@@ -177,7 +185,8 @@ def read_meter(shared: Shared, task: Task) -> None:
     body, usage = task.body, task.usage
     if body is None or (meter := body.meter) is None:
         return
-    shared.budget.meters.close(meter, has_workspaces=not release_workspaces(shared, task))
+    sample(shared, task)
+    shared.budget.meters.close(meter)
     shared.budget.workspaces_left |= meter.allocated and not task.foreground
     body.meter = body.surroundings.meter = None
     if task.seat and task.device != CPU:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from gpucells.adapters import accumulators, compiled, openmp, own_statistics
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
-from gpucells.adapters.threads import follow_tasks_into_threads
+from gpucells.adapters.threads import follow_tasks_into_threads, fork_in_turn
 from gpucells.analysis import outlines, scopes
 from gpucells.analysis.program import Program
 from gpucells.analysis.world import Notebook
@@ -57,6 +57,7 @@ class Runtime:
         self._patches = patches
         self._is_adapted = False
         compiled.allow_threads(patches)
+        fork_in_turn(patches)
         follow_tasks_into_threads(patches, self.randomness.diversion)
         self.shared.monitor = Monitor(self.shared).start
 
@@ -90,9 +91,7 @@ class Runtime:
         """Once, when the first task is about to use one."""
         torch, shared, patches = loaded("torch"), self.shared, self._patches
         self._is_adapted = True
-        shared.cuda.captures.guard(
-            patches, lambda: self.tasks_run, self.randomness.diversion.on_own_cuda_state
-        )
+        shared.cuda.captures.guard(patches, lambda: self.tasks_run, self.randomness.diversion.own_cuda_state)
         shared.budget.meters.start()
         own_statistics.divide(torch, patches, shared.budget.meters, self.shielded)
         accumulators.silence_warning(torch, patches)

@@ -71,6 +71,7 @@ class Life:
         else:
             body.namespace = Namespace(self._shared.ledger.namespace, turns.fetch)
             entered.enter_context(body.ambient.applied())
+            entered.callback(self._shared.autocast.leave_open_blocks)
         body.surroundings.checkpoint = self._checkpoint
         entered.enter_context(body.surroundings.entered())
         turns.check_after()
@@ -179,7 +180,7 @@ class Life:
     # Ending
 
     def _record_end_of_device_work(self) -> None:
-        self._cuda.captures.let_go()
+        self._cuda.captures.end_abandoned()
         try:
             self._cell.fence = self._cuda.fence()
         except DeviceLost as error:

@@ -39,7 +39,7 @@ _HINTS = {
     Cause.PYPLOT: "use the inline backend, or plot in the last statement",
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.ALONE: _PLAIN_CELL,
-    Cause.EXCLUSIVE: "do without that, or give the task a process of its own with `--backend process`",
+    Cause.EXCLUSIVE: "do without that. Unless it uses graphs, `--backend process` lifts the wait too",
     Cause.AFTER: "remove --after",
     Cause.WAIT: "remove that call",
     Cause.RANDOM: "seed this cell before it draws",

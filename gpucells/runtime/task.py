@@ -81,7 +81,6 @@ class Body:
     peek: Callable[[str], object] | None = None  # while it runs in a worker: a copy of a variable there
     concluded: bool = False  # too late to stop it
     fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
-    ahead: list[Fence] = field(default_factory=list)  # what it waits for there, as far as the host knows
     ending: Ending | None = None
     final: bool = False  # no retry may follow
     shelf: Any = None  # where its checkpoint is kept, once it has used one

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gpucells.adapters import openmp
+from gpucells.adapters.cuda import Fence
 from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.execution.namespace import ABSENT
@@ -187,7 +188,6 @@ class Turns:
             fence = other.fence
             if fence and other.number not in body.fenced:
                 body.fenced.add(other.number)
-                body.ahead.append(fence)
                 cuda.queue_behind(fence)
                 self._task.note(f"On the GPU it queued for {reasons.waiting_for(conflict, other.name)}.")
         if wanted.exclusive and not self._is_alone:
@@ -195,19 +195,14 @@ class Turns:
             for finished in self._shared.ends_of(obstacles):
                 finished.wait()
             berth.move_to_default_streams(self._shared, self._task)
-        if body.ahead and (wanted.uses or wanted.changes):
-            body.ahead = [fence for fence in body.ahead if not cuda.has_passed(fence)]
-            if body.ahead and (name := handover.shared_with_the_gpu(wanted)):
-                self._await_gpu(name)
+        if (wanted.uses or wanted.changes) and (pending := cuda.pending()):
+            if name := handover.shared_with_the_gpu(wanted):
+                self._await_gpu(name, pending)
 
-    def _await_gpu(self, variable: str) -> None:
-        def wait() -> None:
-            while self._body.ahead:
-                self._shared.cuda.wait_for(self._body.ahead.pop())
-
+    def _await_gpu(self, variable: str, fences: list[Fence]) -> None:
         with self._shared.lock:
             self._task.begin_wait(*reasons.for_host_memory(variable), self._line())
-            self._sleep(wait)
+            self._sleep(lambda: list(map(self._shared.cuda.wait_for, fences)))
 
     def _leave_old_streams(self, wanted: Claims) -> None:
         if not wanted.changes:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -69,13 +71,12 @@ class Diversion:
             if self._torch:
                 self._torch.opt_in(False)
 
-    def on_own_cuda_state(self, work: Callable[[], Any]) -> Any:
-        """A graph that is captured meanwhile draws from this cell's generator, not the notebook's."""
-        index = sys.modules["torch"].cuda.current_device()
-        family = self.families.get(f"torch.cuda:{index}")
+    def own_cuda_state(self) -> Callable[[Callable[[], Any]], Any]:
+        """A way to call so that a graph whose capture begins meanwhile draws from this cell's generator."""
+        family = self.families.get(f"torch.cuda:{sys.modules['torch'].cuda.current_device()}")
         if isinstance(family, TorchFamily):
-            return family.lend(self._dealer.to_draw(family), work)
-        return work()
+            return functools.partial(family.lend, self._dealer.to_draw(family))
+        return operator.call
 
     def _probing(self, library: str, divert: Callable[[Any], None]) -> Callable[[Any], None]:
         def attempt(module: Any) -> None:

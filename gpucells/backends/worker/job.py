@@ -94,6 +94,7 @@ class Job:
             if cuda.is_available():
                 cuda.set_device(gpu)
                 if begin.sees_kernels_gpus:
+                    cuda.device_count()  # which torch remembers, and would else work out from the variable
                     begin.settings.show_own_variables()
                 self._gauge = Gauge(gpu, begin.sample_every, self._tell)
                 self._cleanup.callback(self._gauge.close)
