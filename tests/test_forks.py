@@ -34,6 +34,27 @@ def test_threads_of_the_child_make_no_cuda_call(stand_in_kernel):
     assert result == "([1.0, 1.0], [])"
 
 
+def test_the_child_frees_no_event_of_another_thread_or_of_the_garbage(fresh_gpu_kernel):
+    result = run_all(
+        fresh_gpu_kernel,
+        VALUES,
+        IN_A_CHILD,
+        """
+        import gc, threading
+        gc.disable()
+        class Mine(threading.local): pass
+        plain, mine = threading.local(), Mine()
+        plain.event, mine.event, *garbage = (torch.cuda.current_stream().record_event() for _ in range(3))
+        garbage.append(garbage)
+        del garbage
+        """,
+        "%%gputask\nseen = in_a_child(lambda: gc.collect() >= 0)",
+        "seen",
+    )
+
+    assert result == "True"
+
+
 def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
     (gpu_kernel.folder / "holding.py").write_text(
         textwrap.dedent("""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +10,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from gpucells.adapters.generators.diversion import Diversion
-from gpucells.model import forks
 from gpucells.model.context import current_task, on_behalf_of
 from gpucells.model.patches import Patches
 
@@ -55,26 +52,3 @@ def follow_tasks_into_threads(patches: Patches, diversion: Diversion) -> None:
 
     patches.set(threading.Thread, "start", start_for_task)
     patches.set(ThreadPoolExecutor, "submit", submit_for_task)
-
-
-def fork_in_turn(patches: Patches) -> None:
-    """Libraries' hooks expect one fork at a time. filelock's, which torch imports, refuse a second."""
-    if fork := getattr(os, "fork", None):
-        lock = forks.rlock()
-
-        @functools.wraps(fork)
-        def fork_alone() -> Any:
-            with lock:
-                return fork()
-
-        patches.set(os, "fork", fork_alone)
-
-
-def _ignore_stop_in_child() -> None:
-    # Stop signals the whole process group. Meant for a plain cell, it would end a task's loader workers.
-    if (task := current_task()) and not task.foreground:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ignore_stop_in_child)

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from gpucells.adapters import accumulators, compiled, openmp, own_statistics
+from gpucells.adapters import accumulators, compiled, forking, openmp, own_statistics
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
-from gpucells.adapters.threads import follow_tasks_into_threads, fork_in_turn
+from gpucells.adapters.threads import follow_tasks_into_threads
 from gpucells.analysis import outlines, scopes
 from gpucells.analysis.program import Program
 from gpucells.analysis.world import Notebook
@@ -57,7 +57,7 @@ class Runtime:
         self._patches = patches
         self._is_adapted = False
         compiled.allow_threads(patches)
-        fork_in_turn(patches)
+        forking.guard(patches)
         follow_tasks_into_threads(patches, self.randomness.diversion)
         self.shared.monitor = Monitor(self.shared).start
 
