@@ -26,7 +26,7 @@ CASES = [
     )
     for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
     for case in read_cases(path)
-    for machine in case.machines + ([] if "gpus" in case.settings else [stand_in()])
+    for machine in case.machines + ([] if case.settings.keys() & {"gpus", "no-gpu"} else [stand_in()])
 ]
 
 

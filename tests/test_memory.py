@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import textwrap
 
 import pytest
 from harness.machines import marks, stand_in
@@ -145,6 +146,32 @@ class TestPeaks:
     def test_a_peak_among_thousands_of_allocations(self, kernel):
         finish(kernel, "a", body="for mib in [300] + [1] * 3000:\n    block(mib)")
         assert 298 <= peak(kernel, "a") <= 300
+
+    def test_a_brief_peak_is_never_lost_while_the_log_is_emptied(self, kernel):
+        """Each sample finds the log full. The block comes from the cache, and so leaves no other trace."""
+        source = """
+            import threading
+            from gpucells.ipython import extension
+            from gpucells.model.context import current_task
+
+            def peaks_lost(block):
+                meters, meter, lost = extension.session.runtime.shared.budget.meters, current_task().meter, 0
+                for _ in range(150):
+                    for _ in range(200):
+                        block(2)
+                    meter.peak = 0
+                    sampler = threading.Thread(target=meters.sample)
+                    sampler.start()
+                    block(10)
+                    sampler.join()
+                    meters.sample()
+                    lost += meter.peak < 10 << 20
+                return lost
+        """
+        (kernel.folder / "sampling.py").write_text(textwrap.dedent(source))
+        kernel.run("import importlib; importlib.invalidate_caches()\nimport sampling")
+        finish(kernel, "a", body="lost = sampling.peaks_lost(block)")
+        assert kernel.look("lost") == 0
 
     def test_backward_is_counted(self, kernel):
         kernel.run("w = torch.empty(25 << 20, device='cuda', requires_grad=True)")

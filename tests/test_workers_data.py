@@ -184,9 +184,9 @@ def test_training_goes_on_across_workers_and_the_kernel(kernel, width):
 
 
 def test_object_that_cannot_be_changed_to_match_is_rebound_with_a_warning(kernel):
-    kernel.run("ticks = iter(range(9))")
+    kernel.run("ticks = enumerate(range(9))")
     assert "`ticks` changed in the worker" in finish(kernel, "next(ticks);").stderr
-    assert kernel.look("next(ticks)") == 1
+    assert kernel.look("next(ticks)") == (1, 1)
 
 
 def test_changes_before_a_failure_are_kept(kernel):

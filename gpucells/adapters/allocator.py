@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 from gpucells.adapters.accounts import Blocks, Event
 from gpucells.adapters.cuda import with_context
@@ -62,7 +64,7 @@ class Log:
     """It has one switch for the whole process, so a user who wants it gets it, before or later."""
 
     def __init__(self, patches: Patches, lock: Any) -> None:
-        self._record: Callable[..., None] | None = None  # set while it is ours
+        self._empty: Callable[[], None] | None = None  # set while it is ours
         self._seen: list[int] = []  # how many entries of each device have been read
         torch = loaded("torch")
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):
@@ -70,14 +72,16 @@ class Log:
                 return
             torch._C._cuda_memorySnapshot(_NO_POOL)
             switch = torch.cuda.memory._record_memory_history
-            record = functools.partial(switch, enabled="all", context=None, max_entries=LOG_LENGTH)
-            record(clear_history=True)
-            self._record = record
+            # Python's wrapper knows this version's arguments, and `read` needs the call without it.
+            record = torch._C._cuda_record_memory_history
+            with mock.patch.object(torch._C, "_cuda_record_memory_history", wraps=record) as spy:
+                switch(enabled="all", context=None, max_entries=LOG_LENGTH, clear_history=True)
+            self._empty = functools.partial(record, *spy.call_args.args, **spy.call_args.kwargs)
 
             def give_up() -> None:
                 with lock:
-                    if self._record is not None:
-                        self._record = None
+                    if self._empty is not None:
+                        self._empty = None
                         switch(enabled=None)
 
             @functools.wraps(switch)
@@ -90,28 +94,30 @@ class Log:
 
     def may_hold(self, operations: int) -> bool:
         """Whether this many are likely to be all there. A free takes two entries."""
-        return self._record is not None and max(self._seen, default=0) + operations * 2 < LOG_LENGTH
+        return self._empty is not None and max(self._seen, default=0) + operations * 2 < LOG_LENGTH
 
-    def read(self, with_snapshot: bool) -> Reading:
-        """The entries since the last reading."""
+    def read(self, operations: int, with_snapshot: bool) -> Reading:
+        """The entries since the last reading, after about so many operations."""
         torch = sys.modules["torch"]
-        if self._record is None:
+        if self._empty is None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))  # which is mortal in Python 3.11
             segments = torch.cuda.memory_snapshot(include_traces=False) if with_snapshot else None
             return Reading(defaultdict(list), False, _by_stream(segments))
-        found = torch._C._cuda_memorySnapshot(None if with_snapshot else _NO_POOL)
+        steps: list[Any] = [
+            functools.partial(torch._C._cuda_memorySnapshot, None if with_snapshot else _NO_POOL)
+        ]
+        if emptied := not self.may_hold(operations + LOG_LENGTH // 3):
+            steps.append(self._empty)
+        # With no Python instruction between the two, other threads can only finish the operator they are in.
+        found, *_ = map(operator.call, steps)
         logs, events = found["device_traces"], defaultdict(list)
         for device, (log, seen) in enumerate(zip(logs, self._seen or [0] * len(logs), strict=True)):
             # If it has wrapped round, this skips some new entries, and still repeats no old one.
             for event in log[seen:]:
                 if event["action"] in _ACTIONS:
                     events[device, event["stream"]].append(event)
-        self._seen = list(map(len, logs))
-        whole = max(self._seen) < LOG_LENGTH
-        # Seldom, because what another thread does between the reading and this is lost.
-        if emptied := max(self._seen) > LOG_LENGTH // 4:
-            self._record(clear_history=True)
-            self._seen = []
+        whole = all(len(log) < LOG_LENGTH for log in logs)
+        self._seen = [] if emptied else list(map(len, logs))
         return Reading(events, whole, _by_stream(found["segments"] if with_snapshot else None), emptied)
 
 

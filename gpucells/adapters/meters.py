@@ -205,20 +205,20 @@ class Meters:
         self.idle_cache = Counter({index: each.idle for index, each in totals.items()})
         operations = _operations(totals)
         if self._log and (operations != self._operations or self._gap or self._stale):
-            needed = self._stale or self._gap or not self._log.may_hold(operations - self._operations)
-            reading = self._read(self._log, needed, exact)
+            reading = self._read(self._log, operations - self._operations, exact)
             self._apply(reading, reading.whole and not self._gap)
             self._operations = operations
             self._gap = reading.emptied and _operations(allocator.totals()) != operations
         else:
             self._apply(Reading(defaultdict(list), True, None), whole=True)
 
-    def _read(self, log: allocator.Log, needs_snapshot: bool, exact: bool) -> Reading:
+    def _read(self, log: allocator.Log, operations: int, exact: bool) -> Reading:
+        needs_snapshot = self._stale or self._gap or not log.may_hold(operations)
         is_small = sum(each.blocks for each in self._totals.values()) <= _FEW_BLOCKS
         began = time.monotonic()
         if not (needs_snapshot and (exact or is_small or began >= self._snapshot_after)):
-            return log.read(with_snapshot=False)
-        reading = log.read(with_snapshot=True)
+            return log.read(operations, with_snapshot=False)
+        reading = log.read(operations, with_snapshot=True)
         self._snapshot_after = began + (time.monotonic() - began) * _REST * (not is_small)
         return reading
 

@@ -10,7 +10,7 @@ import IPython
 from harness.machines import CPU, Machine, any_gpu, stand_in
 
 _HEADER = re.compile(r"# %%(?: task\b(?P<options>.*?))?(?: !! (?P<error>.*))?$")
-_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "fresh", "python", "ipython"}
+_SETTINGS = {"asserts", "config", "gpus", "any-gpu", "no-gpu", "fresh", "python", "ipython"}
 
 
 @dataclass
