@@ -47,6 +47,28 @@ class TestCompiling:
 
         assert result == "(16.0, True)"
 
+    def test_it_goes_on_working_after_the_first_compiler_s_thread_has_ended(self, fresh_kernel):
+        result = run_all(
+            fresh_kernel,
+            """
+            import threading, torch
+            from torch._subclasses import FakeTensorMode
+            def trace():
+                with FakeTensorMode():
+                    pass
+            """,
+            """
+            %%gputask
+            for _ in range(50):
+                (thread := threading.Thread(target=trace)).start()
+                thread.join()
+                junk = [bytearray(b"x" * size) for size in range(600, 700)]
+            """,
+            "len(junk)",
+        )
+
+        assert result == "100"
+
     def test_a_map_of_compiled_models_trains_as_plain_cells_do(self, fresh_kernel):
         result = run_all(
             fresh_kernel,

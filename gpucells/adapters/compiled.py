@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import sys
@@ -53,6 +54,7 @@ def is_compiling_here() -> bool:
 def allow_threads(patches: Patches) -> None:
     patches.when_imported("torch.fx._symbolic_trace", functools.partial(_trace_one_thread, patches))
     patches.when_imported("torch.fx._symbolic_trace", functools.partial(_notice_own_tracing, patches))
+    patches.when_imported("torch._subclasses.fake_tensor", lambda _: _keep_fake_device(patches))
     patches.when_imported("torch._inductor.cudagraph_trees", functools.partial(_trees_anywhere, patches))
 
 
@@ -89,6 +91,39 @@ def _notice_own_tracing(patches: Patches, fx: Any) -> None:
             )
 
         patches.set(fx, "is_fx_symbolic_tracing", this_thread)
+
+
+def _keep_fake_device(patches: Patches) -> None:
+    """With no GPU, torch 2.11 compiles against a pretend one, which it frees with the thread that made it.
+
+    The next compilation then crashes. So it is made on a thread that never ends.
+    """
+    torch = sys.modules["torch"]
+    if torch.__version__ >= "2.14" or not (ensure := getattr(torch._C, "_ensureCUDADeviceGuardSet", None)):
+        return
+
+    @functools.wraps(ensure)
+    def ensure_for_good() -> None:
+        if not forks.in_child():
+            _on_a_lasting_thread(ensure)
+        ensure()
+
+    patches.set(torch._C, "_ensureCUDADeviceGuardSet", ensure_for_good)
+
+
+@functools.cache
+def _on_a_lasting_thread(work: Callable[[], object]) -> None:
+    done = threading.Event()
+
+    def work_and_stay() -> None:
+        try:
+            work()
+        finally:
+            done.set()
+        threading.Event().wait()
+
+    _thread.start_new_thread(work_and_stay, ())
+    done.wait()
 
 
 def _trees_anywhere(patches: Patches, trees: Any) -> None:
