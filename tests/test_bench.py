@@ -13,10 +13,7 @@ from gpucells.runners.bench.notebook import SWEEPS, WAYS
 def bench(machine, folder, *options):
     machine.require()
     env = machine.environment(folder)
-    if machine.pretend_gpus:
-        startup = folder / "ipython" / "profile_default" / "startup"
-        startup.mkdir(parents=True)
-        (startup / "stand_in.py").write_text("import nogpu_cupy, torch\ntorch.backends.cudnn.enabled = False")
+    machine.prepare_notebooks(folder)
     command = [*machine.launcher, sys.executable, "-m", "gpucells", "bench", *options]
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 

@@ -18,10 +18,7 @@ def run_example(name, machine, folder):
     """Return what it printed, and when each task began and ended."""
     machine.require()
     env = machine.environment(folder)
-    if machine.pretend_gpus:
-        startup = folder / "ipython" / "profile_default" / "startup"
-        startup.mkdir(parents=True)
-        (startup / "stand_in.py").write_text("import nogpu_cupy")
+    machine.prepare_notebooks(folder)
     command = [*machine.launcher, sys.executable, "-m", "gpucells", "run", str(EXAMPLES / f"{name}.ipynb")]
     options = ["-o", "out.ipynb", "--trace", "timeline.json"]
     result = subprocess.run([*command, *options], cwd=folder, env=env, capture_output=True, text=True)

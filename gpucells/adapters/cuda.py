@@ -135,7 +135,7 @@ class Cuda:
             return contextlib.nullcontext()
         cuda = self._torch.cuda
         if source not in self._copy_streams:
-            self._copy_streams[source] = cuda.Stream(source, -2)  # from a pool that no lane is from
+            self._copy_streams[source] = cuda.Stream(source, -2)
         # torch makes it wait for this thread's stream on the target, and that one for it.
         return cuda.stream(self._copy_streams[source])
 

@@ -141,8 +141,9 @@ class CurrentStreams:
                 cell.side.add(ids)
                 # Top to bottom, a `synchronize()` in between would have put it behind the earlier cells.
                 if cell.ahead and not (self._captures.is_open_here() or self._captures.is_capturing(stream)):
+                    side = _from_id(torch, *ids)
                     for event in (event for fence in cell.ahead for event in fence.events):
-                        _from_id(torch, *ids).wait_event(event)
+                        side.wait_event(event)
 
         for owner, name, stream_in in (
             (torch.cuda, "_set_stream_by_id", functools.partial(_from_id, torch)),

@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import functools
 import opcode
-import os
 import signal
 import sys
 import threading
@@ -20,6 +19,7 @@ from queue import Empty, SimpleQueue
 from types import CodeType
 from typing import Any
 
+from gpucells.model import forks
 from gpucells.model.errors import Interruption
 
 _LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
@@ -35,7 +35,6 @@ class Brake:
         self.applied = self.stopped = False
         self.thread_state = _api("PyThreadState_Get", ctypes.c_void_p)()
         self._on_stop = on_stop
-        self._pid = os.getpid()
         self._wake: SimpleQueue[None] = SimpleQueue()
 
     def apply(self) -> None:
@@ -51,7 +50,7 @@ class Brake:
             self._wake.put(None)
 
     def stop_here(self) -> None:
-        if self.applied and os.getpid() == self._pid and self.may_stop():
+        if self.applied and not forks.in_child() and self.may_stop():
             try:
                 self.stopped = True
                 self._on_stop()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -36,7 +35,6 @@ class Tap:
         self._patches = Patches()
         self._recorder: Recorder | None = None
         self._ends = 0.0
-        self._pid = os.getpid()
         # Not held while output is sent: that can wait for ipykernel's I/O thread, which sends output too.
         self._quiet = threading.Condition(forks.rlock())
         self._under_way = 0
@@ -86,7 +84,7 @@ class Tap:
         request = request_id(whole.get("parent_header", parent))
         if kind == "status" and request.startswith(REQUEST_PREFIX):
             return None  # pages would take a subshell's "idle" to mean that the running cell has ended
-        if kind not in _RECORDED or os.getpid() != self._pid:  # a fork may have copied the lock while held
+        if kind not in _RECORDED or forks.in_child():
             return self._send(stream, msg_or_type, content, parent, *args, **options)
         sent = None
         with self._quiet:

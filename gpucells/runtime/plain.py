@@ -95,9 +95,10 @@ class PlainCell:
             shared.notice(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
             cell.needs = None  # the objects may be other ones by now
         if shared.cuda.started:
-            if is_first:
-                current = shared.cuda.current
-                current.use_default() if is_alone else current.use_common()
+            if is_first and is_alone:
+                shared.cuda.current.use_default()
+            elif is_first:
+                shared.cuda.current.use_common()
             with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
                 self._follow_on_the_gpu(obstacles, fences)
 

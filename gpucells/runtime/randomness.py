@@ -229,7 +229,7 @@ class Randomness:
     def _await(self, name: str, source: Callable[[], Source]) -> Origin | None:
         """None if it would have to wait, and may not."""
         shared = self._shared
-        if forks.in_child():  # a forked child has no other threads, and must not touch the lock
+        if forks.in_child():  # where no other task will ever decide
             return found if isinstance(found := resolve(source()), Origin) else None
         body = shared.callers_body()
         conflict = Conflict(Cause.RANDOM, name.partition(":")[0])

@@ -47,6 +47,15 @@ class Machine:
             env["CUDA_VISIBLE_DEVICES"] = ""
         return env
 
+    def prepare_notebooks(self, folder: Path) -> None:
+        """For those that were written for a real GPU, and run with `environment(folder)`."""
+        if self.pretend_gpus:
+            startup = folder / "ipython" / "profile_default" / "startup"
+            startup.mkdir(parents=True)
+            (startup / "stand_in.py").write_text(
+                "import nogpu_cupy, torch\ntorch.backends.cudnn.enabled = False"
+            )
+
     def require(self) -> None:
         """End the test here if this machine cannot be had."""
         if self == REAL_GPU and not has_real_gpu():
