@@ -112,7 +112,7 @@ def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 def _whole(least: int, most: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
+        if not re.fullmatch(r"[0-9]{1,10}", text) or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} to {most}.")
         return int(text)
 
@@ -206,6 +206,12 @@ def _task_parser() -> Parser:
             "90s",
             "fail after this much running time, for each attempt and item",
         ),
+        (
+            "--seed",
+            _whole(0, 2**32 - 1),
+            "N",
+            "draw its own random numbers, as after seeding every library with N",
+        ),
         ("--retries", _whole(0, 1000), "N", "try again after a failure, up to N times"),
     ):
         add(flag, type=parse, metavar=metavar, help=explanation)
@@ -224,6 +230,8 @@ def _task_parser() -> Parser:
         help="where it runs. Default: a thread of the kernel, or a process if its MIG slice needs one",
     )
     add("--cache", action="store_true", help="reuse the stored results if code and inputs are unchanged")
+    add("--resume", action="store_true", help="take the task's checkpoint even if its inputs have changed")
+    add("--keep-going", action="store_true", help="run the other items of --map after one has failed")
     add("--wait", action="store_true", help="block until the task ends")
     add("--replace", action="store_true", help="first cancel this task's earlier run, if it is unfinished")
     return parser

@@ -46,6 +46,9 @@ def build(
         retries=given.retries or 0,
         backend=given.backend,
         cache=given.cache,
+        seed=given.seed,
+        resume=given.resume,
+        keep_going=given.keep_going,
     )
 
 

@@ -30,6 +30,7 @@ class Claims:
     files_read: set[str] = field(default_factory=set)
     files_written: set[str] = field(default_factory=set)
     seeds: set[str] = field(default_factory=set)  # families of random generators
+    draws: set[str] = field(default_factory=set)  # families that it may draw from, or seed unseen
     pyplot: bool = False
     backward: bool = False  # it computes gradients
     any_name: bool = False  # looks names up in a way that cannot be followed
@@ -50,6 +51,7 @@ class Claims:
         self.files_read |= other.files_read
         self.files_written |= other.files_written
         self.seeds |= other.seeds
+        self.draws |= other.draws
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.exclusive = self.exclusive or other.exclusive

@@ -61,6 +61,9 @@ class TaskSpec:
     retries: int = 0
     backend: str | None = None
     cache: bool = False
+    seed: int | None = None
+    resume: bool = False  # take a checkpoint that was saved with other inputs
+    keep_going: bool = False  # a failed item does not stop the others
     item_name: str = ""  # in an item of a map, the variable that holds it
 
     @property
