@@ -94,9 +94,13 @@ class Trial:
 
     @contextlib.contextmanager
     def _in_folder(self):
-        with contextlib.chdir(self.folder), warnings.catch_warnings(action="ignore"):
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                yield
+        with (
+            contextlib.chdir(self.folder),
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
 
     def _try(self, callee, label, samples, function=None, receiver=None, method=None):
         def prepared(sample):
@@ -213,8 +217,8 @@ class _Given:
                     found += self.receivers
                 elif name.startswith(f"{SELF}."):
                     found += [getattr(each, name.partition(".")[2], None) for each in self.receivers]
-                elif name in self.kwargs:
-                    found.append(self.kwargs[name])
+                elif name in self.named:
+                    found.append(self.named[name])
         return found
 
     def _by_keywords(self):
