@@ -16,86 +16,49 @@ from harness.described import Trial, misspelt
 from gpucells.libraries.catalog import catalog
 from gpucells.model.objects import Kind
 
+
+def samples(text):
+    """Argument lists, with the empty one."""
+    return ["", *map(str.strip, text.split("|"))]
+
+
 MODULES = """
     array collections configparser dataclasses datetime decimal fractions io json pathlib random re statistics
     struct tarfile zipfile
 """
 NEWER_PYTHONS = """
     annotationlib.* compression.zstd string.Interpolation typing.NoDefaultType typing.TypeAliasType
-    typing.is_protocol typing.override *.from_number *.is_integer *.binomialvariate *.shutdown array.array.clear
-    heapq.*_max builtins.bytearray.resize
-    builtins.memoryview.count builtins.memoryview.index copy.replace glob.translate
-    fnmatch.filterfalse itertools.batched operator.is_none operator.is_not_none os.*junction os.path.splitroot
-    os.process_cpu_count os.reload_environ pathlib.Path.copy* pathlib.Path.move* pathlib.Path.from_uri
-    pathlib.Path.is_junction pathlib.Path.walk *.full_match *.with_segments re.PatternError uuid.uuid[678]
+    typing.is_protocol typing.override *.from_number *.is_integer *.binomialvariate *.shutdown
+    array.array.clear heapq.*_max builtins.bytearray.resize builtins.memoryview.count
+    builtins.memoryview.index copy.replace glob.translate fnmatch.filterfalse itertools.batched
+    operator.is_none operator.is_not_none os.*junction os.path.splitroot os.process_cpu_count
+    os.reload_environ pathlib.Path.copy* pathlib.Path.move* pathlib.Path.from_uri pathlib.Path.is_junction
+    pathlib.Path.walk *.full_match *.with_segments re.PatternError uuid.uuid[678]
 """
 ONLY_IN_A_SHELL = "builtins.display builtins.get_ipython IPython.InteractiveShell.register_magics"
 ONLY_ON_INSTANCES = "functools._lru_cache_wrapper.cache_parameters tempfile._TemporaryFileWrapper.*"
 
-SCALARS = [
-    *("", "2", "0.5", "2, 3", "0.1, 0.2, 0.3", "2020, 1, 2", "'ab'", "'[[1]]'", "'a', 'banana'"),
-    *("'a', 'b', 'banana'", "b'YWJj'", "b'a', b'b'", "['a', 'b']", "[3.0, 1.0, 2.0]", "[1, 2, 4], [2, 3, 9]"),
-]
-BUFFERS = [
-    "bytearray(b'YWJj')",
-    "'<i', 1",
-    "'<i', bytearray(4)",
-    "'<i', bytearray(4), 0, 1",
-    "bytearray(4), 0, 1",
-]
-OBJECTS = [
-    *(
-        "",
-        "2",
-        "2, 3",
-        "'a'",
-        "rows()",
-        "rows(), 1",
-        "rows(), rows()",
-        "rows(), 0, [0]",
-        "2, rows()",
-        "0, [0]",
-    ),
-    *(
-        "len",
-        "len, rows()",
-        "max, rows()",
-        "table()",
-        "table(), 'a'",
-        "table(), table()",
-        "'z', [0]",
-        "{1, 2}",
-    ),
-    *(
-        "iter(rows())",
-        "iter([]), [0]",
-        "[], default=[0]",
-        "a=[0]",
-        "Point([0])",
-        "Point([0]), x=[1]",
-        "Point",
-    ),
-]
-STREAMS = [
-    "io.StringIO('[]')",
-    "rows(), io.StringIO()",
-    "rows(), io.BytesIO()",
-    "pickled",
-    "io.BytesIO(pickled)",
-]
+SCALARS = samples("""
+    2 | 0.5 | 2, 3 | 0.1, 0.2, 0.3 | 2020, 1, 2 | 'ab' | '[[1]]' | 'a', 'banana' | 'a', 'b', 'banana' |
+    b'YWJj' | b'a', b'b' | ['a', 'b'] | [3.0, 1.0, 2.0] | [1, 2, 4], [2, 3, 9]
+""")
+BUFFERS = samples("""
+    bytearray(b'YWJj') | '<i', 1 | '<i', bytearray(4) | '<i', bytearray(4), 0, 1 | bytearray(4), 0, 1
+""")
+OBJECTS = samples("""
+    2 | 2, 3 | 'a' | rows() | rows(), 1 | rows(), rows() | rows(), 0, [0] | 2, rows() | 0, [0] | len |
+    len, rows() | max, rows() | table() | table(), 'a' | table(), table() | 'z', [0] | {1, 2} |
+    iter(rows()) | iter([]), [0] | [], default=[0] | a=[0] | Point([0]) | Point([0]), x=[1] | Point
+""")
+STREAMS = samples("""
+    io.StringIO('[]') | rows(), io.StringIO() | rows(), io.BytesIO() | pickled | io.BytesIO(pickled)
+""")
 # No numbers, which would be taken for descriptors.
-PATHS = [
-    *("", "'data.txt'", "'folder'", "'empty'", "'new'", "'*.txt'", "'*', root_dir='folder'", "'new', 'w'"),
-    *(
-        "'data.txt', 'new'",
-        "'data.txt', 'data.txt'",
-        "'folder', 'new'",
-        "'data.gz'",
-        "'data.zip'",
-        "'data.tar'",
-    ),
-    *("'data.zip', 'new'", "'new', 'zip', 'folder'", "b'bytes'", "'w'", "dir='folder'", "'data.xml'"),
-]
+PATHS = samples("""
+    'data.txt' | 'folder' | 'empty' | 'new' | '*.txt' | '*', root_dir='folder' | 'new', 'w' |
+    'data.txt', 'new' | 'data.txt', 'data.txt' | 'folder', 'new' | 'data.gz' | 'data.zip' | 'data.tar' |
+    'data.zip', 'new' | 'new', 'zip', 'folder' | b'bytes' | 'w' | dir='folder' | 'data.xml'
+""")
 
 
 @pytest.fixture
@@ -204,9 +167,9 @@ def test_methods_of_values(trial):
     others = """'a b' | b'a b' | bytearray(b'ab') | memoryview(bytearray(2)) | (3) | 0.5 | io.BytesIO(b'ab')
         | array.array('i', [2, 3]) | re.compile('a') | re.match('(a)', 'a') | datetime.datetime(2020, 1, 2)
         | decimal.Decimal(2) | fractions.Fraction(1, 3) | statistics.NormalDist() | struct.Struct('<i')"""
-    for receivers, samples in ((holders, OBJECTS), (others, SCALARS + BUFFERS)):
+    for receivers, arguments in ((holders, OBJECTS), (others, SCALARS + BUFFERS)):
         for receiver in receivers.split("|"):
-            trial.methods(receiver.strip(), samples)
+            trial.methods(receiver.strip(), arguments)
 
     assert_true_of(trial, 300)
 
@@ -232,8 +195,8 @@ def test_calls_on_files(files, trial):
 
 
 def test_display_objects_and_bars(files, trial):
-    samples = ["'<b>x</b>'", "'data.xml'", "filename='data.xml'", "rows()", "table()", "2", "'a', 2, 3", ""]
-    trial.functions("IPython.display", samples)
+    shown = samples("'<b>x</b>' | 'data.xml' | filename='data.xml' | rows() | table() | 2 | 'a', 2, 3")
+    trial.functions("IPython.display", shown)
     trial.functions(
         "tqdm tqdm.contrib", ["rows(), disable=True", "2, disable=True"], skip="tqdm_notebook tnrange"
     )
