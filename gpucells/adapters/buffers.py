@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -74,6 +75,15 @@ def memory_of(thing: Any) -> tuple[object, int, int] | None:
         return None, start, sum(map(abs, reach)) + thing.itemsize if thing.size else 0
     except (RuntimeError, NotImplementedError, AttributeError, ValueError, BufferError):
         return None  # sparse, uninitialised or wrapper tensors; other buffers without numpy
+
+
+def mapped_file(thing: Any) -> str | None:
+    """The file behind a memory map, or behind a view of one."""
+    while is_array(thing, "numpy"):
+        if (file := getattr(thing, "__dict__", {}).get("filename")) is not None:
+            return os.path.realpath(file)
+        thing = thing.base
+    return None
 
 
 def contents(thing: Any) -> list[object]:

@@ -1,69 +1,73 @@
-"""Which kind of object each library type is. Types are named, so that no library is imported."""
+"""What sort of object each type makes, and whose code it is."""
 
 from __future__ import annotations
 
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from gpucells.libraries import names
+from gpucells.libraries.catalog import catalog
+from gpucells.libraries.descriptions import Type
+from gpucells.model import origins
 from gpucells.model.objects import Kind
 
-# package.Class, matched against every class in a type's ancestry.
-_TYPES = {
-    Kind.INERT: """
-        builtins.NoneType builtins.int builtins.float builtins.complex builtins.str builtins.bytes
-        builtins.range builtins.slice builtins.ellipsis builtins.NotImplementedType builtins.module
-        builtins.code builtins.frame builtins.traceback builtins.BaseException builtins.wrapper_descriptor
-        builtins.method_descriptor builtins.getset_descriptor builtins.member_descriptor
-        builtins.classmethod_descriptor builtins.PyCapsule weakref.ReferenceType
-        abc._abc_data collections._tuplegetter contextvars.ContextVar dataclasses.Field
-        dataclasses._DataclassParams dataclasses._MISSING_TYPE datetime.date datetime.time datetime.timedelta
-        datetime.tzinfo decimal.Decimal enum.Enum fractions.Fraction logging.Filterer
-        operator.itemgetter operator.attrgetter pathlib.PurePath re.Pattern re.Match uuid.UUID
-        types.GenericAlias types.UnionType typing._Final typing.TypeVar multiprocessing.BaseContext
-        typing.Union typing.ParamSpec typing.TypeVarTuple typing.NoDefaultType annotationlib.ForwardRef
-        threading.Barrier threading.Event
-        traitlets.Configurable IPython.ExitAutocall ipykernel.OutStream
-        numpy.number numpy.bool numpy.bool_ numpy.datetime64 numpy.dtype numpy.ufunc
-        numpy._ArrayFunctionDispatcher pandas.ExtensionDtype pandas.NAType pandas.BlockValuesRefs
-        torch.dtype torch.device torch.Size torch.layout torch.memory_format torch.finfo torch.iinfo
-        torch.OpOverload torch.OpOverloadPacket cupy.ufunc
-    """,
-    Kind.CONTAINER: """
-        builtins.list builtins.tuple builtins.dict builtins.set builtins.frozenset builtins.cell
-        builtins.mappingproxy builtins.dict_keys builtins.dict_values builtins.dict_items collections.deque
-        collections.UserDict collections.UserList collections.ChainMap
-    """,
-    Kind.RECORD: """
-        types.SimpleNamespace argparse.Namespace functools.partial functools.cached_property
-        builtins.method builtins.property builtins.staticmethod builtins.classmethod typing.TypeAliasType
-        string.Template string.Interpolation
-    """,
-    Kind.SEALED: """
-        torch.Dataset torch.Sampler torch.BatchSampler torch.Distribution torchvision.Compose
-        torchvision.ToTensor pandas.NDFrame pandas.Index pandas.ExtensionArray polars.DataFrame polars.Series
-        scipy._spbase datasets.Dataset pyarrow.Table PIL.Image omegaconf.Container
-    """,
-    Kind.LOADER: "torch.DataLoader",
-    Kind.BUFFER: "torch.Tensor numpy.ndarray cupy.ndarray builtins.bytearray builtins.memoryview array.array",
-    Kind.MODULE: "torch.Module",
-    Kind.STATEFUL: """
-        torch.Generator torch.Optimizer numpy.Generator numpy.RandomState cupy.Generator cupy.RandomState
-        random.Random
-    """,
-    Kind.THREAD_BOUND: """
-        sqlite3.Connection sqlite3.Cursor asyncio.AbstractEventLoop asyncio.Future thread._local
-    """,
-    Kind.SETTINGS: "os._Environ matplotlib.RcParams",
-}
-_KIND_BY_NAME = {name: kind for kind, names in _TYPES.items() for name in names.split()}
 _NEUTRAL_BASES = {"builtins.object", "typing.Generic", "typing.Protocol", "abc.ABC"}
 
 
-def qualified(cls: type) -> str:
-    return f"{str(cls.__module__).partition('.')[0].lstrip('_')}.{cls.__name__}"
+@dataclass(frozen=True, slots=True)
+class Sort:
+    kind: Kind
+    own: bool = False
+    closed: bool = False
+    drawing: Type | None = None  # the entry that says when using it draws
+    undescribed: str = ""  # the name of a base whose code may do anything
 
 
-def kind_of(cls: type, notebook: str) -> Kind:
+def is_followed(namespace: dict[str, Any]) -> bool:
+    """Whether a module is the user's own Python, of which no description or setting speaks."""
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    if not isinstance(name, str):
+        return False
+    if isinstance(file, str):
+        return is_followed_file(name, file)
+    folders = (
+        vars(namespace["__path__"]).get("_path", ()) if hasattr(namespace.get("__path__"), "_path") else ()
+    )
+    return any(is_followed_file(name, f"{folder}/__init__.py") for folder in folders)  # a namespace package
+
+
+def is_followed_file(name: str, file: str) -> bool:
+    if not (file.endswith(".py") and origins.is_own_file(file)) or catalog.is_assumed_safe(name):
+        return False
+    # A file of the user's can have the name of a standard module that is not imported.
+    return names.described_in(name) == names.PYTHON or catalog.description(name) is None
+
+
+def is_own_class(cls: type, notebook: str) -> bool:
+    module = str(cls.__module__)
+    found = sys.modules.get(module)
+    return module == notebook or (names.is_module(found) and is_followed(names.members(found)))
+
+
+def sort_of(cls: type, notebook: str) -> Sort:
     """`notebook` is the name of the module that the notebook's own classes belong to."""
-    names = [qualified(base) for base in cls.__mro__ if base.__module__ != notebook]
-    known = next((_KIND_BY_NAME[name] for name in names if name in _KIND_BY_NAME), None)
+    theirs = [base for base in cls.__mro__ if not is_own_class(base, notebook)]
+    entries = list(catalog.types(cls))
+    kind = _kind(cls, theirs, next((entry.kind for entry in entries if entry.kind), None))
+    unknown = (base for base in theirs if not catalog.is_described(str(base.__module__)))
+    first = next(unknown, None)
+    listed = first is not None and catalog.lists(first)
+    return Sort(
+        kind,
+        own=cls not in theirs,
+        closed=any(entry.closed for entry in entries),
+        drawing=next((entry for entry in entries if entry.draws), None),
+        undescribed="" if first is None or listed or kind is Kind.INERT else names.qualified(first),
+    )
+
+
+def _kind(cls: type, theirs: list[type], known: Kind | None) -> Kind:
     if known in (Kind.INERT, Kind.THREAD_BOUND):
         return known
     if any("__next__" in vars(base) for base in cls.__mro__):
@@ -72,4 +76,4 @@ def kind_of(cls: type, notebook: str) -> Kind:
         return known
     if cls is object:
         return Kind.INERT
-    return Kind.RECORD if _NEUTRAL_BASES.issuperset(names) else Kind.UNKNOWN
+    return Kind.RECORD if _NEUTRAL_BASES.issuperset(map(names.qualified, theirs)) else Kind.UNKNOWN

@@ -6,21 +6,27 @@ import contextlib
 import enum
 import gc
 import io
+import itertools
 import os
+import re
 import sys
 import weakref
+from collections.abc import Iterator
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from gpucells.adapters import buffers, compiled
-from gpucells.adapters.kinds import kind_of, qualified
+from gpucells.adapters import buffers, compiled, kinds
+from gpucells.adapters.kinds import Sort
+from gpucells.libraries.catalog import catalog
+from gpucells.libraries.names import package_of, qualified
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
 
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
 LARGE = 1_000  # items; those of a larger collection are judged by their types
-_HUGE = 20_000  # items; a larger collection is scanned only once
-_SAMPLES = 500  # items by which a large collection is recognised again
-_REMEMBERED = 64  # large collections
+_MOST_FUNCTIONS = 256  # among items that are judged by their types
+_PATH_KEY = re.compile(r"dir|path|file|folder|root|out|log|save|dest|cache|ckpt|checkpoint", re.I)
+_PATH_TEXT = re.compile(r"[\w.~-]*(/[\w.~ -]+)+/?|[\w-]+\.[a-z]\w{0,10}")
 _GRAPHS = ("torch.CUDAGraph", "cupy.Graph")
 _OTHER_STREAMS = ("cupy.Stream", "numba.Stream", "pycuda.Stream")
 _GLOBAL_GENERATORS = (
@@ -34,6 +40,13 @@ class _Within(enum.Enum):
     OPEN = enum.auto()
     STATEFUL = enum.auto()  # whatever it holds may change with it
     SEALED = enum.auto()  # library data: its unknown helpers do not count as state
+    CLOSED = enum.auto()  # sealed, and they do not count as undescribed code either
+    CLOSED_STATEFUL = enum.auto()
+
+
+_CHANGING = (_Within.STATEFUL, _Within.CLOSED_STATEFUL)
+_SEALED = (_Within.SEALED, _Within.CLOSED)
+_CLOSED = (_Within.CLOSED, _Within.CLOSED_STATEFUL)
 
 
 class LiveInspector:
@@ -41,25 +54,39 @@ class LiveInspector:
         self.namespace = namespace
         self._module = namespace.get("__name__", "__main__")
         # Weak, because a class can keep tensors alive.
-        self._kinds: weakref.WeakKeyDictionary[type, Kind] = weakref.WeakKeyDictionary()
-        self.censuses: dict[tuple[int, ...], tuple[weakref.WeakSet[type], bool]] = {}
+        self._sorts: weakref.WeakKeyDictionary[type, Sort] = weakref.WeakKeyDictionary()
+        self._revision = catalog.revision
 
-    def kind_of_type(self, cls: type) -> Kind:
+    def sort(self, cls: type) -> Sort:
+        if self._revision != catalog.revision:
+            self._sorts, self._revision = weakref.WeakKeyDictionary(), catalog.revision
         try:
-            return self._kinds[cls]
+            return self._sorts[cls]
         except KeyError:
-            kind = self._kinds[cls] = kind_of(cls, self._module)
-            return kind
+            sort = self._sorts[cls] = kinds.sort_of(cls, self._module)
+            return sort
         except TypeError:  # a metaclass that defines equality
-            return kind_of(cls, self._module)
+            return kinds.sort_of(cls, self._module)
 
     def kind(self, thing: object) -> Kind:
-        return self.kind_of_type(type(thing))
+        return self.sort(type(thing)).kind
 
-    def is_own(self, thing: object) -> bool:
+    def is_own(self, thing: Any) -> bool:
         if type(thing) is FunctionType:
-            return thing.__globals__ is self.namespace
-        return issubclass(type(thing), type) and thing.__module__ == self._module
+            return thing.__globals__ is self.namespace or kinds.is_followed(thing.__globals__)
+        return issubclass(type(thing), type) and self.sort(thing).own
+
+    def is_own_module(self, namespace: dict[str, Any]) -> bool:
+        return kinds.is_followed(namespace)
+
+    def paths_within(self, found: Survey) -> set[str]:
+        return {
+            str(value)
+            for thing in list(found.everything.objects.values())
+            for key, value in _entries(thing)
+            if issubclass(type(value), PurePath)
+            or (type(value) is str and (_PATH_KEY.search(key) or _PATH_TEXT.fullmatch(value[:256])))
+        }
 
     def captures_graphs(self, function: FunctionType) -> bool:
         return compiled.captures_graphs(function)
@@ -82,14 +109,14 @@ class _Walk:
         self._found = Survey()
         self._seen: dict[int, _Within] = {id(inspector.namespace): _Within.STATEFUL}
         self._pending: list[tuple[Any, _Within]] = []
-        self._kinds: dict[int, Kind] = {}
+        self._sorts: dict[int, Sort] = {}
 
     def run(self, root: object) -> Survey:
         self._pending.append((root, _Within.OPEN))
         while self._pending:
             thing, within = self._pending.pop()
             before = self._seen.get(id(thing))
-            if before is None or (within is _Within.STATEFUL and before is not within):
+            if before is None or (within in _CHANGING and before not in _CHANGING):
                 self._seen[id(thing)] = within
                 self._visit(thing, within)
         found = self._found
@@ -97,41 +124,56 @@ class _Walk:
             region.spans.sort()
         return found
 
+    def _sort(self, cls: type) -> Sort:
+        sort = self._sorts.get(id(cls))
+        if sort is None:
+            sort = self._sorts[id(cls)] = self._inspector.sort(cls)
+        return sort
+
     def _kind(self, cls: type) -> Kind:
-        kind = self._kinds.get(id(cls))
-        if kind is None:
-            kind = self._kinds[id(cls)] = self._inspector.kind_of_type(cls)
-        return kind
+        return self._sort(cls).kind
 
     def _visit(self, thing: Any, within: _Within) -> None:
         cls, found = type(thing), self._found
-        if self._visit_code(thing):
+        if self._visit_code(thing, within):
             return
-        kind = self._kind(cls)
+        sort = self._sort(cls)
+        kind = sort.kind
         if kind in (Kind.INERT, Kind.SETTINGS) or (cls is dict and "__builtins__" in thing):
             return
-        if within is _Within.SEALED and kind is not Kind.BUFFER:
+        if within in _SEALED and kind is not Kind.BUFFER:
             found.everything.private.add(id(thing))
-        own = self._inspector.is_own(cls)
-        if own:
+        self._note_type(cls, within)
+        if sort.drawing and all(_attributes(thing).get(name, True) for name in sort.drawing.when):
+            found.draws.update(sort.drawing.draws)
+        if sort.own:
             found.instances.setdefault(cls, []).append(thing)
             self._pending.append((cls, _Within.OPEN))
         if kind is Kind.BUFFER:
             self._visit_buffer(thing, within)
         elif kind is Kind.MODULE:
-            self._visit_module(thing, _Within.OPEN if own else _Within.SEALED)
+            self._visit_module(thing, _Within.OPEN if sort.own else _Within.SEALED)
         else:
-            self._visit_other(thing, kind, self._inside(thing, kind, within, own))
+            self._visit_other(thing, kind, self._inside(thing, sort, within))
 
-    def _inside(self, thing: Any, kind: Kind, within: _Within, own: bool) -> _Within:
+    def _note_type(self, cls: type, within: _Within) -> None:
+        sort, found = self._sort(cls), self._found
+        if sort.undescribed and within not in _CLOSED:
+            found.undescribed.setdefault(package_of(sort.undescribed), sort.undescribed)
+        if within not in _CLOSED or sort.kind is Kind.BUFFER:
+            found.library_types.add(cls)
+
+    def _inside(self, thing: Any, sort: Sort, within: _Within) -> _Within:
+        kind, closed = sort.kind, (sort.closed or within in _CLOSED) and not sort.own
+        changing = _Within.CLOSED_STATEFUL if closed else _Within.STATEFUL
         if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
-            return _Within.STATEFUL
+            return changing
         if kind in (Kind.SEALED, Kind.LOADER):
-            return _Within.OPEN if own else _Within.SEALED
+            return _Within.OPEN if sort.own else _Within.CLOSED if closed else _Within.SEALED
         if kind is Kind.STATEFUL and type(thing).__module__ == "builtins":
             return _Within.OPEN  # a built-in iterator only reads what it walks over
-        if kind is Kind.STATEFUL or (kind is Kind.UNKNOWN and within is not _Within.SEALED):
-            return _Within.STATEFUL
+        if kind is Kind.STATEFUL or (kind is Kind.UNKNOWN and within not in _SEALED):
+            return changing
         return within
 
     def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
@@ -149,22 +191,24 @@ class _Walk:
             found.global_generator = True
         elif kind is Kind.THREAD_BOUND:
             found.thread_bound = cls.__name__
-        elif cls is io.FileIO and isinstance(thing.name, str) and thing.mode != "rb" and not thing.closed:
-            found.open_files.append(os.path.realpath(thing.name))
+        elif cls is io.FileIO and isinstance(thing.name, str | PurePath) and not thing.closed:
+            (found.read_files if thing.mode == "rb" else found.open_files).append(
+                os.path.realpath(thing.name)
+            )
         if kind is Kind.RECORD or self._inspector.is_own(cls):
             with contextlib.suppress(AttributeError):
                 found.everything.private.add(id(object.__getattribute__(thing, "__dict__")))
         if cls not in (tuple, frozenset, MethodType):
             _add(thing, found.everything)
             _add(thing, found.containers)
-            if within is _Within.STATEFUL or kind is Kind.STATEFUL:
+            if within in _CHANGING or kind is Kind.STATEFUL:
                 _add(thing, found.stateful)
         if issubclass(cls, list | tuple | dict | set) and len(thing) > LARGE:
-            self._judge_large(thing, within)
+            self._judge_by_type(thing if cls is list else gc.get_referents(thing), within)
         else:
             self._follow(gc.get_referents(thing), within)
 
-    def _visit_code(self, thing: Any) -> bool:
+    def _visit_code(self, thing: Any, within: _Within) -> bool:
         """Deal with a function or a class, or return False if it is neither."""
         cls = type(thing)
         self._found.cuda_graphs |= cls is FunctionType and compiled.captures_graphs(thing)
@@ -186,19 +230,28 @@ class _Walk:
         elif cls is FunctionType and "__wrapped__" in vars(thing):  # a decorator's bookkeeping is its own
             self._follow([thing.__wrapped__], _Within.OPEN)
         elif cls is FunctionType:
-            self._follow(list(thing.__closure__ or ()), _Within.SEALED)
+            self._note_function(thing, within)
+            self._follow(list(thing.__closure__ or ()), within if within in _CLOSED else _Within.SEALED)
         elif cls is BuiltinFunctionType:
             if not isinstance(thing.__self__, ModuleType):
                 self._follow([thing.__self__], _Within.STATEFUL)  # a bound method, such as `log.append`
+            self._note_function(thing, within)
         else:
             return False
         return True
+
+    def _note_function(self, function: object, within: _Within) -> None:
+        if within not in _CLOSED:
+            self._found.library_functions.append(function)
 
     def _visit_buffer(self, thing: Any, within: _Within) -> None:
         found = self._found
         regions = [found.everything, found.buffers]
         found.tensors |= buffers.is_tensor(thing) or buffers.is_array(thing, "cupy")
-        if within is _Within.STATEFUL or (buffers.is_tensor(thing) and thing.requires_grad):
+        if file := buffers.mapped_file(thing):
+            found.read_files.append(file)
+            found.mapped_files.append(file)
+        if within in _CHANGING or (buffers.is_tensor(thing) and thing.requires_grad):
             within = _Within.STATEFUL
             regions.append(found.stateful)
         self._add_buffer(thing, regions)
@@ -238,64 +291,75 @@ class _Walk:
             return
         children = [child for child in children if type(child) in wanted]
         if len(self._seen) + len(self._pending) + len(children) > WALK_LIMIT:
-            self._judge_by_type(children, *self._census(children), within)
+            self._judge_by_type(children, within)
         else:
             self._pending += [(child, within) for child in children]
 
-    def _judge_large(self, collection: Any, within: _Within) -> None:
-        """Scanning a million items takes too long to repeat, so a sample stands for them afterwards."""
-        items = collection if isinstance(collection, list | tuple) else gc.get_referents(collection)
-        if len(items) <= _HUGE:
-            if (census := self._census(list(items)))[0]:
-                self._judge_by_type(list(items), *census, within)
-            return
-        sample = items[:: max(1, len(items) // _SAMPLES)]
-        key = (id(collection), len(items), *map(id, sample))
-        censuses = self._inspector.censuses
-        if key not in censuses:
-            if len(censuses) >= _REMEMBERED:
-                del censuses[next(iter(censuses))]
-            censuses[key] = self._census(list(items))
-        types, trainable = censuses[key]
-        if types:
-            self._judge_by_type(list(items), types, trainable, within)
-
-    def _census(self, level: list[Any]) -> tuple[weakref.WeakSet[type], bool]:
-        """The types that can change among these objects and all in them; whether any needs gradients."""
-        types: weakref.WeakSet[type] = weakref.WeakSet()
-        trainable, seen = False, {id(self._inspector.namespace)}
+    def _census(self, level: list[Any]) -> tuple[set[type], list[Any], list[Any]]:
+        """Among these objects and all in them: the types that can change, the buffers and the code."""
+        types: set[type] = set()
+        arrays: list[Any] = []
+        code: list[Any] = []
+        seen = {id(self._inspector.namespace)}
         while level:
             present = {cls for cls in set(map(type, level)) if self._kind(cls) is not Kind.INERT}
-            present -= {cls for cls in present if issubclass(cls, type | FunctionType | BuiltinFunctionType)}
-            types |= present - {tuple, frozenset}
-            arrays = {cls for cls in present if self._kind(cls) is Kind.BUFFER}
-            if arrays and not trainable:
-                trainable = any(getattr(x, "requires_grad", False) for x in level if type(x) in arrays)
-            present -= arrays
-            inner = {id(x): x for x in level if type(x) in present and id(x) not in seen} if present else {}
+            of_code = {cls for cls in present if issubclass(cls, type | FunctionType | BuiltinFunctionType)}
+            of_arrays = {cls for cls in present if self._kind(cls) is Kind.BUFFER}
+            types |= present - of_code - {tuple, frozenset}
+            code += _of_types(level, of_code)
+            arrays += _of_types(level, of_arrays)
+            inner = {id(x): x for x in _of_types(level, present - of_code - of_arrays) if id(x) not in seen}
             seen.update(inner)
             level = gc.get_referents(*inner.values())
-        return types, trainable
+        return types, arrays, list({id(each): each for each in code}.values())
 
-    def _judge_by_type(
-        self, items: list[object], types: weakref.WeakSet[type], trainable: bool, within: _Within
-    ) -> None:
+    def _judge_by_type(self, items: list[object], within: _Within) -> None:
         found = self._found
-        found.everything.objects[id(items)] = items  # so that they outlive the cell's device work
+        types, arrays, code = self._census(items)
+        self._pending += [(each, within) for each in code[:_MOST_FUNCTIONS]]
+        found.too_many_functions |= any(map(self._inspector.is_own, code[_MOST_FUNCTIONS:]))
+        if types:
+            items = list(items)
+            found.everything.objects[id(items)] = items  # so that they outlive the cell's device work
+        trainable = any(getattr(each, "requires_grad", False) for each in arrays)
         for cls in types:
-            kind = self._kind(cls)
+            sort = self._sort(cls)
+            kind = sort.kind
+            self._note_type(cls, within)
+            found.draws.update(sort.drawing.draws if sort.drawing else ())
             regions = [found.everything, found.buffers if kind is Kind.BUFFER else found.containers]
             if kind is Kind.MODULE:
                 found.training = True
                 regions.append(found.modules)
-            unknown = kind is Kind.UNKNOWN and within is not _Within.SEALED
-            if within is _Within.STATEFUL or kind is Kind.STATEFUL or unknown or trainable:
+            unknown = kind is Kind.UNKNOWN and within not in _SEALED
+            if within in _CHANGING or kind is Kind.STATEFUL or unknown or trainable:
                 regions.append(found.stateful)
             for region in regions:
                 region.unwalked.add(Buffer if kind is Kind.BUFFER else cls)
                 region.types |= region.unwalked
-            if self._inspector.is_own(cls):
+            if sort.own:
                 found.instances.setdefault(cls, [])
+
+
+def _of_types(things: list[Any], types: set[type]) -> list[Any]:
+    return [thing for thing in things if type(thing) in types] if types else []
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(thing, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _entries(thing: Any) -> Iterator[tuple[str, object]]:
+    """Items and attributes by name. A large collection is data, not settings."""
+    if isinstance(thing, dict) and dict.__len__(thing) <= LARGE:
+        yield from ((key if type(key) is str else "", value) for key, value in list(dict.items(thing)))
+    elif type(thing) in (list, set) and len(thing) <= LARGE:
+        yield from zip(itertools.repeat(""), list(thing))
+    if not issubclass(type(thing), type):
+        yield from ((key, value) for key, value in _attributes(thing).items() if type(key) is str)
 
 
 def _add(thing: object, region: Region) -> None:

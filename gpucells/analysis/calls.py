@@ -1,15 +1,18 @@
-"""The fourth layer of the tracer: work out what a call runs, and follow it into notebook code."""
+"""The sixth layer of the tracer: work out what a call runs, and follow it into the user's code."""
 
 from __future__ import annotations
 
 import abc
 import ast
-import inspect
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
 from types import FunctionType
 
 from gpucells.analysis import scopes, sources
-from gpucells.analysis.libraries import Libraries
+from gpucells.analysis.library_calls import LibraryCalls
 from gpucells.analysis.members import NOTHING, part_of
+from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
     UNKNOWN,
@@ -20,22 +23,39 @@ from gpucells.analysis.values import (
     Function,
     Library,
     Live,
+    Method,
+    Module,
     Part,
     Scope,
     Value,
     join,
     one,
+    reachable,
+    serials,
 )
 from gpucells.analysis.world import World
-from gpucells.model.objects import is_memoised
+from gpucells.libraries import names
+from gpucells.libraries.catalog import catalog
+from gpucells.model.objects import Kind, is_memoised
 
-_RECURSION = 2  # enough to see a function's effect on the arguments that it passes itself
+_OF_OBJECT = ("__setattr__", "__delattr__", "__init_subclass__", "__new__", "__post_init__")
+_MOST_WITHIN = 8  # objects of one class that are told apart inside another
 
 
-class Calls(Libraries):
+@dataclass(slots=True)
+class _Outcome:
+    """Of following a function. It holds until something older than the call is given something new."""
+
+    result: Value
+    began: int  # a serial
+    checked: int  # how much of `grown`
+
+
+class Calls(LibraryCalls):
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        self._active: list[ast.AST] = []
+        self._active: list[tuple[ast.AST, Arguments]] = []
+        self._outcomes: dict[Hashable, _Outcome] = {}
         self._live_functions: dict[Live, list[Function]] = {}
 
     @abc.abstractmethod
@@ -47,6 +67,9 @@ class Calls(Libraries):
     @abc.abstractmethod
     def bind_global(self, name: str, value: Value) -> None: ...
 
+    @abc.abstractmethod
+    def scope_of(self, module: Module) -> Scope: ...
+
     def call(self, callee: Value, arguments: Arguments) -> Value:
         return join(self._call(atom, arguments) for atom in callee) or UNKNOWN
 
@@ -57,28 +80,82 @@ class Calls(Libraries):
         if known := self.known_attribute(atom, name):
             return self.call(known, arguments)
         result = self.call_library_method(atom, name, arguments)
-        if isinstance(atom, Part):  # it may be an instance of any class that is in there
-            for instance in self._instances_within(atom.whole):
-                if method := self.own_member(instance, name):
-                    result |= self.call(method, arguments)
-        return result
+        if own := self.own_methods_within(atom, name):
+            self.use(one(atom))
+            result |= self.call(own, arguments)
+        return result or self._call_unfound(atom, name, arguments)
+
+    def own_methods_within(self, atom: Atom, name: str) -> Value:
+        """A part of an object, or a shallow copy, may be an instance of any class that is in there."""
+        if not isinstance(atom, Part) and (not isinstance(atom, Fresh) or atom.classes or atom.role):
+            return NOTHING
+        found = NOTHING
+        for each in reachable(one(atom)):
+            if isinstance(each, Fresh) and each.role != "class":
+                found |= self.own_member(each, name)
+            elif isinstance(each, Live):
+                for cls, instances in self.instances_in(each):
+                    found |= join(self._member_of(instance, cls, name) for instance in instances)
+        return frozenset(each for each in found if isinstance(each, Bound) or self.functions_in(one(each)))
+
+    def _member_of(self, instance: Atom, cls: Value, name: str) -> Value:
+        if not isinstance(instance, Part):
+            return self.own_member(instance, name)
+        functions = self.functions_in(join(value for value, _ in self.definitions(cls, name)))
+        return functions and one(Bound(functions, Arguments((one(instance),))))
+
+    def _call_unfound(self, atom: Atom, name: str, arguments: Arguments) -> Value:
+        """No class that the object is known to hold has this method."""
+        if attributes := self._attributes_within(atom, name):
+            return self.call(attributes, arguments)
+        own = join(self._member_of(Part(self.fresh()), one(cls), name) for cls in list(self.own_classes))
+        if own and not name.endswith("__"):
+            self.change(one(atom), by=f".{name}()")
+            return self.call(own, arguments) | part_of(one(atom))
+        return self.call_by_name(atom, name, arguments)
+
+    def _attributes_within(self, atom: Atom, name: str) -> Value:
+        """Such as a layer of a module that is one of many."""
+        found = NOTHING
+        for each in reachable(one(atom)) if isinstance(atom, Part) else ():
+            if isinstance(each, Fresh) and not each.role:
+                found |= each.fields.get(name, NOTHING)
+            elif isinstance(each, Live):
+                survey = self.survey(each)
+                holders = [
+                    *survey.modules.objects.values(),
+                    *(x for xs in survey.instances.values() for x in xs),
+                ]
+                values = (self.setting(Live(holder, each.variable), name) for holder in holders)
+                found |= join(itertools.islice(filter(None, values), _MOST_WITHIN))
+        return found
 
     def call_inherited(self, receiver: Value, name: str, arguments: Arguments) -> Value:
         """`super().name(...)`"""
         result = NOTHING
+        active = [node for node, _ in self._active]
         for atom in receiver:
             inherited = join(value for value, _ in self.definitions(self.classes_of(atom), name))
-            functions = [
-                f for each in inherited for f in self._as_functions(each) if f.node not in self._active
-            ]
+            functions = [f for each in inherited for f in self._as_functions(each) if f.node not in active]
             if functions:
                 result |= self.call(frozenset(functions), Arguments((one(atom),)).then(arguments))
             elif name == "__init__":
-                self.use(arguments.all())
-                self.keep_in(atom, ANY_KEY, arguments.all())
+                self._initialise_bases(atom, arguments)
+            elif name in _OF_OBJECT and not self.receivers.methods(atom, name):
+                self.change_outside(one(atom), ANY_KEY, arguments.all())
             else:
-                result |= self.call_library_method(atom, name, arguments)
+                found = self.call_library_method(atom, name, arguments)
+                result |= found or self.call_by_name(atom, name, arguments)
         return result or UNKNOWN
+
+    def _initialise_bases(self, instance: Atom, arguments: Arguments) -> None:
+        self.use(arguments.all())
+        self.keep_in(instance, ANY_KEY, arguments.all())
+        for base in self.receivers.sorts(instance) if isinstance(instance, Fresh) else ():
+            callee = catalog.function(base)
+            # A base that is only ever subclassed needs no entry, unless it is given something.
+            if callee.calls or arguments.all() or not catalog.is_described(base):
+                self.inherit(instance, self.apply(callee, NOTHING, arguments))
 
     def _call(self, atom: Atom, arguments: Arguments) -> Value:
         self.tick()
@@ -86,10 +163,12 @@ class Calls(Libraries):
             return self.call_library(atom, arguments)
         if isinstance(atom, Bound):
             return self.call(atom.callee, atom.arguments.then(arguments))
+        if isinstance(atom, Method):
+            return self._call_method(atom.receiver, atom.name, arguments)
         if functions := self._as_functions(atom):
             return join(self._follow(function, arguments) for function in functions)
         if isinstance(atom, Live) and self.inspector.is_own(atom.thing) and type(atom.thing) is FunctionType:
-            return self._guess(atom.thing, atom.variable, arguments)
+            return self._call_without_source(atom.thing, atom.variable, arguments)
         if isinstance(atom, Live) and is_memoised(atom.thing):  # it may return what it returned before
             self.use(one(atom))
             return self.call(self.wrap(vars(atom.thing)["__wrapped__"], atom.variable), arguments) | one(
@@ -98,37 +177,52 @@ class Calls(Libraries):
         if self.classes_of(atom) == one(atom):
             return self._instantiate(atom, arguments)
         if isinstance(atom, Part) and atom.attribute:
-            return self._call_method(Part(atom.whole), atom.attribute, arguments) | self._call_unknown(
-                atom, arguments
-            )
+            return self._call_method(Part(atom.whole, sort=atom.sort), atom.attribute, arguments)
         if method := self.own_member(atom, "__call__") or self.own_member(atom, "forward"):
             self.use(one(atom))
             return self.call(method, arguments)
-        return self._call_unknown(atom, arguments)
+        return self._call_object(atom, arguments)
 
-    def _call_unknown(self, atom: Atom, arguments: Arguments) -> Value:
-        """A library object, or something out of a large collection. It may pass the arguments on."""
+    def _call_object(self, atom: Atom, arguments: Arguments) -> Value:
+        """A library's object or closure, or something out of a large collection."""
+        if (
+            isinstance(atom, Live)
+            and self.inspector.kind(atom.thing) is Kind.INERT
+            and not callable(atom.thing)
+        ):
+            return NOTHING  # None or a flag, on a path that is not taken
+        if isinstance(atom, Live) and type(atom.thing) is FunctionType:
+            return self._call_closure(atom, atom.thing, arguments)
         result = self.call_library_method(atom, "__call__", arguments)
-        if not self.first_time("passed on", atom, arguments):
-            return result
-        whole = atom.whole if isinstance(atom, Part) else atom
-        if isinstance(whole, Live) and (isinstance(atom, Part) or type(whole.thing) is FunctionType):
-            inner = frozenset(Live(function, whole.variable) for function in self.survey(whole).functions)
-            result |= self.call(inner, arguments)
-        elif isinstance(whole, Fresh):
-            held = join([whole.made_from, *whole.fields.values()])
-            result |= self.call(self.functions_in(held), arguments)
-        return result
+        if isinstance(atom, Part | Fresh) and self.layers_of(atom) is None:
+            inner = self._functions_within(atom)
+            inner |= self.own_methods_within(atom, "__call__") | self.own_methods_within(atom, "forward")
+            if inner and self.first_time("passed on", inner, arguments):
+                self.use(one(atom))
+                result |= self.call(inner, arguments)
+            result |= UNKNOWN if inner else NOTHING
+        return result or self.call_by_name(atom, "__call__", arguments)
 
-    def _instances_within(self, whole: Live | Fresh) -> list[Atom]:
-        if isinstance(whole, Fresh):
-            return [whole, *(atom for atom in join(whole.fields.values()) if self.classes_of(atom))]
-        groups = self.survey(whole).instances.values()
-        return [Live(instance, whole.variable) for group in groups for instance in group[:8]]
+    def _call_closure(self, atom: Live, function: FunctionType, arguments: Arguments) -> Value:
+        """One that a described library made, as `torch.vmap` does, passes the arguments on."""
+        module, inner = str(function.__globals__.get("__name__")), self._functions_within(Part(atom))
+        if not (inner and catalog.is_described(module)):
+            return self.apply(catalog.function(f"{module}.{function.__name__}"), one(atom), arguments)
+        self.use(one(atom) | arguments.all())
+        return self.call(inner, arguments)
+
+    def _functions_within(self, atom: Atom) -> Value:
+        held = frozenset(reachable(one(atom), through_sources=isinstance(atom, Fresh)))
+        surveyed = (each for each in held if isinstance(each, Live) and isinstance(atom, Part))
+        live = (
+            Live(function, each.variable) for each in surveyed for function in self.survey(each).functions
+        )
+        return self.functions_in(held) - one(getattr(atom, "whole", atom)) | frozenset(live)
 
     def _instantiate(self, cls: Atom, arguments: Arguments) -> Value:
         instance = self.fresh()
         instance.classes = one(cls)
+        self.own_classes.add(cls)
         if initialiser := self.own_member(instance, "__init__"):
             self.call(initialiser, arguments)
         elif names := self._field_names(cls):
@@ -136,8 +230,7 @@ class Calls(Libraries):
             self.keep_in(instance, ANY_KEY, arguments.spread)
             self.call(self.own_member(instance, "__post_init__"), Arguments())
         else:
-            self.use(arguments.all())
-            self.keep_in(instance, ANY_KEY, arguments.all())
+            self._initialise_bases(instance, arguments)
         return one(instance)
 
     def _field_names(self, cls: Atom) -> list[str]:
@@ -164,38 +257,87 @@ class Calls(Libraries):
 
     def _from_live(self, function: FunctionType, variable: str) -> list[Function]:
         code = function.__code__
-        closure = Scope(set(code.co_freevars))
+        module = self._module_of(function)
+        closure = Scope(set(code.co_freevars), module and self.scope_of(module), is_live=True)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             closure.cells[name] = Live(cell, variable)
         given = function.__defaults__ or ()
         positional = code.co_varnames[code.co_argcount - len(given) : code.co_argcount]
         defaults = {**dict(zip(positional, given, strict=False)), **(function.__kwdefaults__ or {})}
-        wrapped = {name: self.wrap(value, variable) for name, value in defaults.items()}
-        return [Function(node, closure, wrapped) for node in self.world.notebook.sources.definitions(code)]
+        wrapped = {name: self._default(value, variable) for name, value in defaults.items()}
+        known = self.world.notebook.sources
+        nodes = known.in_module(code) if module else known.definitions(code)
+        return [Function(node, closure, wrapped) for node in nodes]
 
-    def _guess(self, function: FunctionType, variable: str, arguments: Arguments) -> Value:
-        """With no source, as for a function defined under `%%time`, assume the worst of all it names."""
+    def _default(self, thing: object, variable: str) -> Value:
+        return self.wrap(thing, "" if self.inspector.kind(thing) is Kind.INERT else variable)
+
+    def _module_of(self, function: FunctionType) -> Module | None:
+        namespace = function.__globals__
+        return (
+            None if namespace is self.world.notebook.namespace else Module(namespace["__name__"], namespace)
+        )
+
+    def _call_without_source(self, function: FunctionType, variable: str, arguments: Arguments) -> Value:
+        """As for a function whose file has been edited. All that it names counts as an argument."""
         if not self.first_time("guessed", Live(function), arguments):
-            return UNKNOWN
-        reads, writes, may_change = sources.outline(function.__code__)
-        cells = (Live(cell, variable) for cell in function.__closure__ or ())
-        reached = join([arguments.all(), frozenset(cells), *map(self.load_global, reads)])
-        self.use(reached)
-        if may_change or function.__code__.co_flags & inspect.CO_GENERATOR:
-            self.change(reached)
+            return part_of(arguments.all()) | UNKNOWN
+        reads, writes, strings = sources.outline(function.__code__)
+        module = self._module_of(function)
+        named = join(
+            self.module_attribute(module, name) if module else self.load_global(name) for name in reads
+        )
+        cells = frozenset(Live(cell, variable) for cell in function.__closure__ or ())
+        what = f"{function.__qualname__}, whose source cannot be found,"
+        for atom in named:
+            if isinstance(atom, Library) and not catalog.is_described(atom.dotted):
+                self.call_undescribed(what, names.package_of(atom.dotted), NOTHING, Arguments())
+        reached = join([arguments.all(), named - UNKNOWN, cells, frozenset(map(Live, strings))])
+        result = self.call_undescribed(what, "", NOTHING, Arguments(spread=reached))
         for name in writes:
-            self.bind_global(name, part_of(reached) | UNKNOWN)
-        return part_of(reached) | UNKNOWN
+            if module:
+                self.set_module_attribute(module, name, result)
+            else:
+                self.bind_global(name, result)
+        return result
 
     def _follow(self, function: Function, arguments: Arguments) -> Value:
-        node = function.node
-        if self._active.count(node) >= _RECURSION:
+        if self._adds_nothing(function.node, arguments):
             return part_of(arguments.all()) | UNKNOWN
+        closure = function.closure
+        if closure and not (closure.is_live or closure.module):  # its variables change as the trace goes on
+            return self._trace_call(function, arguments)
+        key = function, _summary(arguments)
+        known = self._outcomes.get(key)
+        if known is None or any(serial < known.began for serial in self.grown[known.checked :]):
+            known = _Outcome(NOTHING, next(serials), len(self.grown))
+            known.result = self._trace_call(function, arguments)
+            if reachable(known.result).isdisjoint(filter(_is_plain, arguments.all())):
+                self._outcomes[key] = known
+        else:
+            known.checked = len(self.grown)
+        return known.result
+
+    def _adds_nothing(self, node: ast.AST, arguments: Arguments) -> bool:
+        """Whether the function is calling itself, with nothing that it has not been given before."""
+        earlier = [given for other, given in self._active if other is node]
+        if not earlier:
+            return False
+        seen = set().union(*map(_shapes_by_place, earlier))
+        return _shapes_by_place(arguments) <= seen
+
+    def _trace_call(self, function: Function, arguments: Arguments) -> Value:
+        node = function.node
         own, declared_global = scopes.names_of(node)
         scope = Scope(own, function.closure, declared_global=declared_global)
         if not isinstance(node, ast.GeneratorExp):
             self._pass_arguments(node.args, function.defaults, arguments, scope)
-        self._active.append(node)
+            if not any(other is node for other, _ in self._active):
+                fixed = scopes.fixed_parameters(node)
+                scope.constants = {
+                    name: scope.names[name] for name in fixed if _is_literal(scope.names[name])
+                }
+        self._active.append((node, arguments))
         was_scoped, self.scoped = self.scoped, False
         try:
             result = self.run_function(function, scope)
@@ -228,3 +370,33 @@ class Calls(Libraries):
             self.keep_in(others, ANY_KEY, arguments.spread)
             scope.names[spec.kwarg.arg] = one(others)
         scope.receiver = scope.names[positional[0]] if positional else None
+
+
+def _is_plain(atom: Atom) -> bool:
+    """A library's result that holds nothing, such as a new tensor. One is as good as another."""
+    return isinstance(atom, Fresh) and not (
+        atom.fields or atom.classes or atom.role or atom.copy_of or atom.settings
+    )
+
+
+def _summary(arguments: Arguments) -> Hashable:
+    def of(value: Value) -> Hashable:
+        plain = {atom for atom in value if isinstance(atom, Fresh) and _is_plain(atom)}
+        return value - plain, frozenset((atom.sorts, atom.made_from, atom.maker) for atom in plain)
+
+    keywords = tuple((name, of(value)) for name, value in arguments.keywords)
+    return tuple(map(of, arguments.positional)), keywords, of(arguments.spread), _is_all_literal(arguments)
+
+
+def _is_all_literal(arguments: Arguments) -> tuple[bool, ...]:
+    return tuple(map(_is_literal, (*arguments.positional, *(value for _, value in arguments.keywords))))
+
+
+def _is_literal(value: Value) -> bool:
+    """Written in the code, so that nothing can have changed it unseen."""
+    return all(isinstance(atom, Live) and not atom.variable for atom in value)
+
+
+def _shapes_by_place(arguments: Arguments) -> set[Hashable]:
+    places = [*enumerate(arguments.positional), *arguments.keywords, (None, arguments.spread)]
+    return {(place, shape) for place, value in places for shape in shapes(value)}

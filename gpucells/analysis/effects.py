@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from gpucells.analysis import on_gpu
+from gpucells.analysis import on_gpu, undescribed
+from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
     UNKNOWN,
@@ -20,12 +21,16 @@ from gpucells.analysis.values import (
     Function,
     Library,
     Live,
+    Method,
+    Module,
     Part,
     Value,
     join,
     one,
 )
 from gpucells.analysis.world import Stores, Unanalysable, World
+from gpucells.libraries import names
+from gpucells.libraries.catalog import catalog
 from gpucells.model.claims import Claims, Touch
 from gpucells.model.objects import Kind, Region, Survey, is_memoised
 
@@ -50,6 +55,8 @@ class Effects(abc.ABC):
         self.claims = Claims()  # of the statement being traced
         self.stores: Stores = {}
         self.identity = object()
+        self.grown: list[int] = []  # the serial of each object that was given something new; 0 if it is live
+        self.own_classes: set[Atom] = set()  # that it has come across
         self._done: set[Hashable] = set()
         self._steps = 0
 
@@ -58,6 +65,18 @@ class Effects(abc.ABC):
 
     @abc.abstractmethod
     def methods(self, classes: Value) -> dict[str, Value]: ...
+
+    @abc.abstractmethod
+    def called_by_libraries(self, classes: Value) -> dict[str, Value]: ...
+
+    @abc.abstractmethod
+    def module_attribute(self, module: Module, name: Hashable) -> Value: ...
+
+    @abc.abstractmethod
+    def set_module_attribute(self, module: Module, name: Hashable, value: Value) -> None: ...
+
+    @abc.abstractmethod
+    def note_change(self, made: Fresh) -> None: ...
 
     @abc.abstractmethod
     def read_annotations(self, value: Value) -> None: ...
@@ -81,9 +100,9 @@ class Effects(abc.ABC):
         result = self.fresh()
         kept: set[Atom] = set()
         for atom in sources:
-            if isinstance(atom, Fresh) and not (atom.fields or atom.classes):
+            if isinstance(atom, Fresh) and not (atom.fields or atom.classes or atom.copy_of):
                 kept |= atom.made_from  # flattened, or a chain of tasks would be walked again and again
-            elif isinstance(atom, Fresh | Part | Function | Bound) or self._can_change(atom):
+            elif isinstance(atom, Fresh | Part | Function | Bound | Method) or self._can_change(atom):
                 kept.add(atom)
         result.made_from = frozenset(kept)
         return result
@@ -103,7 +122,9 @@ class Effects(abc.ABC):
             self.looks_up_any_name(f"`{variable}` is the notebook's namespace")
             return UNKNOWN
         if issubclass(cls, ModuleType):
-            return one(Library(vars(thing).get("__name__", "")))
+            members = names.members(thing)
+            name = members.get("__name__", "")
+            return one(Module(name, members) if self.inspector.is_own_module(members) else Library(name))
         if self.inspector.is_own(thing):
             return one(Live(thing, variable))
         if cls is functools.partial:
@@ -117,9 +138,11 @@ class Effects(abc.ABC):
         if cls in (FunctionType, BuiltinFunctionType) or cls.__name__ in _LIBRARY_CALLABLES:
             return self._wrap_library_function(thing, variable)
         if issubclass(cls, type):
-            return one(Library(f"{thing.__module__}.{thing.__name__}"))
+            return one(Library(library_name(thing)))
+        if cls is MethodType and issubclass(type(thing.__self__), type):
+            return self._wrap_class_method(thing, variable)
         if self.inspector.kind(thing) is Kind.SETTINGS:
-            return one(Library(f"{cls.__module__}.{variable}"))
+            return one(Library(_home_of(thing) or f"{cls.__module__}.{variable}"))
         return one(Live(thing, variable))
 
     def _wrap_method(self, method: Any, variable: str) -> Value:
@@ -131,7 +154,12 @@ class Effects(abc.ABC):
             if self.world.notebook.namespace.get(variable) is not method:
                 self._holds_global_generator(variable)
             return one(Library(f"{family}.{name}"))
-        return one(Part(Live(method.__self__, variable), name))
+        return one(Method(Live(method.__self__, variable), name))
+
+    def _wrap_class_method(self, method: Any, variable: str) -> Value:
+        if self.inspector.is_own(method.__func__) or self.inspector.is_own(method.__self__):
+            return self._wrap_method(method, variable)
+        return one(Library(f"{library_name(method.__self__)}.{method.__name__}"))
 
     def _holds_global_generator(self, variable: str) -> None:
         self.run_alone(
@@ -145,10 +173,12 @@ class Effects(abc.ABC):
         while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
             self.tick()
             if self.inspector.is_own(inner):
-                return one(Live(function if is_memoised(function) else inner, variable))
+                wrapper = getattr(function, "__globals__", {}).get("__name__", "functools")
+                unknown = () if catalog.is_described(wrapper) else [Library(f"{wrapper}.{inner.__name__}")]
+                return frozenset([Live(function if is_memoised(function) else inner, variable), *unknown])
         if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
             return one(Live(function, variable))
-        return one(Library(f"{getattr(function, '__module__', None) or 'numpy'}.{function.__name__}"))
+        return one(Library(library_name(function)))
 
     def survey(self, atom: Live) -> Survey:
         surveys = self.world.surveys
@@ -190,20 +220,34 @@ class Effects(abc.ABC):
     def _use(self, atom: Atom) -> Iterator[Atom]:
         if isinstance(atom, Part):
             yield atom.whole
+        elif isinstance(atom, Method):
+            yield atom.receiver
+        elif isinstance(atom, Module):
+            yield from filter(self._is_data, self.module_attribute(atom, ANY_KEY))
+        elif isinstance(atom, Library):
+            self.claims.packages.add(names.package_of(atom.dotted))
         elif isinstance(atom, Live):
             if self._can_change(atom):
                 self._use_live(atom)
                 yield from self.stored_within(atom)
         elif isinstance(atom, Function | Bound):
             if self.first_time("called", atom):
-                self.call(one(atom), Arguments())
+                self.call(one(atom), Arguments(spread=UNKNOWN))
         elif isinstance(atom, Fresh):
             if atom.role == "class":
                 self._call_methods(one(atom), None)
                 return
+            for sort in atom.sorts:
+                if self.first_time("sort", sort):
+                    undescribed.claim_for_sort(self.claims, sort)
             self._call_methods(atom.classes, one(atom))
             yield from atom.made_from
             yield from join(atom.fields.values())
+
+    def _is_data(self, atom: Atom) -> bool:
+        if isinstance(atom, Live):
+            return not self.inspector.is_own(atom.thing)
+        return isinstance(atom, Fresh) and atom.role != "class"
 
     def _use_live(self, atom: Live) -> None:
         if not self.first_time("use", atom):
@@ -220,51 +264,71 @@ class Effects(abc.ABC):
         if found.global_generator:
             self._holds_global_generator(atom.variable)
         on_gpu.claim_for_objects(self.claims, atom.variable, found)
+        if found.too_many_functions:
+            self.run_alone(f"`{atom.variable}` holds too many functions to follow")
+        undescribed.claim_for_objects(self.claims, atom.variable, found)
         self.claims.files_written.update(found.open_files)
-        given = Arguments(spread=one(Part(atom))) if found.has_data_set else Arguments()
+        self.claims.files_read.update(found.read_files)
+        given = Arguments(spread=one(Part(atom)) | UNKNOWN if found.has_data_set else UNKNOWN)
         for function in found.functions:
             if self.first_time("called", Live(function), given):
                 self.call(one(Live(function, atom.variable)), given)
-        for cls, instances in found.instances.items():
-            # Many instances are stood for by the object that holds them all.
-            few = frozenset(Live(each, atom.variable) for each in instances) if len(instances) <= 8 else None
-            self._call_methods(one(Live(cls, atom.variable)), few or one(Part(atom)))
+        for cls, receiver in self.instances_in(atom):
+            self._call_methods(cls, receiver)
         if isinstance(atom.thing, type):
             self._call_methods(one(atom), None)
+
+    def instances_in(self, atom: Live) -> Iterator[tuple[Value, Value]]:
+        """Each class of the user's, and its instances. Many are stood for by the object that holds them."""
+        for cls, instances in self.survey(atom).instances.items():
+            few = frozenset(Live(each, atom.variable) for each in instances) if len(instances) <= 8 else None
+            yield one(Live(cls, atom.variable)), few or one(Part(atom))
 
     def _call_methods(self, classes: Value, receiver: Value | None) -> None:
         """With no receiver the class itself was handed over, and may be instantiated."""
         if not classes or not self.first_time("methods", classes, receiver):
             return
+        self.own_classes |= classes
         if receiver is None:
-            self.use(self.call(classes, Arguments()))
-            return
-        for name, method in self.methods(classes).items():
-            if name not in _CONSTRUCTORS:
-                self.call(method, Arguments((receiver,)))
+            self.use(self.call(classes, Arguments(spread=UNKNOWN)))
+        else:
+            self.call_each(self.called_by_libraries(classes), receiver)
+
+    def call_each(self, methods: dict[str, Value], receiver: Value) -> None:
+        for name, method in methods.items():
+            if name not in _CONSTRUCTORS and self.first_time("method", method, receiver):
+                self.call(method, Arguments((receiver,), spread=UNKNOWN))
 
     def change(
-        self, value: Value, aspect: Aspect = Aspect.EVERYTHING, only_if_training: bool = False
+        self, value: Value, aspect: Aspect = Aspect.EVERYTHING, only_if_training: bool = False, by: str = ""
     ) -> None:
-        """Change a value, and perhaps anything inside it."""
+        """Change a value, and perhaps anything inside it. `by` is a call that is only assumed to."""
         pending, seen = list(value), set(value)
         while pending:
             self.tick()
-            more = self._change(pending.pop(), aspect, only_if_training) - seen
+            more = self._change(pending.pop(), aspect, only_if_training, by) - seen
             seen |= more
             pending += more
 
-    def _change(self, atom: Atom, aspect: Aspect, only_if_training: bool) -> Value:
+    def _change(self, atom: Atom, aspect: Aspect, only_if_training: bool, by: str) -> Value:
         if isinstance(atom, Part):
             return one(atom.whole)
-        if isinstance(atom, Fresh):
+        if isinstance(atom, Method):
+            return one(atom.receiver)
+        if isinstance(atom, Fresh) and not (by and atom.role == "class"):
+            self.note_change(atom)
             return join([*atom.fields.values(), self._hidden_aliases(atom)])
-        if isinstance(atom, Live) and self._can_change(atom):
+        if (
+            isinstance(atom, Live)
+            and self._can_change(atom)
+            and not (by and self.inspector.is_own(atom.thing))
+        ):
             found = self.survey(atom)
             region = getattr(found, aspect.value)
             self._use_live(atom)
-            if region and (found.training or not only_if_training) and self.first_time(aspect, atom):
-                self.claims.changes.append(Touch(atom.variable, region))
+            if region and (found.training or not only_if_training) and self.first_time(aspect, atom, not by):
+                self.claims.changes.append(Touch(atom.variable, region, bool(by), by))
+                self.claims.files_written.update(found.mapped_files if not by else ())
             return self.stored_within(atom)
         return frozenset()
 
@@ -278,7 +342,10 @@ class Effects(abc.ABC):
         for atom in value:
             if isinstance(atom, Library):
                 self.run_alone(f"it changes `{atom.dotted}`, which the whole process shares")
+            elif isinstance(atom, Module):
+                self.set_module_attribute(atom, key, stored or UNKNOWN)
             elif isinstance(atom, Fresh):
+                self.note_change(atom)
                 self.change(self._hidden_aliases(atom), Aspect.BUFFERS)
                 self.keep_in(atom, key, stored)
             elif isinstance(atom, Part):
@@ -299,9 +366,33 @@ class Effects(abc.ABC):
         else:
             return  # what is assigned into an array is copied, not kept
         if stored:
-            fields[key] = fields.get(key, frozenset()) | stored
+            self.add_to(fields, key, stored, holder.serial if isinstance(holder, Fresh) else 0)
+
+    def add_to(self, table: dict[Any, Value], key: Hashable, more: Value, serial: int) -> None:
+        before = table.get(key, frozenset())
+        table[key] = before | more
+        if not more <= before and not (before and shapes(more) <= shapes(before)):
+            self.grown.append(serial)
 
     def is_plain_holder(self, thing: object) -> bool:
         kind = self.inspector.kind(thing)
         own = self.inspector.is_own(thing) or (kind is Kind.SEALED and self.inspector.is_own(type(thing)))
         return own or kind in (Kind.CONTAINER, Kind.RECORD, Kind.MODULE)
+
+
+def library_name(thing: Any) -> str:
+    """What a description calls a function or class, or else where it says that it is from."""
+    home = getattr(thing, "__globals__", {}).get("__name__") if type(thing) is FunctionType else None
+    module = getattr(thing, "__module__", None) or home or type(thing).__module__
+    if type(thing) is FunctionType and (home is None or home == "builtins"):
+        module = undescribed.NO_MODULE
+    name = getattr(thing, "__qualname__", None) or thing.__name__
+    return catalog.name_of(thing, str(module)) or f"{module}.{name}"
+
+
+def _home_of(settings: object) -> str | None:
+    """Such as `os.environ`."""
+    module = str(type(settings).__module__)
+    found = names.resolve(module)
+    held = list(names.members(found).items()) if names.is_module(found) else []
+    return next((f"{module}.{name}" for name, thing in held if thing is settings), None)

@@ -1,4 +1,4 @@
-"""The sixth layer of the tracer: evaluate expressions to values."""
+"""The ninth layer of the tracer: evaluate expressions to values."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import re
 from collections.abc import Hashable
 
 from gpucells.analysis import magics, outside, scopes, texts
-from gpucells.analysis.members import NOTHING
+from gpucells.analysis.members import NOTHING, part_of
 from gpucells.analysis.values import (
     ANY_KEY,
+    NUMBER,
     UNKNOWN,
     Arguments,
     Atom,
     Fresh,
     Function,
     Live,
+    Part,
     Scope,
     Value,
     constant,
@@ -24,6 +26,7 @@ from gpucells.analysis.values import (
     one,
 )
 from gpucells.analysis.variables import Variables
+from gpucells.libraries import names
 
 _QUERY_VARIABLE = re.compile(r"@([A-Za-z_]\w*)")
 
@@ -49,6 +52,22 @@ class Expressions(Variables):
         self.use(value)
         return value
 
+    def outcome(self, test: ast.expr) -> bool | None:
+        """Of a test on a parameter that was given a literal, as `if save:`. None if it may go either way."""
+        match test:
+            case ast.Name(id=name) if len(value := self.scope.constants.get(name, NOTHING)) == 1:
+                return None if (known := constant(value)) is ANY_KEY else bool(known)
+            case ast.UnaryOp(op=ast.Not(), operand=inner):
+                return None if (inverse := self.outcome(inner)) is None else not inverse
+            case ast.Compare(ast.Name(id=name), [operator], [ast.Constant(value=other)]):
+                known = constant(self.scope.constants.get(name, UNKNOWN))
+                if known is not ANY_KEY and isinstance(operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
+                    same = known == other and (
+                        isinstance(operator, ast.Eq | ast.NotEq) or type(known) is type(other)
+                    )
+                    return same == isinstance(operator, ast.Eq | ast.Is)
+        return None
+
     def _evaluate_Constant(self, node: ast.Constant) -> Value:
         return one(Live(node.value))
 
@@ -68,7 +87,10 @@ class Expressions(Variables):
         )
 
     def _evaluate_Await(self, node: ast.Await) -> Value:
-        return self.test(node.value)
+        value = self.test(node.value)
+        return value | frozenset(
+            Part(atom) for atom in value if isinstance(atom, Fresh) and not atom.role and atom.fields
+        )
 
     def _evaluate_Starred(self, node: ast.Starred) -> Value:
         return self.elements(self.evaluate(node.value))
@@ -88,6 +110,8 @@ class Expressions(Variables):
 
     def _evaluate_IfExp(self, node: ast.IfExp) -> Value:
         self.test(node.test)
+        if (outcome := self.outcome(node.test)) is not None:
+            return self.evaluate(node.body if outcome else node.orelse)
         found: list[Value] = []
         self.either(
             lambda: found.append(self.evaluate(node.body)), lambda: found.append(self.evaluate(node.orelse))
@@ -103,11 +127,28 @@ class Expressions(Variables):
         operands = join(map(self.evaluate, (node.left, *node.comparators)))
         if not all(isinstance(operator, ast.Is | ast.IsNot) for operator in node.ops):
             self.use(operands)
-        return UNKNOWN
+        return self._computed(operands) or NUMBER
+
+    def _computed(self, operands: Value) -> Value:
+        """What an operator makes belongs to the libraries of its operands. Nothing if they are Python's."""
+        packages = set()
+        for atom in operands:
+            whole = atom.whole if isinstance(atom, Part) else atom
+            if isinstance(atom, Part) and atom.sort:
+                packages.add(atom.sort)
+            elif isinstance(whole, Fresh):
+                packages |= whole.sorts
+            elif isinstance(whole, Live) and not self.inspector.is_own(type(whole.thing)):
+                packages.add(str(type(whole.thing).__module__))
+        made = self.fresh()
+        made.sorts = frozenset(map(names.described_in, packages)) - {names.PYTHON}
+        return one(made) if made.sorts else NOTHING
 
     def _evaluate_UnaryOp(self, node: ast.UnaryOp) -> Value:
-        number = constant(self.test(node.operand))
-        return one(Live(-number)) if isinstance(node.op, ast.USub) and isinstance(number, int) else UNKNOWN
+        operand = self.test(node.operand)
+        if isinstance(node.op, ast.USub) and isinstance(number := constant(operand), int):
+            return one(Live(-number))
+        return part_of(operand) if isinstance(node.op, ast.UAdd) else self._computed(operand) or NUMBER
 
     def _evaluate_BinOp(self, node: ast.BinOp) -> Value:
         return self.combine(node.op, self.evaluate(node.left), self.evaluate(node.right))
@@ -123,7 +164,10 @@ class Expressions(Variables):
                 return texts.combine(texts.fill_placeholders, left)
         if collections := frozenset(filter(self.is_collection, left | right)):
             return self.collection(self.items(collections) | UNKNOWN)
-        return one(self.fresh())
+        may_be_text = isinstance(operator, ast.Add | ast.Div | ast.Mod) and not any(
+            map(_is_number, (left, right))
+        )
+        return self._computed(left | right) or (UNKNOWN if may_be_text else NUMBER)
 
     def _evaluate_JoinedStr(self, node: ast.JoinedStr) -> Value:
         return texts.combine(texts.concatenate, *map(self.evaluate, node.values))
@@ -247,11 +291,18 @@ class Expressions(Variables):
             value = self.evaluate(keyword.value)
             if keyword.arg is not None:
                 keywords.append((keyword.arg, value))
-            elif (fields := _known_fields(value, str)) is None:
+            elif (fields := _known_fields(value, str) or self._live_keywords(value)) is None:
                 spread |= self.items(value)
             else:
                 keywords += [(str(key), held) for key, held in fields.items() if held]
         return Arguments(tuple(positional), tuple(keywords), spread)
+
+    def _live_keywords(self, value: Value) -> dict[Hashable, Value] | None:
+        (atom, *others) = value
+        if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
+            return None
+        self.glance(atom)
+        return {key: self.wrap(each, atom.variable) for key, each in list(atom.thing.items())}
 
     def _run_magic(self, magic: magics.Magic) -> Value:
         shown = "a shell command" if magic.name == "!" else f"`%{magic.name}`"
@@ -278,7 +329,7 @@ class Expressions(Variables):
             case ast.Starred(value=inner):
                 self.assign(inner, self.collection(value))
             case ast.Attribute(value=owner, attr=name):
-                self.change_outside(self.evaluate(owner), name, value)
+                self.set_attribute(self.evaluate(owner), name, value)
             case ast.Subscript(value=owner, slice=key):
                 self.set_item(self.evaluate(owner), constant(self.test(key)), value)
 
@@ -295,6 +346,10 @@ class Expressions(Variables):
             if value and not self.is_collection(atom):
                 self.use(value)  # an array copies it in
             self.change_outside(one(atom), key, value)
+
+
+def _is_number(value: Value) -> bool:
+    return all(isinstance(atom, Live) and type(atom.thing) in (int, float) for atom in value - NUMBER)
 
 
 def _is_sequence(atom: Atom) -> bool:

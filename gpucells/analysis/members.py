@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
-from types import FunctionType, MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from gpucells.analysis import rules, texts
-from gpucells.analysis.effects import Effects
+from gpucells.analysis.effects import Aspect, Effects
 from gpucells.analysis.values import (
     ANY_KEY,
+    NUMBER,
     UNKNOWN,
     Arguments,
     Atom,
@@ -20,18 +22,27 @@ from gpucells.analysis.values import (
     Function,
     Library,
     Live,
+    Method,
+    Module,
     Part,
+    Text,
     Value,
     join,
     one,
 )
-from gpucells.model import bytecode
+from gpucells.analysis.world import World
+from gpucells.libraries import names
+from gpucells.libraries.catalog import catalog
+from gpucells.model import bytecode, paths
 from gpucells.model.objects import Kind
 
 _FEW = 32  # the items of a larger collection are not told apart
 _MISSING = object()
 _PROPERTIES = ("property", "cached_property")
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
+_LAYERS = {"torch.Sequential": "_modules", "torchvision.Compose": "transforms"}
+_OF_MODULES = ("torch.Sequential", "torch.ModuleList", "torch.ModuleDict")
+ITEM = "<item>"  # in a library's dotted name
 NOTHING: Value = frozenset()
 
 
@@ -46,6 +57,10 @@ def part_of(value: Value) -> Value:
 
 
 class Members(Effects):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self._copies: dict[Atom, Fresh] = {}
+
     # Classes
 
     def classes_of(self, atom: Atom) -> Value:
@@ -58,7 +73,7 @@ class Members(Effects):
         return NOTHING
 
     def ancestry(self, classes: Value) -> Iterator[Live | Fresh]:
-        """The notebook's own classes among these and their bases, nearest first."""
+        """The user's own classes among these and their bases, nearest first."""
         for cls in classes:
             if isinstance(cls, Fresh) and cls.role == "class":
                 yield cls
@@ -101,6 +116,30 @@ class Members(Effects):
                     found[str(name)] = found.get(str(name), NOTHING) | functions
         return found
 
+    def called_by_libraries(self, classes: Value) -> dict[str, Value]:
+        """The methods that described code may run on an instance: special ones, properties and overrides."""
+        methods, bases = self.methods(classes), list(self._library_bases(classes))
+        if not all(names.is_class(base) and catalog.is_described(base.__module__) for base in bases):
+            return methods
+        return {
+            name: method
+            for name, method in methods.items()
+            if name.endswith("__")
+            or catalog.is_called_back(name)
+            or any(hasattr(base, name) for base in bases)
+            or any(how in _PROPERTIES for _, how in self.definitions(classes, name))
+        }
+
+    def _library_bases(self, classes: Value) -> Iterator[Any]:
+        for cls in self.ancestry(classes):
+            if isinstance(cls, Live):
+                yield from (base for base in cls.thing.__bases__ if not self.inspector.is_own(base))  # type: ignore[attr-defined]
+            else:
+                others = (base for base in cls.classes if not self.classes_of(base))
+                yield from (
+                    names.resolve(base.dotted) if isinstance(base, Library) else None for base in others
+                )
+
     def functions_in(self, value: Value) -> Value:
         return frozenset(
             atom
@@ -109,7 +148,7 @@ class Members(Effects):
         )
 
     def own_member(self, atom: Atom, name: str) -> Value:
-        """An attribute that one of the notebook's classes gives this object."""
+        """An attribute that one of the user's classes gives this object."""
         found = (self._bind(atom, *nearest) for nearest in self._nearest(self.classes_of(atom), name))
         return join(found)
 
@@ -143,11 +182,10 @@ class Members(Effects):
             if atom.dotted == self.world.notebook.namespace.get("__name__"):
                 self.looks_up_any_name("it uses the notebook's module")
             return one(Library(f"{atom.dotted}.{name}"))
+        if isinstance(atom, Module):
+            return self.module_attribute(atom, name)
         if isinstance(atom, Fresh):
-            held = NOTHING if atom.role else atom.fields.get(ANY_KEY, NOTHING)
-            named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
-            found = named | self.own_member(atom, name)
-            return found and found | held
+            return self._fresh_attribute(atom, name)
         if not isinstance(atom, Live):
             return NOTHING
         if not self.is_plain_holder(atom.thing):
@@ -155,9 +193,81 @@ class Members(Effects):
         self.glance(atom)
         held = NOTHING if isinstance(atom.thing, type) else self._instance_attribute(atom, name)
         later = join(fields.get(name, NOTHING) for fields in self.stored(atom.thing))
+        later |= join(fields.get(ANY_KEY, NOTHING) for fields in self.stored(atom.thing) if held)
         if self.inspector.kind(atom.thing) is Kind.CONTAINER:
             later = NOTHING  # those are its items
         return (held or self.own_member(atom, name)) | later
+
+    def _fresh_attribute(self, atom: Fresh, name: str) -> Value:
+        named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
+        member = self.own_member(atom, name)
+        for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
+            named |= self.copied(self.known_attribute(source, name))
+        if named or not self.functions_in(_callees(member)):  # what it was given may be under any name
+            named |= atom.fields.get(ANY_KEY, NOTHING) if (named or member) and not atom.role else NOTHING
+        return named | member
+
+    def setting(self, atom: Atom, name: str) -> Value:
+        """A library object's attribute, such as a layer's `inplace`. Nothing if it has none."""
+        if isinstance(atom, Part):
+            return (
+                NOTHING
+                if isinstance(atom.whole, Live) and not self._has_within(atom.whole, name)
+                else UNKNOWN
+            )
+        if isinstance(atom, Fresh):
+            own = [atom.settings.get(name, NOTHING), atom.fields.get(name, NOTHING)]
+            return join([*own, *(self.setting(source, name) for source in atom.copy_of)])
+        if isinstance(atom, Live) and not isinstance(atom.thing, type):
+            return self._instance_attribute(atom, name) | join(
+                f.get(name, NOTHING) for f in self.stored(atom.thing)
+            )
+        return NOTHING
+
+    def _has_within(self, whole: Live, name: str) -> bool:
+        inside = self.survey(whole).everything.objects.values()
+        return any(
+            getattr(each, "__dict__", {}).get(name)
+            for each in inside
+            if self.inspector.kind(each) is Kind.MODULE
+        )
+
+    def copied(self, value: Value) -> Value:
+        """Deep copies, which have the attributes and methods of the originals."""
+        return frozenset(map(self._copy, value))
+
+    def _copy(self, atom: Atom) -> Atom:
+        if isinstance(atom, Part):
+            whole = self._copy(atom.whole)
+            return Part(whole, atom.attribute, atom.sort) if isinstance(whole, Live | Fresh) else whole
+        if (
+            not isinstance(atom, Live | Fresh)
+            or self.classes_of(atom) == one(atom)
+            or self.functions_in(one(atom))
+        ):
+            return atom
+        if isinstance(atom, Live) and self.inspector.kind(atom.thing) is Kind.INERT:
+            return atom
+        original = (
+            next(iter(atom.copy_of)) if isinstance(atom, Fresh) and atom.copy_of and not atom.fields else atom
+        )
+        if original not in self._copies:
+            copy = self._copies[original] = self.made_from(one(original))
+            copy.copy_of, copy.classes = one(original), self.classes_of(original)
+            copy.sorts = original.sorts if isinstance(original, Fresh) else frozenset()
+        return self._copies[original]
+
+    def set_attribute(self, holder: Value, name: Hashable, value: Value | None) -> None:
+        for atom in holder:
+            classes = self.classes_of(atom)
+            definitions = self.definitions(classes, name) if isinstance(name, str) else ()
+            if any(how == "property" for _, how in definitions) or next(
+                self.definitions(classes, "__setattr__"), None
+            ):
+                self.change(one(atom))  # a setter may change anything in it
+            elif name is ANY_KEY and not isinstance(atom, Module):
+                self.change(one(atom), Aspect.MODULES)
+            self.change_outside(one(atom), name, value)
 
     def _instance_attribute(self, atom: Live, name: str) -> Value:
         thing = atom.thing
@@ -177,11 +287,22 @@ class Members(Effects):
     def _other_attribute(self, atom: Atom, name: str) -> Value:
         if name == "parent" and texts.is_text(atom):
             return texts.combine(texts.parent, one(atom))
+        if texts.is_text(atom):
+            return self._of_text(atom, name)
         self.use(one(atom))
         whole = atom.whole if isinstance(atom, Part) else atom
-        if name in rules.METADATA or not isinstance(whole, Live | Fresh):
+        if name in rules.METADATA:
+            return NUMBER
+        if name in ("__name__", "__class__") or not isinstance(whole, Live | Fresh):
             return UNKNOWN
-        return one(Part(whole, name))
+        if isinstance(atom, Live) and _is_method(type(atom.thing), name):
+            return one(Method(atom, name))
+        return one(Part(whole, name, atom.sort if isinstance(atom, Part) else ""))
+
+    def _of_text(self, atom: Atom, name: str) -> Value:
+        if isinstance(atom, Live) and _is_method(type(atom.thing), name):
+            return one(Method(atom, name))
+        return one(Text(paths.WILDCARD))
 
     # Items
 
@@ -204,12 +325,31 @@ class Members(Effects):
 
     def _items(self, atom: Atom, key: Hashable) -> Value:
         if isinstance(atom, Library):
-            return one(atom)
-        if isinstance(atom, Fresh) and atom.role == "container":
+            is_generic = callable(names.resolve(atom.dotted)) or atom.dotted.rpartition(".")[2][:1].isupper()
+            return one(atom if is_generic or atom.dotted.endswith(ITEM) else Library(f"{atom.dotted}.{ITEM}"))
+        if texts.is_text(atom):
+            return one(Text(paths.WILDCARD))
+        if isinstance(atom, Fresh) and atom.copy_of and not atom.classes:
+            return self.copied(self.items(atom.copy_of, key)) | matching([atom.fields], ANY_KEY)
+        if isinstance(atom, Fresh) and atom.role in ("container", "layers"):
             return matching([atom.fields], ANY_KEY if isinstance(key, int) and key < 0 else key)
         if isinstance(atom, Live) and (found := self._live_items(atom, key)) is not None:
             return found | matching(self.stored(atom.thing), key if isinstance(key, str) else ANY_KEY)
         self.use(one(atom))
+        return self._own_items(atom) | self._library_items(atom)
+
+    def _own_items(self, atom: Atom) -> Value:
+        """A class of the user's may hand out what it does not hold, such as a global."""
+        if not self.classes_of(atom) or self.classes_of(atom) == one(atom):
+            return NOTHING
+        getter = self.own_member(atom, "__getitem__")
+        found = self.call(getter, Arguments((UNKNOWN,))) if getter else NOTHING
+        for name in ("__iter__", "__next__"):
+            if method := self.own_member(atom, name):
+                found |= part_of(self.call(method, Arguments()))
+        return found
+
+    def _library_items(self, atom: Atom) -> Value:
         if isinstance(atom, Live):
             kind = self.inspector.kind(atom.thing)
             if kind in (Kind.INERT, Kind.LOADER):
@@ -219,11 +359,19 @@ class Members(Effects):
                 if survey.everything.objects.keys() <= {id(atom.thing)}:  # only numbers and strings
                     return UNKNOWN | matching(self.stored(atom.thing), ANY_KEY)
         if isinstance(atom, Part):
-            return one(Part(atom.whole))
+            return one(Part(atom.whole, sort=atom.sort))
         return one(Part(atom)) if isinstance(atom, Live | Fresh) else UNKNOWN
 
     def _live_items(self, atom: Live, key: Hashable) -> Value | None:
         thing = atom.thing
+        if names.qualified(type(thing)) in _OF_MODULES:
+            self.glance(atom)
+            children = vars(thing)["_modules"]
+            chosen = children.get(str(key)) if key is not ANY_KEY and not self.stored(thing) else None
+            return join(
+                self.wrap(each, atom.variable)
+                for each in ([chosen] if chosen is not None else list(children.values()))
+            )
         if not isinstance(thing, dict | list | tuple | set | frozenset | deque) or self.methods(
             self.classes_of(atom)
         ):
@@ -242,11 +390,43 @@ class Members(Effects):
         everything = list(dict.values(thing) if isinstance(thing, dict) else thing)
         return join(self.wrap(item, atom.variable) for item in everything)
 
+    def layers_of(self, atom: Atom) -> list[Value] | None:
+        """What calling it calls in turn, if that is all that it does."""
+        if isinstance(atom, Fresh):
+            if atom.role == "layers":
+                return [atom.fields[key] for key in sorted(atom.fields, key=_place)]
+            inner = next((self.layers_of(source) for source in atom.copy_of), None)
+            return inner and list(map(self.copied, inner))
+        if not isinstance(atom, Live):
+            return None
+        bases = (base for base in type(atom.thing).__mro__ if not self.inspector.is_own(base))
+        table = _LAYERS.get(names.qualified(next(bases)))
+        if table is None:
+            return None
+        held = vars(atom.thing)[table]
+        present = [
+            self.wrap(each, atom.variable) for each in list(held.values() if isinstance(held, dict) else held)
+        ]
+        return present + [value for fields in self.stored(atom.thing) for value in fields.values()]
+
     def collection(self, items: Value) -> Value:
         return one(self.fresh({ANY_KEY: items}, "container"))
 
     def row(self, values: Iterable[Value]) -> Value:
         return one(self.fresh(dict(enumerate(values)), "container"))
+
+
+def _place(key: Hashable) -> float:
+    return key if isinstance(key, int) else math.inf
+
+
+def _callees(value: Value) -> Value:
+    return join(atom.callee if isinstance(atom, Bound) else one(atom) for atom in value)
+
+
+def _is_method(cls: type, name: str) -> bool:
+    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    return type(member) in (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 def _is_field_getter(member: object) -> bool:

@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable
 
 from gpucells.analysis import rules
-from gpucells.analysis.values import ANY_KEY, Arguments, Fresh, Library, Live, Value, constant, one
+from gpucells.analysis.arguments import Given
+from gpucells.analysis.values import ANY_KEY, Arguments, Fresh, Live, Value, constant, one
+from gpucells.libraries.descriptions import Call
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Survey
 
-_ON_THE_HOST = sys.stdlib_module_names - {"ctypes", "_ctypes"} | rules.HOST_PACKAGES
 _NONE = one(Live(None))
 _RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
 
 
-def claim_for_function(claims: Claims, function: Library, arguments: Arguments) -> None:
-    key, name = function.key, function.dotted
-    claims.may_use_gpu |= name.partition(".")[0] not in _ON_THE_HOST
-    if key in rules.GRAPH_CAPTURES:
-        uses_graphs(claims, "it captures CUDA graphs")
-    elif key == "torch.compile":
-        _claim_compiling(claims, arguments)
-    elif key in rules.PEAK_STATISTICS:
-        _exclusive(claims, f"it calls `{name}`, whose peaks are those of the whole device")
-    elif key in rules.OTHER_STREAMS or name == "torch.Stream":
-        _exclusive(claims, f"it makes a stream with `{name}`, which would not be ordered with a task's")
-    elif key in rules.RECURRENT_LAYERS and constant(arguments.get(5, "dropout") or one(Live(0))) != 0:
-        claims.foreground_on_gpu = _RECURRENT_DROPOUT
-
-
-def claim_for_method(claims: Claims, name: str, arguments: Arguments) -> None:
-    if name == "compile" and not arguments.positional:
-        _claim_compiling(claims, arguments)
-    elif name == "use" and not arguments.all():  # of CuPy's devices and streams
-        claims.foreground_on_gpu = "it calls `.use()`, which holds only for the thread that calls it"
+def claim_for_call(claims: Claims, name: str, call: Call, given: Given) -> None:
+    match call.gpu:
+        case "graphs":
+            uses_graphs(claims, "it captures CUDA graphs")
+        case "compile":
+            _claim_compiling(claims, given.arguments)
+        case "peaks":
+            _exclusive(claims, f"it calls `{name}`, whose peaks are those of the whole device")
+        case "stream":
+            _exclusive(claims, f"it makes a stream with `{name}`, which would not be ordered with a task's")
+        case "recurrent" if constant(given.arguments.get(5, "dropout") or one(Live(0))) != 0:
+            claims.foreground_on_gpu = _RECURRENT_DROPOUT
+        case "current":
+            last = name.rpartition(".")[2]
+            claims.foreground_on_gpu = f"it calls `.{last}()`, which holds only for the thread that calls it"
 
 
 def claim_for_objects(claims: Claims, variable: str, found: Survey) -> None:

@@ -226,3 +226,12 @@ def real_globals(nodes: list[ast.stmt]) -> set[str]:
 def names_of(function: ast.AST) -> tuple[set[str], set[str]]:
     """A function's local names and those that it declares global. Not to be changed."""
     return local_names(function), declared(inner_parts(function), ast.Global)
+
+
+@functools.lru_cache(maxsize=1024)
+def fixed_parameters(function: FunctionNode) -> set[str]:
+    """Those that nothing assigns to."""
+    body = inner_parts(function)
+    inside = (node for statement in body for node in ast.walk(statement))
+    shared = {name for node in inside if isinstance(node, ast.Nonlocal) for name in node.names}
+    return set(parameters(function)) - bound_names(body) - shared

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import re
 from collections.abc import Callable
 from pathlib import PurePath
 
-from gpucells.analysis.values import Atom, Fresh, Live, Text, Value
+from gpucells.analysis.values import Atom, Fresh, Library, Live, Text, Value
 from gpucells.model.paths import WILDCARD
 
 _MOST_PATTERNS = 32
@@ -25,7 +26,20 @@ def has_text(value: Value) -> bool:
 
 
 def patterns(value: Value) -> set[str]:
-    return {_pattern(atom) for atom in value if not (isinstance(atom, Fresh) and atom.role == "stream")}
+    return set(map(_pattern, value))
+
+
+def paths(value: Value) -> set[str]:
+    """Of an argument that may be an open file or None instead."""
+    return {_pattern(atom) for atom in value if not _is_no_path(atom)}
+
+
+def _is_no_path(atom: Atom) -> bool:
+    if isinstance(atom, Live):
+        return atom.thing is None or isinstance(atom.thing, io.IOBase)
+    if isinstance(atom, Library):
+        return atom.dotted in ("sys.stdout", "sys.stderr")
+    return isinstance(atom, Fresh) and atom.role == "stream"
 
 
 def _pattern(atom: Atom) -> str:

@@ -1,22 +1,26 @@
 """Run a cell in the abstract, over the live objects, to find what each statement may touch.
 
 The tracer is an interpreter whose values are sets of possibilities (`values`). It follows calls into
-the notebook's own functions and classes, and judges library calls by tables (`rules`). It is built in
-layers, each a subclass of the one before: effects, members, libraries, calls, variables,
-expressions, and the statements here.
+the user's own functions, classes and modules, and judges library calls by their descriptions. It is
+built in layers, each a subclass of the one before: effects, members, builtin_calls, results,
+library_calls, calls, own_modules, variables, expressions, and the statements here.
 """
 
 from __future__ import annotations
 
 import ast
+import dataclasses
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from gpucells.analysis import outside, rules, scopes, texts
 from gpucells.analysis.expressions import Expressions
 from gpucells.analysis.members import part_of
+from gpucells.analysis.shapes import Shape, shapes
 from gpucells.analysis.values import (
     ANY_KEY,
+    NUMBER,
+    UNBOUND,
     UNKNOWN,
     Arguments,
     Function,
@@ -27,9 +31,13 @@ from gpucells.analysis.values import (
     constant,
     join,
     one,
+    serials,
 )
+from gpucells.analysis.variables import REBOUND
 from gpucells.analysis.world import Trace, Unanalysable, World
-from gpucells.model.claims import Claims, Touch
+from gpucells.libraries import names
+from gpucells.libraries.catalog import catalog
+from gpucells.model.claims import Claims
 from gpucells.model.errors import describe
 from gpucells.model.spec import FILE_PREFIX, Hints
 
@@ -54,7 +62,7 @@ def trace(
     steps = [Claims() for _ in statements] or [Claims()]
     try:
         tracer.claims = steps[0]
-        tracer.apply(hints)
+        tracer.apply_hints(hints)
         for index, statement in enumerate(statements):
             tracer.claims = steps[index]
             tracer.run_top_level(statement, index in displayed)
@@ -69,7 +77,8 @@ def trace(
         total.absorb(step)
     for name in tracer.reassigned:
         total.imports.pop(name, None)
-    return Trace(steps, total, tracer.top.names, tracer.stores, tracer.doubtful, tracer.deleted)
+    seen = tracer.doubtful, tracer.deleted, tracer.unimported, tracer.library_calls
+    return Trace(steps, total, tracer.top.names, tracer.stores, *seen)
 
 
 class _Tracer(Expressions):
@@ -77,9 +86,8 @@ class _Tracer(Expressions):
         super().__init__(world, from_outside)
         self.reassigned: set[str] = set()  # bound by something other than an import
         self.deleted: set[str] = set()
-        self._repeating = False
 
-    def apply(self, hints: Hints) -> None:
+    def apply_hints(self, hints: Hints) -> None:
         self.use(join(map(self.load, hints.copied)))
         for written, names in ((False, hints.reads), (True, hints.writes)):
             for name in names:
@@ -100,7 +108,7 @@ class _Tracer(Expressions):
                 for step in steps:
                     step.uses += step.changes
                     step.changes = [
-                        Touch(t.variable, t.region.without(region), t.assumed) for t in step.changes
+                        dataclasses.replace(t, region=t.region.without(region)) for t in step.changes
                     ]
 
     def run_top_level(self, statement: ast.stmt, displayed: bool) -> None:
@@ -124,6 +132,13 @@ class _Tracer(Expressions):
                 return self.comprehend(function.node, UNKNOWN)
             self.run(scopes.body_of(function.node))
             return frozenset(scope.results) or UNKNOWN
+        finally:
+            self.scope = outer
+
+    def run_in(self, scope: Scope, statements: list[ast.stmt]) -> None:
+        outer, self.scope = self.scope, scope
+        try:
+            self.run(statements)
         finally:
             self.scope = outer
 
@@ -200,8 +215,8 @@ class _Tracer(Expressions):
                     self._run_Delete(ast.Delete(elements))
                 case ast.Subscript(value=owner, slice=key):
                     self.set_item(self.evaluate(owner), constant(self.test(key)), None)
-                case ast.Attribute(value=owner):
-                    self.change_outside(self.evaluate(owner))
+                case ast.Attribute(value=owner, attr=name):
+                    self.set_attribute(self.evaluate(owner), name, None)
 
     def _unbind(self, name: str) -> None:
         self.bind(name, UNKNOWN)
@@ -210,18 +225,25 @@ class _Tracer(Expressions):
 
     def _run_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            root = alias.name.partition(".")[0]
-            self._import(alias.asname or root, alias.name if alias.asname else root)
+            root, value = alias.name.partition(".")[0], self.import_module(alias.name)
+            if alias.asname:
+                self._import(alias.asname, alias.name, value)
+            else:
+                self._import(root, root, self.import_module(root))
 
     def _run_ImportFrom(self, node: ast.ImportFrom) -> None:
+        source = self.import_from(node, self.scope)
+        module = self.import_module(source)
         for alias in node.names:
-            if alias.name == "*":
-                self.looks_up_any_name(f"it runs `from {node.module} import *`")
+            if alias.name != "*":
+                value = self.attribute(module, alias.name)
+                self._import(alias.asname or alias.name, f"{source}.{alias.name}", value)
+            elif self.scope.module:
+                self.import_everything(self.scope.module, module)
             else:
-                self._import(alias.asname or alias.name, f"{node.module}.{alias.name}")
+                self.looks_up_any_name(f"it runs `from {source} import *`")
 
-    def _import(self, name: str, dotted: str) -> None:
-        value = one(Library(dotted))
+    def _import(self, name: str, dotted: str, value: Value) -> None:
         self.claims.libraries.add(dotted.partition(".")[0])
         if self.scope is not self.top:
             return self.bind(name, value)
@@ -234,9 +256,12 @@ class _Tracer(Expressions):
         self.claims.imports[name] = dotted
         return super().bind(name, value)
 
-    def _run_If(self, node: ast.If) -> None:
+    def _run_If(self, node: ast.If) -> bool:
         self.test(node.test)
+        if (outcome := self.outcome(node.test)) is not None:
+            return self.run(node.body if outcome else node.orelse)
         self.either(lambda: self.run(node.body), lambda: self.run(node.orelse))
+        return False
 
     def _run_Match(self, node: ast.Match) -> None:
         subject = self.test(node.subject)
@@ -255,8 +280,6 @@ class _Tracer(Expressions):
 
     def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         source = UNKNOWN if isinstance(node, ast.While) else self.evaluate(node.iter)
-        scope = self.scope
-        mark, before = len(scope.assigned), dict(scope.names)
 
         def once() -> None:
             if isinstance(node, ast.While):
@@ -267,17 +290,44 @@ class _Tracer(Expressions):
 
         if isinstance(node, ast.While):
             self.test(node.test)
-        self.maybe(once)
-        self.include_assignments_since(mark, before)
-        if not self._repeating:  # a second round sees what the first one left
-            for name, _ in scope.assigned[mark:]:
-                if texts.has_text(scope.names[name]):
-                    scope.names[name] |= UNKNOWN  # a string that grows would be another each round
-            self._repeating = True
-            self.maybe(once)
-            self._repeating = False
-            self.include_assignments_since(mark, before)
+        self._repeat(once)
         self.maybe(lambda: self.run(node.orelse))
+
+    def _repeat(self, once: Callable[[], object]) -> None:
+        """Trace a loop's body until a round leaves nothing new for the next one to find."""
+        scope, began = self.scope, next(serials)
+        mark, before = len(scope.assigned), dict(scope.names)
+        known: dict[tuple[Scope, str], set[Shape]] = {}
+        self.loops += 1
+        while True:
+            starts = {each: dict(each.names) for each in self._visible_scopes()}
+            loads, grown = len(self.loads), len(self.grown)
+            self.maybe(once)
+            self.include_assignments_since(mark, before)
+            is_settled = all(serial > began for serial in self.grown[grown:] if serial != REBOUND)
+            for owner, name, loaded in set(self.loads[loads:]):
+                start = starts.get(owner, {}).get(name, UNBOUND)
+                end = owner.names.get(name, UNBOUND)
+                if owner in starts and start <= loaded and start != end:  # it read what the last round left
+                    if texts.has_text(end - start):
+                        end = owner.names[name] = (
+                            end | UNKNOWN
+                        )  # a string that grows would be another each round
+                    seen = known.setdefault((owner, name), shapes(start, began))
+                    is_settled &= (now := shapes(end, began)) <= seen
+                    seen |= now
+            if is_settled:
+                break
+        self.loops -= 1
+        if not self.loops:
+            self.loads.clear()
+
+    def _visible_scopes(self) -> Iterator[Scope]:
+        scope: Scope | None = self.scope
+        while scope is not None:
+            yield scope
+            scope = scope.parent
+        yield self.top
 
     _run_AsyncFor = _run_While = _run_For
 
@@ -310,7 +360,7 @@ class _Tracer(Expressions):
             self.use(value)
             if item.optional_vars:
                 streams = frozenset(atom for atom in value if getattr(atom, "role", "") == "stream")
-                self.assign(item.optional_vars, streams | part_of(value - streams))
+                self.assign(item.optional_vars, streams | self._entered(value - streams))
         if not any(_may_swallow_errors(item.context_expr) for item in node.items):
             self.run(node.body)
             return
@@ -319,6 +369,11 @@ class _Tracer(Expressions):
         self.include_assignments_since(mark, before)
 
     _run_AsyncWith = _run_With
+
+    def _entered(self, manager: Value) -> Value:
+        own = join(self.own_member(atom, "__enter__") for atom in manager)
+        collections = frozenset(filter(self.is_collection, manager))
+        return collections | part_of(manager - collections) | (own and self.call(own, Arguments()))
 
     def _evaluate_scoped(self, node: ast.expr) -> Value:
         self.scoped = isinstance(node, ast.Call)
@@ -344,12 +399,23 @@ class _Tracer(Expressions):
             elif library is None:
                 value = self.call(decorator, Arguments((value,)))
             else:
-                package, _, name = library.key.partition(".")
-                if package not in rules.TRANSPARENT_DECORATOR_PACKAGES:
-                    self.use(value)
+                value = self._decorate_by_library(value, library, decorator)
+                name = library.dotted.rpartition(".")[2]
                 for atom in value:
                     if isinstance(atom, Function) and name in rules.METHOD_DECORATORS:
                         atom.decorated = name
+        return value
+
+    def _decorate_by_library(self, value: Value, library: Library, decorator: Value) -> Value:
+        """The function is still followed, as if it were called directly."""
+        if not catalog.function(library.dotted).calls:
+            return value | self.call(decorator, Arguments((value,)))
+        if library in decorator:
+            self.scoped = True
+            self.call(one(library), Arguments((NUMBER,)))
+            self.scoped = False
+        if names.described_in(library.dotted) not in rules.DECORATORS_THAT_DO_NOT_CALL:
+            self.use(value)
         return value
 
     def _run_ClassDef(self, node: ast.ClassDef) -> None:

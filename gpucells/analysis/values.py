@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 
 class Atom:
@@ -15,6 +17,7 @@ class Atom:
 
 Value = frozenset[Atom]
 ANY_KEY = object()  # an item or attribute whose key is not known
+serials = itertools.count(1)
 
 
 class Live(Atom):
@@ -40,8 +43,12 @@ class Fresh(Atom):
     maker: object = None  # the trace that it belongs to
     fields: dict[Hashable, Value] = field(default_factory=dict)  # items and attributes
     made_from: Value = frozenset()  # what a library may have kept, or returned a view of
-    classes: Value = frozenset()  # its class if the notebook defined it; for a class, its bases
-    role: str = ""  # "class", "container", "stream" or nothing
+    classes: Value = frozenset()  # its class if the user defined it; for a class, its bases
+    role: str = ""  # "class", "container", "layers", "stream" or nothing
+    sorts: frozenset[str] = frozenset()  # the library classes that it may be of, or only their packages
+    copy_of: Value = frozenset()  # whose methods it has
+    settings: dict[str, Value] = field(default_factory=dict)  # what its constructor was told, by parameter
+    serial: int = field(default_factory=serials.__next__)  # tells which of two was made first
     field_names: tuple[str, ...] = ()  # of a data class
     annotation_names: frozenset[str] = frozenset()  # that a class's lazy annotations read
 
@@ -52,29 +59,30 @@ class Part(Atom):
 
     whole: Live | Fresh
     attribute: str | None = None  # the last step taken, in case it is a method that is called later
+    sort: str = ""  # its class or package, if that is not the whole's
 
 
 @dataclass(frozen=True, slots=True)
 class Library(Atom):
-    """A module, or something reached through one."""
+    """A library's module, or something reached through one."""
 
     dotted: str
 
-    @property
-    def key(self) -> str:
-        """Package and last name, which stay the same however it was imported."""
-        package = self.dotted.partition(".")[0].lstrip("_")
-        return f"{_PACKAGES.get(package, package)}.{self.dotted.rpartition('.')[2]}"
+
+@dataclass(frozen=True, slots=True)
+class Module(Atom):
+    """One of the user's own modules. It has no namespace until it is imported."""
+
+    name: str
+    namespace: dict[str, Any] | None = field(default=None, compare=False)
 
 
-_PACKAGES = {
-    "posix": "os",
-    "nt": "os",
-    "posixpath": "os",
-    "ntpath": "os",
-    "genericpath": "os",
-    "io": "builtins",
-}
+@dataclass(frozen=True, slots=True)
+class Method(Atom):
+    """A library's method, taken from a live object to be called later."""
+
+    receiver: Live
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +105,14 @@ class Scope:
     declared_global: set[str] = field(default_factory=set)
     inline: bool = False  # a comprehension or class body: it runs where it stands
     is_class: bool = False
+    is_live: bool = False  # the closure of a function that exists
+    module: Module | None = None  # if these are its globals
+    constants: dict[str, Value] = field(default_factory=dict)  # parameters that were given a literal
 
 
 @dataclass(eq=False, slots=True)
 class Function(Atom):
-    """A notebook function, lambda or generator expression, with the scope that it closes over."""
+    """A function of the user's, lambda or generator expression, with the scope that it closes over."""
 
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp
     closure: Scope | None
@@ -141,6 +152,7 @@ class _Marker(Atom):
 
 
 UNKNOWN: Value = frozenset({_Marker()})  # nothing that another cell can see
+NUMBER: Value = frozenset({_Marker()})  # the same, and it is no path
 UNBOUND: Value = frozenset({_Marker()})  # the cell may not have assigned this name
 
 
@@ -159,3 +171,20 @@ def constant(value: Value) -> Hashable:
         if isinstance(atom, Live) and type(atom.thing) in (int, str, bool, type(None)):
             return atom.thing
     return ANY_KEY
+
+
+def reachable(value: Value, through_sources: bool = False) -> set[Atom]:
+    """These atoms, and all that the cell will have put into them."""
+    pending, seen = list(value), set(value)
+    while pending:
+        atom = pending.pop()
+        more: Value = frozenset()
+        if isinstance(atom, Part):
+            more = one(atom.whole)
+        elif isinstance(atom, Method):
+            more = one(atom.receiver)
+        elif isinstance(atom, Fresh) and atom.role != "class":
+            more = join([*atom.fields.values(), atom.made_from if through_sources else more])
+        pending += more - seen
+        seen |= more
+    return seen

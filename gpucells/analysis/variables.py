@@ -1,4 +1,4 @@
-"""The fifth layer of the tracer: which variable a name means, and what it holds at that point."""
+"""The eighth layer of the tracer: which variable a name means, and what it holds at that point."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from types import CellType, FunctionType
 from typing import cast
 
 from gpucells.analysis import scopes, sources
-from gpucells.analysis.calls import Calls
 from gpucells.analysis.members import NOTHING, matching
+from gpucells.analysis.own_modules import OwnModules
 from gpucells.analysis.values import (
     ANY_KEY,
     UNBOUND,
@@ -28,11 +28,12 @@ from gpucells.analysis.values import (
 from gpucells.analysis.world import World
 from gpucells.model.objects import Kind
 
+REBOUND = -1  # in `grown`: a global that functions read. Loops notice that by themselves
 _RESULT_CACHES = ("Out", "_oh")
 _WITHOUT_A_VALUE = frozenset({*vars(builtins), "get_ipython", "display"})
 
 
-class Variables(Calls):
+class Variables(OwnModules):
     def __init__(self, world: World, from_outside: Container[str]) -> None:
         """`from_outside` are the doubtful names that are taken to be read from outside after all."""
         super().__init__(world)
@@ -41,17 +42,19 @@ class Variables(Calls):
         self.assigned_somewhere: set[str] = set()  # by the cell's top level
         self.conditional = 0  # how many branches deep the top level is
         self.may_doubt = True
+        self.loads: list[tuple[Scope, str, Value]] = []  # while a loop is traced
+        self.loops = 0
         self._from_outside = from_outside
+        self._read_by_functions: set[str] = set()
         self._outer: dict[str, Value] = {}
 
     def _owner(self, name: str) -> tuple[Scope, bool]:
         """The scope that a name belongs to, and whether a function lies between here and there."""
         scope: Scope | None = self.scope
-        in_function = False
+        in_function = is_global = False
         while scope is not None and scope is not self.top:
-            if name in scope.declared_global:
-                return self.top, True
-            if name in scope.own:
+            is_global |= name in scope.declared_global
+            if scope.module or (name in scope.own and not is_global):
                 return scope, in_function
             in_function |= scope.is_class or not scope.inline
             scope = scope.parent
@@ -59,8 +62,15 @@ class Variables(Calls):
 
     def load(self, name: str) -> Value:
         scope, in_function = self._owner(name)
+        if scope is self.top and in_function:
+            return self.load_global(name)
+        if self.loops:
+            self.loads.append((scope, name, scope.names.get(name, UNBOUND)))
         if scope is self.top:
-            return self.load_global(name) if in_function else self._load_top_level(name)
+            return self._load_top_level(name)
+        if scope.module:
+            built_in = one(Library(f"builtins.{name}")) if name in _WITHOUT_A_VALUE else UNKNOWN
+            return self.module_global(scope, name) or built_in
         if cell := scope.cells.get(name):
             return self._load_cell(cell)
         return scope.names.get(name, UNKNOWN) - UNBOUND or UNKNOWN
@@ -75,7 +85,10 @@ class Variables(Calls):
 
     def load_global(self, name: str) -> Value:
         self.claims.globals.add(name)
+        self._read_by_functions.add(name)
         value = self.top.names.get(name, UNBOUND)
+        if self.loops:
+            self.loads.append((self.top, name, value))
         return self._with_outer(name, value) if UNBOUND <= value else value
 
     def read_annotations(self, value: Value) -> None:
@@ -141,11 +154,15 @@ class Variables(Calls):
         scope, in_function = self._owner(name)
         if scope is self.top and in_function:
             self.bind_global(name, value)
+        elif scope.module and scope is not self.scope:
+            self.set_module_attribute(scope.module, name, value)
         elif cell := scope.cells.get(name):
             self.change_outside(one(cell), ANY_KEY, value)
         else:
             if scope is self.top:
                 self.claims.binds.add(name)
+            if scope.module or (scope is self.top and name in self._read_by_functions):
+                self.grown.append(REBOUND)
             if scope is not self.scope:  # by `nonlocal` or a walrus, in code that may never run
                 value |= scope.names.get(name, UNBOUND)
             scope.names[name] = value
@@ -155,6 +172,7 @@ class Variables(Calls):
         self.claims.binds.add(name)
         self.claims.globals.add(name)
         self.top.names[name] = value | self.top.names.get(name, UNBOUND)
+        self.grown.append(REBOUND)
         self.top.assigned.append((name, value))
 
     def either(self, *branches: Callable[[], object]) -> None:

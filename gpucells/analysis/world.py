@@ -42,6 +42,8 @@ class Trace:
     stores: Stores
     doubtful: set[str]  # names that it reads from outside only if its own assignment is not reached
     deleted: set[str]  # names that it may delete, as the end of an `except ... as` block does
+    unimported: set[str] = field(default_factory=set)  # modules of which more can be seen once they are there
+    calls: list[tuple[str, Value]] = field(default_factory=list)  # library calls, and what each only reads
 
     def certainly_binds(self, name: str) -> bool:
         return self.outputs.get(name, UNBOUND).isdisjoint(UNBOUND)

@@ -48,6 +48,8 @@ class Catalog:
         self._safe: tuple[str, ...] = ()
         self._added: dict[str, Description] = {}
         self._indexes: dict[str, _Index] = {}
+        self._named: dict[tuple[str, str | None], list[Callee]] = {}
+        self._named_when = 0, 0
 
     def configure(self, safe: Iterable[str] = (), added: Iterable[Description] = ()) -> None:
         self._safe = tuple(f"{name}." for name in safe)
@@ -121,10 +123,18 @@ class Catalog:
         found = self._index(description).owners.get(id(cls))
         return found[1] if found else [name for name in [names.qualified(cls)] if name in description.owners]
 
-    def methods_named(self, name: str, packages: Iterable[str] | None = None) -> list[Callee]:
+    def methods_named(self, name: str, package: str | None = None) -> list[Callee]:
         """For an object whose class is not known. The classes that are described stand for it."""
+        key = name, package and names.described_in(package)
+        if self._named_when != (now := (self.revision, len(sys.modules))):
+            self._named, self._named_when = {}, now
+        if (found := self._named.get(key)) is None:
+            chosen = self.in_use() if package is None else filter(None, [self.description(package)])
+            found = self._named[key] = self._methods_named(name, chosen)
+        return found
+
+    def _methods_named(self, name: str, chosen: Iterable[Description]) -> list[Callee]:
         found = []
-        chosen = self.in_use() if packages is None else filter(None, map(self.description, packages))
         for description in chosen:
             for owner, members in description.owners.items():
                 if not (entries := members.find(name)) or not _may_be_class(
@@ -149,14 +159,21 @@ class Catalog:
 
     def types(self, cls: type) -> Iterator[Type]:
         """The entries of a class and of its bases, nearest first."""
-        for base in cls.__mro__:
-            module = str(base.__module__)
-            if description := self.description(module):
-                found = self._index(description).types.get(id(base))
-                if entry := found[1] if found else description.types.get(names.qualified(base)):
-                    yield entry
+        yield from filter(None, map(self._type, cls.__mro__))
         if self.is_assumed_safe(str(cls.__module__)):
             yield _SAFE_TYPE
+
+    def lists(self, cls: type) -> bool:
+        """Whether its package's description has an entry for this class, or for a base from that package."""
+        package = names.package_of(str(cls.__module__))
+        bases = (base for base in cls.__mro__ if names.package_of(str(base.__module__)) == package)
+        return any(map(self._type, bases))
+
+    def _type(self, cls: type) -> Type | None:
+        if description := self.description(str(cls.__module__)):
+            found = self._index(description).types.get(id(cls))
+            return found[1] if found else description.types.get(names.qualified(cls))
+        return None
 
     def _index(self, description: Description) -> _Index:
         index = self._indexes.get(description.package)

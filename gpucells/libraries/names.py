@@ -42,6 +42,16 @@ def members(module: object) -> dict[str, Any]:
     return found
 
 
+def imported(name: str) -> object | None:
+    """The module, once its import has ended."""
+    module = sys.modules.get(name)
+    return (
+        None
+        if not is_module(module) or getattr(members(module).get("__spec__"), "_initializing", 0)
+        else module
+    )
+
+
 def resolve(dotted: str) -> Any:
     """The object of that name, or MISSING if it has yet to be imported."""
     path, *steps = dotted.split(".")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpucells.model import paths
 from gpucells.model.objects import Region
@@ -16,7 +17,8 @@ class Touch:
 
     variable: str
     region: Region
-    assumed: bool = False  # counted as a change only because of what the objects are
+    assumed: bool = False  # counted as a change only because of what the objects are, or of `by`
+    by: str = ""  # the undescribed call that is given them
 
 
 @dataclass(slots=True)
@@ -29,6 +31,11 @@ class Claims:
     changes: list[Touch] = field(default_factory=list)
     files_read: set[str] = field(default_factory=set)
     files_written: set[str] = field(default_factory=set)
+    files_assumed: dict[str, str] = field(default_factory=dict)  # perhaps written, by this undescribed call
+    packages: set[str] = field(default_factory=set)  # that it uses
+    states: dict[str, str] = field(default_factory=dict)  # packages and the like that it needs to itself; why
+    modules: set[str] = field(default_factory=set)  # the user's own, whose code or globals it reaches
+    undescribed: str = ""  # the first such call
     seeds: set[str] = field(default_factory=set)  # families of random generators
     draws: set[str] = field(default_factory=set)  # families that it may draw from, or seed unseen
     pyplot: bool = False
@@ -50,6 +57,11 @@ class Claims:
         self.changes += other.changes
         self.files_read |= other.files_read
         self.files_written |= other.files_written
+        self.files_assumed = other.files_assumed | self.files_assumed
+        self.packages |= other.packages
+        self.states = other.states | self.states
+        self.modules |= other.modules
+        self.undescribed = self.undescribed or other.undescribed
         self.seeds |= other.seeds
         self.draws |= other.draws
         self.libraries |= other.libraries
@@ -62,6 +74,11 @@ class Claims:
         self.alone = self.alone or other.alone
         self.foreground = self.foreground or other.foreground
 
+    def without_guesses(self) -> Claims:
+        """Less what it claims only because some code was not known."""
+        changes = [touch for touch in self.changes if not touch.by]
+        return replace(self, changes=changes, files_assumed={}, states={}, draws=set(), undescribed="")
+
 
 class Cause(enum.Enum):
     """Why a cell comes after an earlier one, which..."""
@@ -73,6 +90,8 @@ class Cause(enum.Enum):
     USES = enum.auto()  # uses an object that this one changes
     WRITES_FILE = enum.auto()
     READS_FILE = enum.auto()
+    MAY_MAKE_FILE = enum.auto()  # runs undescribed code, and this one reads a file that is not there
+    STATE = enum.auto()  # uses a package or other state that one of the two needs to itself
     PYPLOT = enum.auto()
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
@@ -90,6 +109,7 @@ class Conflict:
     cause: Cause
     subject: str = ""  # a variable, a path, or the reason for running alone
     assumed: bool = False  # `--readonly` would lift it
+    by: str = ""  # the undescribed call behind it
 
     @property
     def needs_result(self) -> bool:
@@ -104,19 +124,30 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
     for theirs in earlier.changes:
         for ours in (*later.changes, *later.uses):
             if ours.region.overlaps(theirs.region):
-                yield Conflict(Cause.CHANGES, ours.variable, theirs.assumed)
-    yield from _files(Cause.WRITES_FILE, later.files_read | later.files_written, earlier.files_written)
+                yield Conflict(Cause.CHANGES, ours.variable, theirs.assumed, theirs.by)
+    written = dict.fromkeys(later.files_written, "") | later.files_assumed
+    read = dict.fromkeys(later.files_read, "")
+    yield from _files(Cause.WRITES_FILE, written | read, dict.fromkeys(earlier.files_written, ""))
+    yield from _files(Cause.WRITES_FILE, written | read, earlier.files_assumed)
     for ours in later.changes:
         if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
-            yield Conflict(Cause.USES, ours.variable, ours.assumed)
-    yield from _files(Cause.READS_FILE, later.files_written, earlier.files_read)
+            yield Conflict(Cause.USES, ours.variable, ours.assumed, ours.by)
+    yield from _files(Cause.READS_FILE, written, dict.fromkeys(earlier.files_read, ""))
+    for one, other in ((later, earlier), (earlier, later)):
+        for state, reason in one.states.items():
+            if state in other.states or state in other.packages:
+                yield Conflict(Cause.STATE, state, by=reason)
+    for pattern in sorted(later.files_read - later.files_written) if earlier.undescribed else ():
+        if paths.WILDCARD in pattern or not os.path.isfile(pattern):
+            yield Conflict(Cause.MAY_MAKE_FILE, paths.shown(pattern), by=earlier.undescribed)
     if later.pyplot and earlier.pyplot:
         yield Conflict(Cause.PYPLOT)
     if reason := later.alone or earlier.alone:
         yield Conflict(Cause.ALONE, reason)
 
 
-def _files(cause: Cause, ours: set[str], theirs: set[str]) -> Iterator[Conflict]:
-    for pattern in sorted(ours):
-        if any(paths.may_overlap(pattern, other) for other in theirs):
-            yield Conflict(cause, paths.shown(pattern))
+def _files(cause: Cause, ours: dict[str, str], theirs: dict[str, str]) -> Iterator[Conflict]:
+    for pattern in sorted(ours) if theirs else ():
+        if found := next((other for other in theirs if paths.may_overlap(pattern, other)), None):
+            by = theirs[found] or (ours[pattern] if cause is Cause.READS_FILE else "")
+            yield Conflict(cause, paths.shown(found if pattern == paths.WILDCARD else pattern), by=by)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class Kind(enum.Enum):
@@ -88,9 +88,9 @@ class Survey:
     containers: Region = field(default_factory=Region)
     modules: Region = field(default_factory=Region)  # with their own parameters and buffers
     training: bool = False  # some module is in training mode
-    functions: list[FunctionType] = field(default_factory=list)  # the notebook's own
-    classes: list[type] = field(default_factory=list)  # the notebook's own
-    instances: dict[type, list[object]] = field(default_factory=dict)  # of the notebook's classes
+    functions: list[FunctionType] = field(default_factory=list)  # the user's own
+    classes: list[type] = field(default_factory=list)  # the user's own
+    instances: dict[type, list[object]] = field(default_factory=dict)  # of the user's classes
     global_generator: bool = False  # it holds a library's global random generator itself
     has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
@@ -98,6 +98,13 @@ class Survey:
     other_stream: bool = False  # it holds a stream that is neither the default nor from torch's pool
     tensors: bool = False  # it holds some, or CuPy arrays
     open_files: list[str] = field(default_factory=list)  # open for writing
+    read_files: list[str] = field(default_factory=list)  # open for reading, or mapped
+    mapped_files: list[str] = field(default_factory=list)  # which a change to their arrays writes
+    library_types: set[type] = field(default_factory=set)  # of what indexing and attributes may give
+    library_functions: list[object] = field(default_factory=list)
+    undescribed: dict[str, str] = field(default_factory=dict)  # by package: one of its types
+    draws: set[str] = field(default_factory=set)  # the generators that its library objects draw from
+    too_many_functions: bool = False
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 
 
@@ -109,7 +116,12 @@ class Inspector(Protocol):
     def survey(self, thing: object) -> Survey: ...
 
     def is_own(self, thing: object) -> bool:
-        """Whether this is a function or class that the notebook defined."""
+        """Whether this is a function or class of the notebook, or of one of the user's own modules."""
+
+    def is_own_module(self, namespace: dict[str, Any]) -> bool: ...
+
+    def paths_within(self, found: Survey) -> set[str]:
+        """The strings in there that look like paths."""
 
     def captures_graphs(self, function: FunctionType) -> bool:
         """Whether calling it may capture or replay a CUDA graph."""

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 
 WILDCARD = "\0"  # no real path holds it
+_GLOB = re.compile(r"(\*\*/|[*?]|\[[^/\]]+\])+")
 
 
 def normalise(pattern: str) -> str:
-    head, wildcard, rest = pattern.partition(WILDCARD)
-    if not head:
+    if pattern.startswith(WILDCARD):
         return pattern
+    head, wildcard, rest = _GLOB.sub(WILDCARD, pattern).partition(WILDCARD)
     if not wildcard:
         return os.path.realpath(os.path.expanduser(head))
     folder, start = os.path.split(os.path.expanduser(head))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpucells.adapters.cuda import Fence
 from gpucells.analysis.world import Trace
+from gpucells.libraries import names
 from gpucells.model.claims import Cause, Claims, Conflict
 from gpucells.model.spec import Hints
 
@@ -51,9 +52,14 @@ class Cell:
 
     @property
     def is_stale(self) -> bool:
-        if self.needs is None or self.sketched:
+        if self.needs is None or self.sketched or self.has_imported:
             return True
         return bool(self.bases) and any(base.revision != seen for base, seen in self.bases.items())
+
+    @property
+    def has_imported(self) -> bool:
+        """Whether a module that its trace had to do without is now there."""
+        return bool(self.footprint and any(map(names.imported, self.footprint.unimported)))
 
     @property
     def order(self) -> int:

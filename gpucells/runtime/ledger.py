@@ -178,7 +178,7 @@ class Ledger:
         claims.pyplot &= not self._figures.are_private()
         if cell.started:  # it may by now have taken things out of its inputs, where they cannot be found
             imports = dict(claims.imports)
-            claims.absorb(cell.claims)
+            claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
             claims.imports = imports
         if cell.in_worker:
             claims.exclusive = None

@@ -1,0 +1,119 @@
+"""The third layer of the tracer: Python's own calls that move values about without looking into them."""
+
+from __future__ import annotations
+
+from gpucells.analysis import rules
+from gpucells.analysis.members import NOTHING, Members, part_of
+from gpucells.analysis.values import (
+    ANY_KEY,
+    NUMBER,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Bound,
+    Fresh,
+    Library,
+    Live,
+    Module,
+    Value,
+    constant,
+    join,
+    one,
+)
+from gpucells.model.objects import Kind
+
+
+class BuiltinCalls(Members):
+    def call_builtin(self, name: str, arguments: Arguments) -> Value | None:
+        """None if it is left to the description."""
+        first = arguments.get(0) or UNKNOWN
+        if name in rules.DYNAMIC_NAMES or (
+            name in rules.DYNAMIC_WITHOUT_ARGUMENTS and not arguments.positional
+        ):
+            self.looks_up_any_name(
+                f"it calls `{name.removeprefix('builtins.')}()`, which can reach any variable"
+            )
+            return UNKNOWN
+        if name in ("functools.wraps", "functools.update_wrapper"):
+            return one(Library("functools.update_wrapper")) if name == "functools.wraps" else first
+        if name == "builtins.range":
+            self.use(arguments.all())
+            return self.collection(NUMBER)
+        if name == "builtins.dict" and not (arguments.positional or arguments.spread):
+            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))  # type: ignore[dict-item]
+        if name == "functools.partial":
+            rest = Arguments(arguments.positional[1:], arguments.keywords, arguments.spread)
+            return one(Bound(first, rest))
+        if name in rules.LOOK_ONLY_AT_THE_OUTSIDE:
+            self._look_at_outside(first)
+            return join(map(self.classes_of, first)) or UNKNOWN if name == "builtins.type" else NUMBER
+        if name in rules.ATTRIBUTE_ACCESS:
+            return self._access_attribute(name.removeprefix("builtins."), first, arguments)
+        return self._in_rows(name, arguments)
+
+    def _look_at_outside(self, value: Value) -> None:
+        for atom in value:
+            if isinstance(atom, Live) and type(atom.thing) in (list, dict, set, tuple):
+                self.glance(atom)
+            elif not (isinstance(atom, Module) or (isinstance(atom, Fresh) and atom.role == "container")):
+                self.use(one(atom))
+
+    def _access_attribute(self, how: str, holder: Value, arguments: Arguments) -> Value:
+        names = [constant(one(atom)) for atom in arguments.get(1) or UNKNOWN]
+        if how in ("setattr", "delattr"):
+            for name in names:
+                self.set_attribute(holder, name, arguments.get(2))
+            return NUMBER
+        if how == "getattr" and all(isinstance(name, str) for name in names):
+            return join(self.attribute(holder, str(name)) for name in names) | (arguments.get(2) or NOTHING)
+        self.use(holder)
+        found = join(map(self._any_attribute, holder)) | (arguments.get(2) or NOTHING)
+        return found if how == "getattr" else part_of(holder)
+
+    def _any_attribute(self, atom: Atom) -> Value:
+        if isinstance(atom, Module):
+            return self.module_attribute(atom, ANY_KEY)
+        if isinstance(atom, Library):
+            return one(Library(f"{atom.dotted}.<any>"))
+        methods = join(self.own_member(atom, name) for name in self.methods(self.classes_of(atom)))
+        return part_of(one(atom)) | methods
+
+    def _in_rows(self, name: str, arguments: Arguments) -> Value | None:
+        given = [*arguments.positional, *filter(None, [arguments.spread])]
+        if name == "builtins.enumerate":
+            row = self.row([NUMBER, self.elements(arguments.get(0, "iterable") or UNKNOWN)])
+        elif name not in rules.MAKE_ROWS:
+            return None
+        elif arguments.spread:
+            row = self.collection(self.elements(join(given)))
+        else:
+            row = self.row(map(self.elements, given))
+        return self.collection(row)
+
+    def is_collection(self, atom: Atom) -> bool:
+        if isinstance(atom, Live):
+            return self.inspector.kind(atom.thing) is Kind.CONTAINER
+        return isinstance(atom, Fresh) and atom.role == "container"
+
+    def call_collection(self, collection: Value, name: str, arguments: Arguments) -> Value | None:
+        """A method of a list, dict or set. None if it is left to the description."""
+        key = constant(arguments.get(0) or UNKNOWN)
+        key = key if isinstance(key, str) else ANY_KEY
+        if name in rules.STORING_METHODS and arguments.positional:
+            at = key if name == "setdefault" else ANY_KEY
+            self.change_outside(collection, at, arguments.positional[-1])
+        elif name in rules.MERGING_METHODS:
+            merged = self.items(join(arguments.positional)) | join(value for _, value in arguments.keywords)
+            self.change_outside(collection, ANY_KEY, merged)
+        elif name in rules.REMOVING_METHODS:
+            self.change_outside(collection)
+        if name in ("get", "pop", "popleft", "popitem", "setdefault"):
+            return self.items(collection, key) | (arguments.get(1) or UNKNOWN)
+        if name in ("values", "copy"):
+            return self.collection(self.items(collection))
+        if name == "keys":
+            return self.collection(self.elements(collection))
+        if name == "items":
+            return self.collection(self.row([self.elements(collection), self.items(collection)]))
+        handled = rules.STORING_METHODS | rules.MERGING_METHODS | rules.REMOVING_METHODS
+        return UNKNOWN if name in handled else None

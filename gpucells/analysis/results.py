@@ -1,0 +1,99 @@
+"""The fourth layer of the tracer: what a described call returns."""
+
+from __future__ import annotations
+
+from gpucells.analysis import texts
+from gpucells.analysis.arguments import Given
+from gpucells.analysis.builtin_calls import BuiltinCalls
+from gpucells.analysis.members import NOTHING
+from gpucells.analysis.values import ANY_KEY, NUMBER, UNKNOWN, Atom, Fresh, Live, Part, Text, Value, join, one
+from gpucells.libraries import names
+from gpucells.libraries.catalog import Callee
+from gpucells.libraries.descriptions import Call
+from gpucells.model.paths import WILDCARD
+
+_FROM_ALL = ("holder", "joined", "layers")
+_FILE = "io.TextIOWrapper"
+
+
+class Results(BuiltinCalls):
+    def result_of(self, callee: Callee, call: Call, given: Given, from_callbacks: Value) -> Value:
+        how, arguments = call.returns, given.arguments
+        source = (
+            given.all_of(call.source) if call.source else arguments.all() if how in _FROM_ALL else given.first
+        )
+        if how in ("number", "text"):
+            return NUMBER if how == "number" else one(Text(WILDCARD))
+        if how == "path":
+            return texts.combine(str, source or UNKNOWN)
+        if how == "joined":
+            pieces = [given.receiver, *arguments.positional, arguments.spread]
+            return texts.combine(texts.join_path, *filter(None, pieces))
+        if how == "same":
+            return source
+        if how == "view":
+            return views(source, call.gives)
+        if how == "copy":
+            return self.copied(source)
+        if how == "item":
+            return self.elements(source or UNKNOWN) | join(arguments.positional[not given.receiver :])
+        return one(self._made(callee, call, given, source, from_callbacks))
+
+    def _made(self, callee: Callee, call: Call, given: Given, source: Value, from_callbacks: Value) -> Fresh:
+        how, arguments = call.returns, given.arguments
+        made = self.made_from(arguments.all() | given.receiver)
+        constructs = _is_constructor(callee)
+        otherwise = callee.name if constructs else _FILE if how == "stream" else call.package
+        made.sorts = frozenset([call.gives or otherwise])
+        if constructs:
+            made.settings = {name: self._as_setting(value) for name, value in given.named.items()}
+        held = from_callbacks
+        if how == "items":
+            made.role, held = "container", held | self.elements(source or UNKNOWN)
+            if made.sorts == {names.PYTHON}:
+                made.sorts = frozenset()
+        elif how == "layers":
+            made.role = "layers"
+            made.fields.update(enumerate(self._layers(given)))
+        elif how == "holder":
+            attributes = (pair for pair in arguments.keywords if not hasattr(callee.thing, pair[0]))
+            made.fields.update(attributes if constructs and not call.source else ())
+            held |= source - join(made.fields.values())
+        elif how == "stream":
+            made.role = "stream"
+        if held := held if made.role or how == "holder" else held - UNKNOWN - NUMBER:
+            made.fields[ANY_KEY] = held
+        return made
+
+    def _as_setting(self, value: Value) -> Value:
+        return frozenset(atom for atom in value if self.is_immutable(atom)) or NUMBER
+
+    def _layers(self, given: Given) -> list[Value]:
+        """In order. Those from a list are taken in the order in which they were made."""
+        listed = NOTHING
+        layers = []
+        for value in (*given.arguments.positional, *(value for _, value in given.arguments.keywords)):
+            if any(map(self.is_collection, value)):
+                listed |= self.items(value)
+            else:
+                layers.append(value)
+        rest = sorted(
+            (listed | given.arguments.spread) - UNKNOWN, key=lambda atom: getattr(atom, "serial", 0)
+        )
+        return layers + [one(atom) for atom in rest]
+
+
+def views(value: Value, sort: str = "") -> Value:
+    return frozenset(_view(atom, sort) for atom in value)
+
+
+def _view(atom: Atom, sort: str) -> Atom:
+    if isinstance(atom, Part):
+        return Part(atom.whole, sort=sort or atom.sort)
+    return Part(atom, sort=sort) if isinstance(atom, Live | Fresh) and not texts.is_text(atom) else atom
+
+
+def _is_constructor(callee: Callee) -> bool:
+    if callee.thing is names.MISSING:
+        return not callee.is_method and callee.name.rpartition(".")[2][:1].isupper()
+    return names.is_class(callee.thing)
