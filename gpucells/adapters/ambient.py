@@ -68,6 +68,16 @@ def torch_modes() -> tuple[Any, ...]:
     return now.grad, now.inference, now.autocast, now.default_device, now.flush_denormals
 
 
+def tied_to_this_thread() -> str | None:
+    """Something that is on in the notebook's thread, and that no other thread can take over."""
+    if torch := loaded("torch"):
+        if torch.autograd._profiler_enabled():
+            return "torch's profiler is running, and records only the thread that started it"
+        if torch._C._len_torch_dispatch_stack():
+            return "a torch dispatch mode is on, and holds only for the notebook's thread"
+    return None
+
+
 class Ambient:
     """Captured on the notebook's thread, at submit."""
 

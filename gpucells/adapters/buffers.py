@@ -81,7 +81,7 @@ def mapped_file(thing: Any) -> str | None:
     """The file behind a memory map, or behind a view of one."""
     while is_array(thing, "numpy"):
         if (file := getattr(thing, "__dict__", {}).get("filename")) is not None:
-            return os.path.realpath(file)
+            return os.path.realpath(str(file))
         thing = thing.base
     return None
 

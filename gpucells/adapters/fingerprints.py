@@ -2,52 +2,111 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import gc
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from gpucells.adapters import buffers
+from gpucells.adapters import absent, buffers
+from gpucells.libraries.names import qualified
 from gpucells.model.claims import Touch
-from gpucells.model.objects import Region
+from gpucells.model.objects import Inspector, Kind, Region
 
-_MOST_OBJECTS = 256  # for each task
+_MOST_OBJECTS = 256  # for each variable
 _SAMPLES = 1024  # elements of an array or a collection
-
-
-def _fingerprint(thing: Any) -> Hashable:
-    if buffers.is_tensor(thing):
-        return buffers.version(thing)
-    if type(thing) in (list, dict, set):
-        return len(thing), len(thing) <= _SAMPLES and tuple(map(id, gc.get_referents(thing)))
-    if buffers.is_array(thing, "numpy") and type(thing).__name__ == "ndarray" and thing.dtype.kind != "O":
-        return bytes(thing.flat[:: thing.size // _SAMPLES | 1].tobytes())
-    return None
+_COLUMNS = 64
+_FRAMES = ("pandas.DataFrame", "pandas.Series")
+_SCALARS = (bool, int, str, type(None))
 
 
 class Watch:
-    def __init__(self) -> None:
+    def __init__(self, inspector: Inspector) -> None:
+        self.touches: list[Touch] = []  # that the cell has got as far as
+        self._inspector = inspector
         self._before: dict[int, tuple[str, object, Hashable]] = {}
 
     def add(self, uses: Iterable[Touch], changes: list[Touch]) -> None:
         with buffers.without_overrides():
             for touch in uses:
-                room = _MOST_OBJECTS - len(self._before)
-                for key, thing in itertools.islice(touch.region.objects.items(), max(0, room)):
+                self.touches.append(touch)
+                for key, thing in itertools.islice(touch.region.objects.items(), _MOST_OBJECTS):
                     known = key in self._before or key in touch.region.private
                     if not known and not any(key in other.region.objects for other in changes):
-                        if (fingerprint := _fingerprint(thing)) is not None:
+                        if (fingerprint := self._fingerprint(thing)) is not None:
                             self._before[key] = touch.variable, thing, fingerprint
 
-    def changed(self, expected: list[Touch]) -> Iterator[str]:
-        """The variables that hold something that changed, other than as expected."""
+    def changed(self, expected: list[Touch]) -> Iterator[Touch]:
+        """What has changed, other than as expected."""
         with buffers.without_overrides():
-            moved = [
-                (name, thing) for name, thing, old in self._before.values() if _fingerprint(thing) != old
-            ]
-            for name, thing in moved:
-                region = (
-                    Region.of(thing) if isinstance(thing, list | dict | set) else buffers.region_of(thing)
-                )
-                if not any(region.overlaps(touch.region) for touch in expected):
-                    yield name
+            for name, thing, old in list(self._before.values()):
+                if self._fingerprint(thing) not in (old, None):
+                    is_buffer = self._inspector.kind(thing) is Kind.BUFFER
+                    region = buffers.region_of(thing) if is_buffer else Region.of(thing)
+                    if not any(region.overlaps(touch.region) for touch in expected):
+                        yield Touch(name, region)
+
+    def _fingerprint(self, thing: Any) -> Hashable:
+        kind = self._inspector.kind(thing)
+        if kind is Kind.BUFFER:
+            return _of_tensor(thing) if buffers.is_tensor(thing) else _of_array(thing)
+        if isinstance(thing, list | dict | set) and kind is Kind.CONTAINER:
+            return _of_collection(thing)
+        if qualified(type(thing)) in _FRAMES:
+            return _of_frame(thing)
+        if kind in (Kind.RECORD, Kind.MODULE) or self._inspector.is_own(type(thing)):
+            return _of_attributes(thing)
+        return None
+
+
+def _marks(things: Iterable[object]) -> tuple[Hashable, ...]:
+    """A number that is replaced twice can come to be at its old address."""
+    return tuple(x if type(x) in _SCALARS else x.hex() if type(x) is float else id(x) for x in things)
+
+
+def _of_collection(collection: Any) -> Hashable:
+    if type(collection) is list:
+        return len(collection), _marks(collection[:: len(collection) // _SAMPLES + 1])
+    items = (
+        gc.get_referents(collection)
+        if type(collection) in (dict, set) and len(collection) <= _SAMPLES
+        else ()
+    )
+    return len(collection), _marks(items)
+
+
+def _of_attributes(thing: object) -> Hashable:
+    """Private ones are often caches."""
+    with contextlib.suppress(AttributeError):
+        public = {k: v for k, v in object.__getattribute__(thing, "__dict__").copy().items() if k[:1] != "_"}
+        return tuple(public), _marks(public.values())
+    return None
+
+
+def _of_array(array: Any) -> Hashable:
+    if qualified(type(array)) != "numpy.ndarray":
+        return None
+    return array.shape, bytes(array.flat[:: array.size // _SAMPLES | 1].tobytes())
+
+
+def _of_tensor(tensor: Any) -> Hashable:
+    """The version misses writes through numpy and `.data`, so the host's memory is sampled too."""
+    if absent.absence_of(tensor):
+        return None
+    _, address, size = (tensor.is_cpu and buffers.memory_of(tensor)) or (None, 0, 0)
+    words = memoryview((ctypes.c_char * (size & ~3)).from_address(address)).cast("B") if address else b""
+    sample = words and memoryview(words).cast("I")[:: size // 4 // _SAMPLES | 1].tobytes()
+    return buffers.version(tensor), bytes(sample)
+
+
+def _of_frame(frame: Any) -> Hashable:
+    """By column, since reading may rearrange its blocks."""
+    try:
+        columns = (
+            itertools.islice(frame._iter_column_arrays(), _COLUMNS) if frame.ndim == 2 else [frame._values]
+        )
+        labels = repr(list(frame.columns[:_COLUMNS])) if frame.ndim == 2 else None
+        return frame.shape, labels, tuple(map(_of_array, columns))
+    except Exception:  # another cell is changing it
+        return None

@@ -248,6 +248,8 @@ class _Walk:
         found = self._found
         regions = [found.everything, found.buffers]
         found.tensors |= buffers.is_tensor(thing) or buffers.is_array(thing, "cupy")
+        if isinstance(thing, bytearray):  # which has a list's methods
+            regions.append(found.containers)
         if file := buffers.mapped_file(thing):
             found.read_files.append(file)
             found.mapped_files.append(file)

@@ -40,7 +40,7 @@ class BuiltinCalls(Members):
             self.use(arguments.all())
             return self.collection(NUMBER)
         if name == "builtins.dict" and not (arguments.positional or arguments.spread):
-            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))  # type: ignore[dict-item]
+            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))
         if name == "functools.partial":
             rest = Arguments(arguments.positional[1:], arguments.keywords, arguments.spread)
             return one(Bound(first, rest))

@@ -151,7 +151,9 @@ class Calls(LibraryCalls):
     def _initialise_bases(self, instance: Atom, arguments: Arguments) -> None:
         self.use(arguments.all())
         self.keep_in(instance, ANY_KEY, arguments.all())
-        for base in self.receivers.sorts(instance) if isinstance(instance, Fresh) else ():
+        if not isinstance(instance, Fresh):
+            return
+        for base in self.receivers.sorts(instance):
             callee = catalog.function(base)
             # A base that is only ever subclassed needs no entry, unless it is given something.
             if callee.calls or arguments.all() or not catalog.is_described(base):
@@ -258,7 +260,7 @@ class Calls(LibraryCalls):
     def _from_live(self, function: FunctionType, variable: str) -> list[Function]:
         code = function.__code__
         module = self._module_of(function)
-        closure = Scope(set(code.co_freevars), module and self.scope_of(module), is_live=True)
+        closure = Scope(set(code.co_freevars), self.scope_of(module) if module else None, is_live=True)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             closure.cells[name] = Live(cell, variable)
         given = function.__defaults__ or ()
@@ -312,7 +314,7 @@ class Calls(LibraryCalls):
         if known is None or any(serial < known.began for serial in self.grown[known.checked :]):
             known = _Outcome(NOTHING, next(serials), len(self.grown))
             known.result = self._trace_call(function, arguments)
-            if reachable(known.result).isdisjoint(filter(_is_plain, arguments.all())):
+            if not any(map(_is_plain, reachable(known.result) & arguments.all())):
                 self._outcomes[key] = known
         else:
             known.checked = len(self.grown)

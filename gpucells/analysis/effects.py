@@ -234,15 +234,17 @@ class Effects(abc.ABC):
             if self.first_time("called", atom):
                 self.call(one(atom), Arguments(spread=UNKNOWN))
         elif isinstance(atom, Fresh):
-            if atom.role == "class":
-                self._call_methods(one(atom), None)
-                return
-            for sort in atom.sorts:
-                if self.first_time("sort", sort):
-                    undescribed.claim_for_sort(self.claims, sort)
-            self._call_methods(atom.classes, one(atom))
-            yield from atom.made_from
-            yield from join(atom.fields.values())
+            yield from self._use_fresh(atom)
+
+    def _use_fresh(self, atom: Fresh) -> Value:
+        if atom.role == "class":
+            self._call_methods(one(atom), None)
+            return frozenset()
+        for sort in atom.sorts:
+            if self.first_time("sort", sort):
+                undescribed.claim_for_sort(self.claims, sort)
+        self._call_methods(atom.classes, one(atom))
+        return join([atom.made_from, *atom.fields.values()])
 
     def _is_data(self, atom: Atom) -> bool:
         if isinstance(atom, Live):

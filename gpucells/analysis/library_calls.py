@@ -147,8 +147,8 @@ class LibraryCalls(Results):
     def apply(self, callee: Callee, receiver: Value, arguments: Arguments) -> Value:
         package = names.package_of(callee.name)
         if self.inspector.is_own(callee.thing):
-            given = Arguments((receiver,)).then(arguments) if receiver else arguments
-            return self.call(one(Live(callee.thing, callee.name)), given)
+            with_self = Arguments((receiver,)).then(arguments) if receiver else arguments
+            return self.call(one(Live(callee.thing, callee.name)), with_self)
         if not callee.calls:
             return self.call_undescribed(callee.name, package, receiver, arguments)
         scoped, given = self.scoped, self._given(callee, receiver, arguments)
@@ -176,6 +176,9 @@ class LibraryCalls(Results):
         for atom in target:
             if isinstance(atom, Library):
                 self._change_shared(atom)
+            elif call.part == "outside" and isinstance(atom, Part) and _is_of_collection(callee, given):
+                self.change(one(atom), Aspect.CONTAINERS)
+                self.keep_in(atom.whole, ANY_KEY, kept)
             elif call.part == "outside":
                 self.change_outside(one(atom), ANY_KEY, kept or None)
             else:
@@ -304,6 +307,10 @@ def _may_be_any_text(atom: Atom) -> bool:
     if isinstance(atom, Fresh):
         return not (atom.role or atom.classes or atom.copy_of) and atom.sorts == {names.PYTHON}
     return one(atom) == UNKNOWN or (isinstance(atom, Library) and atom.dotted.endswith(ITEM))
+
+
+def _is_of_collection(callee: Callee, given: Given) -> bool:
+    return bool(given.receiver) and names.package_of(callee.name) in ("builtins", "collections")
 
 
 def _is_class_name(name: str) -> bool:

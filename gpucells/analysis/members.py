@@ -324,10 +324,10 @@ class Members(Effects):
         return NOTHING
 
     def _items(self, atom: Atom, key: Hashable) -> Value:
-        if isinstance(atom, Library):
+        if isinstance(atom, Library) and atom.dotted not in ("os.environ", "sys.argv"):
             is_generic = callable(names.resolve(atom.dotted)) or atom.dotted.rpartition(".")[2][:1].isupper()
             return one(atom if is_generic or atom.dotted.endswith(ITEM) else Library(f"{atom.dotted}.{ITEM}"))
-        if texts.is_text(atom):
+        if isinstance(atom, Library) or texts.is_text(atom):
             return one(Text(paths.WILDCARD))
         if isinstance(atom, Fresh) and atom.copy_of and not atom.classes:
             return self.copied(self.items(atom.copy_of, key)) | matching([atom.fields], ANY_KEY)

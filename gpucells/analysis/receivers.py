@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpucells.analysis import texts
 from gpucells.analysis.values import Atom, Fresh, Library, Live, Part, Text, one, reachable
 from gpucells.libraries import names
 from gpucells.libraries.catalog import Callee, catalog
@@ -84,8 +83,6 @@ class Receivers:
                 found += self._of_sorts(sorts, name) + _of_packages(sorts, name)
                 sources = (each for each in atom.copy_of if isinstance(each, Live | Fresh))
                 found += [each for source in sources for each in self._within(source, name)]
-            elif texts.is_text(atom):
-                found += self._of_sorts(_TEXTS, name)
             elif isinstance(atom, Live):
                 survey = self._survey(atom)
                 found += [each for cls in survey.library_types for each in self._of_class(cls, name)]

@@ -89,8 +89,8 @@ class _Tracer(Expressions):
 
     def apply_hints(self, hints: Hints) -> None:
         self.use(join(map(self.load, hints.copied)))
-        for written, names in ((False, hints.reads), (True, hints.writes)):
-            for name in names:
+        for written, hinted in ((False, hints.reads), (True, hints.writes)):
+            for name in hinted:
                 if name.startswith(FILE_PREFIX):
                     claim = outside.write if written else outside.read
                     claim(self.claims, one(Live(name.removeprefix(FILE_PREFIX))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -86,4 +87,5 @@ def handlers(logger: object) -> list[logging.Handler]:
 
 
 def log_files(logger: object) -> list[str]:
-    return [each.baseFilename for each in handlers(logger) if isinstance(each, logging.FileHandler)]
+    files = (each.baseFilename for each in handlers(logger) if isinstance(each, logging.FileHandler))
+    return [file for file in files if file != os.devnull]

@@ -42,17 +42,20 @@ class _Running(threading.local):
 
     def __init__(self) -> None:
         self.cells: list[PlainCell | None] = []
+        self.failure: errors.HiddenChange | None = None  # of the cell that has just ended
         self.expected = False  # magics such as `%time` call the transformers too
 
 
 class Gate:
     def __init__(self, shell: Any, runtime: Runtime, board: StatusBoard, patches: Patches) -> None:
+        self._shell = shell
         self._runtime = runtime
         self._board = board
         self._running = _Running()
         visit_trees(shell, patches, self.visit)
         patches.listen(shell.events, "pre_execute", self._before)
         patches.listen(shell.events, "post_execute", self._after)
+        patches.listen(shell.events, "post_run_cell", self._report)
         patches.set(builtins, _HANDLE, self)
         patches.on_undo(self._end_all)
 
@@ -69,8 +72,19 @@ class Gate:
         running.expected = False
         if running.cells and (cell := running.cells.pop()):  # widget messages end without having begun
             with stop_deferred():
-                cell.end()
+                try:
+                    cell.check()
+                except errors.HiddenChange as failure:
+                    running.failure = failure.with_traceback(None)
+                finally:
+                    cell.end()
             self._board.clear_finished()
+
+    def _report(self, result: Any) -> None:
+        failure, self._running.failure = self._running.failure, None
+        if failure and result is not None and result.success:
+            result.error_in_exec = failure
+            self._shell.showtraceback((type(failure), failure, None), exception_only=True)
 
     def _end_all(self) -> None:
         while self._running.cells:

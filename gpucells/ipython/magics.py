@@ -8,12 +8,13 @@ import hashlib
 import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.utils.text import DollarFormatter
-from traitlets import Bool, Enum, Int, observe
+from traitlets import Bool, Enum, Int, List, TraitError, Unicode, observe, validate
 
 from gpucells.analysis.magics import expansions
 from gpucells.ipython import options, source, specs
@@ -21,6 +22,8 @@ from gpucells.ipython.client import Request
 from gpucells.ipython.interrupts import stop_cancels
 from gpucells.ipython.output import TaskOutput
 from gpucells.ipython.session import Session
+from gpucells.libraries.catalog import catalog
+from gpucells.libraries.descriptions import Description, read
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
 from gpucells.runtime.task import Task
@@ -69,11 +72,35 @@ class GPUCells(Magics):
         False, help="Whether a task is an error where there is no GPU, instead of using the CPU."
     ).tag(config=True)
 
+    assume_safe = List(
+        Unicode(),
+        help="Modules and packages whose calls only read their arguments, draw no random numbers, touch no "
+        "file that matters, and may run in several cells at once.",
+    ).tag(config=True)
+
+    descriptions = List(Unicode(), help="TOML files that say what is safe in more packages.").tag(config=True)
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._runtime = session.runtime
         self._dashboards: Dashboards | None = None
+        self._described: list[Description] = []
+        catalog.configure()
+        catalog.caught.clear()
         super().__init__(session.shell)
+
+    @validate("descriptions")
+    def _read_descriptions(self, proposal: Any) -> Any:
+        try:
+            self._described = [read(Path(file).expanduser()) for file in proposal.value]
+        except BadRequest as error:
+            raise TraitError(str(error)) from None
+        catalog.configure(self.assume_safe, self._described)
+        return proposal.value
+
+    @observe("assume_safe")
+    def _on_assume_safe(self, change: Any) -> None:
+        catalog.configure(change.new, self._described)
 
     @observe("max_parallel")
     def _on_max_parallel(self, change: Any) -> None:

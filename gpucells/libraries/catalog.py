@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucells.libraries import names, operators
-from gpucells.libraries.descriptions import ALL, Call, Description, Type, parse
+from gpucells.libraries.descriptions import ALL, Call, Description, Type, read
 from gpucells.libraries.names import MISSING, PYTHON
 from gpucells.model.objects import Kind
 
@@ -231,7 +231,7 @@ def _answered(entries: list[Call], name: str, thing: Any, is_method: bool) -> tu
 
 @functools.cache
 def _shipped(package: str) -> Description:
-    return parse(_SHIPPED[package].read_text(encoding="utf-8"), f"of {package}")
+    return read(_SHIPPED[package])
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import fnmatch
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from gpucells.model.errors import BadRequest
@@ -91,13 +92,13 @@ class Description:
     types: dict[str, Type] = field(default_factory=dict)  # by name or pattern
 
 
-def parse(text: str, origin: str) -> Description:
+def read(file: Path) -> Description:
     try:
-        return _description(tomllib.loads(text))
+        return _description(tomllib.loads(file.read_text(encoding="utf-8-sig")))
     except KeyError as error:
-        raise BadRequest(f"The description {origin} has a table without {error}.") from None
-    except (ValueError, TypeError, AttributeError) as error:
-        raise BadRequest(f"The description {origin} cannot be read: {error}") from None
+        raise BadRequest(f"The description {file} lacks the key {error}.") from None
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise BadRequest(f"The description {file} cannot be read: {error}") from None
 
 
 def _description(data: dict[str, Any]) -> Description:

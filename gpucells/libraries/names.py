@@ -47,7 +47,7 @@ def imported(name: str) -> object | None:
     module = sys.modules.get(name)
     return (
         None
-        if not is_module(module) or getattr(members(module).get("__spec__"), "_initializing", 0)
+        if not is_module(module) or getattr(members(module).get("__spec__"), "_initializing", False)
         else module
     )
 

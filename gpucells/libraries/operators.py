@@ -23,7 +23,7 @@ def answer(call: Call, name: str, thing: Any, is_method: bool) -> list[Call]:
 @functools.cache
 def _operator(call: Call, name: str, is_method: bool) -> list[Call]:
     torch = loaded("torch")
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     if type(packet).__name__ != "OpOverloadPacket":
         return []
     changed: set[Parameter] = set()

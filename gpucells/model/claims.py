@@ -133,17 +133,21 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
         if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
             yield Conflict(Cause.USES, ours.variable, ours.assumed, ours.by)
     yield from _files(Cause.READS_FILE, written, dict.fromkeys(earlier.files_read, ""))
-    for one, other in ((later, earlier), (earlier, later)):
-        for state, reason in one.states.items():
-            if state in other.states or state in other.packages:
-                yield Conflict(Cause.STATE, state, by=reason)
-    for pattern in sorted(later.files_read - later.files_written) if earlier.undescribed else ():
-        if paths.WILDCARD in pattern or not os.path.isfile(pattern):
-            yield Conflict(Cause.MAY_MAKE_FILE, paths.shown(pattern), by=earlier.undescribed)
+    yield from _over_unseen_code(later, earlier)
     if later.pyplot and earlier.pyplot:
         yield Conflict(Cause.PYPLOT)
     if reason := later.alone or earlier.alone:
         yield Conflict(Cause.ALONE, reason)
+
+
+def _over_unseen_code(later: Claims, earlier: Claims) -> Iterator[Conflict]:
+    for one, other in ((later, earlier), (earlier, later)):
+        for state, call in one.states.items():
+            if state in other.states or state in other.packages:
+                yield Conflict(Cause.STATE, state, by=call)
+    for pattern in sorted(later.files_read - later.files_written) if earlier.undescribed else ():
+        if paths.WILDCARD in pattern or not os.path.isfile(pattern):
+            yield Conflict(Cause.MAY_MAKE_FILE, paths.shown(pattern), by=earlier.undescribed)
 
 
 def _files(cause: Cause, ours: dict[str, str], theirs: dict[str, str]) -> Iterator[Conflict]:

@@ -10,6 +10,10 @@ class GPUCellsError(Exception):
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
 
 
+class HiddenChange(GPUCellsError):
+    """An object changed while two cells used it that were both taken only to read it."""
+
+
 class BadRequest(GPUCellsError, ValueError):
     """Nothing ran, because of how it was asked for."""
 

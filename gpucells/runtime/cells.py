@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpucells.adapters.cuda import Fence
+from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.world import Trace
 from gpucells.libraries import names
-from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.claims import Cause, Claims, Conflict, Touch
+from gpucells.model.objects import Inspector
 from gpucells.model.spec import Hints
 
 
@@ -44,6 +46,9 @@ class Cell:
     stopping: bool = False
     exited: bool = False  # its Python has ended
     fence: Fence | None = None  # the end of its device work
+    watch: Watch | None = None  # over what it has begun to read
+    readers: dict[frozenset[str], tuple[str, list[Touch]]] = field(default_factory=dict)  # later, and ended
+    spoilt: str | None = None  # why it must fail: something that it uses has been changed unseen
 
     @property
     def shared(self) -> set[str]:
@@ -66,10 +71,16 @@ class Cell:
         """Its place among the notebook's cells."""
         return self.parent.number if self.parent else self.number
 
+    def keep_watch(self, wanted: Claims, inspector: Inspector) -> None:
+        if wanted.uses:
+            self.watch = self.watch or Watch(inspector)
+            self.watch.add(wanted.uses, self.claims.changes)
+
     def let_go(self) -> None:
         self.statements, self.inputs, self.bases = (), {}, {}
         self.claims = Claims()
-        self.footprint = self.needs = self.fence = None
+        self.footprint = self.needs = self.fence = self.watch = None
+        self.readers = {}
 
 
 class Obstacle(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from gpucells.adapters import accumulators, compiled, forking, openmp, own_statistics
-from gpucells.adapters.ambient import Ambient
+from gpucells.adapters.ambient import Ambient, tied_to_this_thread
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
 from gpucells.analysis import outlines, scopes
@@ -149,7 +149,7 @@ class Runtime:
     def _find_home(self, spec: TaskSpec, cell: Cell) -> tuple[int | None, str | None]:
         """The notebook's GPU, and why the task must run in the foreground."""
         cuda, wanted = self.shared.cuda, spec.resources
-        why_foreground = cell.claims.alone or cell.claims.foreground
+        why_foreground = cell.claims.alone or cell.claims.foreground or tied_to_this_thread()
         # A foreground task may be the one that sets CUDA_VISIBLE_DEVICES.
         may_start = not why_foreground or wanted != Resources(required=wanted.required)
         on_gpu = cuda.start() if may_start or cuda.in_use else cuda.started

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -53,7 +54,8 @@ class Wrecks:
 
     def add(self, cell: Cell, identity: str, failure: Failure, newest: int, rerun_at: int | None) -> None:
         theirs, namespace = cell.claims, self._notebook.namespace
-        claims = Claims(binds=theirs.binds, changes=theirs.changes, files_written=theirs.files_written)
+        files = theirs.files_written | set(filter(os.path.exists, theirs.files_assumed))
+        claims = Claims(binds=theirs.binds, changes=theirs.changes, files_written=files)
         variables = {touch.variable for touch in claims.changes}
         roots = {v: id(cell.inputs[v].value if v in cell.inputs else namespace.get(v)) for v in variables}
         self._all.append(Wreck(cell.number, cell.name, identity, failure, claims, roots, newest, rerun_at))

@@ -103,7 +103,8 @@ class Fanout:
         with self._shared.lock:
             self._shared.ledger.refresh(cell)
             claims = cell.claims
-            conflicting = claims.changes or claims.files_written or claims.pyplot or cell.shared
+            files = claims.files_written or claims.files_assumed
+            conflicting = claims.changes or files or claims.states or claims.pyplot or cell.shared
             in_turn = claims.exclusive and task.home is not None
         if (
             not (conflicting or in_turn)

@@ -182,6 +182,9 @@ class Ledger:
             claims.imports = imports
         if cell.in_worker:
             claims.exclusive = None
+            for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
+                each.states = {name: why for name, why in each.states.items() if name in claims.modules}
+                each.packages &= claims.modules
         for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
             each.exclusive = claims.exclusive
         cell.needs, cell.footprint, cell.claims = needs, footprint, claims

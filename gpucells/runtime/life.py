@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 import time
 import traceback
 from collections.abc import Callable
 from fractions import Fraction
 
 from gpucells.adapters import buffers, memory
-from gpucells.adapters.fingerprints import Watch
 from gpucells.execution.namespace import Namespace, store
 from gpucells.model.context import Progress
-from gpucells.model.errors import CannotPlace, DeviceLost, describe
+from gpucells.model.errors import CannotPlace, DeviceLost, HiddenChange, describe
 from gpucells.model.snapshots import State
-from gpucells.runtime import berth, endings, reasons
+from gpucells.runtime import backstop, berth, endings
 from gpucells.runtime.attempt import Attempt
 from gpucells.runtime.fanout import Fanout
 from gpucells.runtime.inputs import Inputs, to_be_copied
@@ -187,12 +185,11 @@ class Life:
             endings.lose_device(self._shared, self._task, error)
 
     def _report_hidden_changes(self) -> None:
-        watch, self._turns.watch = self._turns.watch, Watch()
-        if names := sorted(set(watch.changed(self._cell.claims.changes))):
-            message = reasons.hidden_change(names, self._task.spec.hints.readonly)
-            self._task.note(message)
-            if self._cell.parent is None:
-                print(f"gpucells: {message}", file=sys.stderr)
+        failure, note = backstop.check(self._shared, self._cell, has_items=self._task.spec.fans_out)
+        if note:
+            self._task.note(note)
+        if failure:
+            raise HiddenChange(failure)
 
     def _report(self) -> None:
         with self._shared.lock:

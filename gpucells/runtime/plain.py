@@ -12,8 +12,8 @@ from typing import Any
 from gpucells.adapters import openmp
 from gpucells.adapters.cuda import Fence
 from gpucells.execution.namespace import ABSENT, store
-from gpucells.model.errors import DeviceLost, TaskFailed
-from gpucells.runtime import handover, reasons
+from gpucells.model.errors import DeviceLost, HiddenChange, TaskFailed
+from gpucells.runtime import backstop, handover, reasons
 from gpucells.runtime.cells import Cell, Obstacle
 from gpucells.runtime.state import Shared
 
@@ -27,7 +27,7 @@ class PlainCell:
         self._leave_slices: Callable[[], object] = bool
         with shared.lock:
             self._cell = Cell(self._ledger.next_number(), "", statements, displayed={len(statements) - 1})
-            shared.plain_cells.append(self._cell.number)
+            shared.plain_cells[self._cell.number] = self._cell
 
     def begin(self) -> set[str]:
         """Wait, and return the names that the cell must read through `fetch`, and `forget` on deleting."""
@@ -48,6 +48,7 @@ class PlainCell:
         if residents := self._shared.remote.residents:
             residents.prepare(cell.needs.total)
         if self._shared.live:
+            cell.keep_watch(cell.needs.total, self._shared.notebook.inspector)
             self._leave_slices = self._shared.slicer.join()
         return through_gate
 
@@ -144,12 +145,17 @@ class PlainCell:
                     store(ledger.namespace, name, value)
             self._aside = set()
 
+    def check(self) -> None:
+        """Once the cell has run: raise if something that it shares with a task was changed unseen."""
+        if failure := backstop.check(self._shared, self._cell)[0]:
+            raise HiddenChange(failure)
+
     def end(self) -> None:
         shared, cell = self._shared, self._cell
         self._leave_slices()
         self.settle_names()
         with shared.lock:
-            shared.plain_cells.remove(cell.number)
+            del shared.plain_cells[cell.number]
             shared.sweep()
             others_running = bool(shared.unfinished)
         if others_running:

@@ -17,6 +17,8 @@ _WAITS = {
     Cause.USES: "{task}, which uses `{subject}`, before changing it",
     Cause.WRITES_FILE: "the file `{subject}`, which {task} may write",
     Cause.READS_FILE: "{task}, which may read the file `{subject}`, before writing it",
+    Cause.MAY_MAKE_FILE: "`{subject}`, which {task} may create",
+    Cause.STATE: "{task}, which also uses `{subject}`",
     Cause.PYPLOT: "pyplot's current figure, which {task} uses",
     Cause.ANY_NAME: "{task}, because {subject}",
     Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
@@ -36,6 +38,8 @@ _HINTS = {
     Cause.USES: "change a copy of `{subject}` instead",
     Cause.WRITES_FILE: _SPELL_OUT,
     Cause.READS_FILE: _SPELL_OUT,
+    Cause.MAY_MAKE_FILE: _SPELL_OUT,
+    Cause.STATE: "a process has only one of it; `--backend process` gives a task its own",
     Cause.PYPLOT: "use the inline backend, or plot in the last statement",
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.ALONE: _PLAIN_CELL,
@@ -47,6 +51,10 @@ _HINTS = {
 _ASSUMED = (
     "any use of a trainable module, an iterator or an object of unknown type counts as a change; "
     "if `{subject}` is only read, add `--readonly {subject}` to the tasks that use it"
+)
+_UNDESCRIBED = (
+    "if that call only reads its arguments, draws no random numbers, touches no file that matters and can "
+    'run in several threads at once, add its package to `%config GPUCells.assume_safe = ["..."]`'
 )
 _NEEDS = {
     Cause.SETS: "it reads `{subject}`, and {task}, which sets it,",
@@ -69,10 +77,14 @@ def waiting_for(conflict: Conflict, task: str) -> str:
     text = _WAITS[conflict.cause]
     if conflict.assumed:
         text = text.replace("changes", "may change").replace("before changing it", "and may change it")
-    return text.format(subject=conflict.subject, task=label(task))
+    because = f" (gpucells cannot see what `{conflict.by}` does)" if conflict.by else ""
+    return text.format(subject=conflict.subject, task=label(task)) + because
 
 
 def hint(conflict: Conflict) -> str:
+    if conflict.by:
+        readonly = f"if it only reads `{conflict.subject}`, add `--readonly {conflict.subject}`; "
+        return readonly * (conflict.assumed and conflict.subject.isidentifier()) + _UNDESCRIBED
     return (_ASSUMED if conflict.assumed else _HINTS[conflict.cause]).format(subject=conflict.subject)
 
 
@@ -91,13 +103,20 @@ def needs_failed(conflict: Conflict, task: str, failure: Failure) -> str:
     return f"{need} was skipped because {called(failure.task)} {failure.what}"
 
 
-def hidden_change(names: list[str], readonly: tuple[str, ...]) -> str:
+def hidden_change(names: list[str], cells: list[str], calls: list[str], readonly: tuple[str, ...]) -> str:
+    """`cells` are those that used the variables at the same time, if any did."""
     listed = ", ".join(f"`{name}`" for name in names)
+    what = f"{listed} changed while this task ran, though it was taken only to read that."
+    if cells:
+        what = (
+            f"{listed} changed while {' and '.join(cells)} used it, though they were taken only to read it. "
+            "Their results may differ from top to bottom."
+        )
+    if calls:
+        fix = f"From now on {', '.join(f'`{call}`' for call in calls)} counts as changing its arguments."
+        return f"{what} {fix}" + " Make the data anew, and run these cells again." * bool(cells)
     instead = " in place of --readonly" if set(names) & set(readonly) else ""
-    return (
-        f"{listed} changed while this task ran, by code that could not be seen, so other cells were not kept "
-        f"in order. If this task did it, add `--writes {','.join(names)}`{instead}."
-    )
+    return f"{what} Add `--writes {','.join(names)}`{instead} to the task that changes it."
 
 
 def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str, str]:

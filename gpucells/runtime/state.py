@@ -75,7 +75,7 @@ class Shared:
         self.seated: dict[int, Task] = {}  # those of them that have been given room
         self.finished: deque[Task] = deque(maxlen=MOST_FINISHED)  # the latest, without items
         self.thread_rows: set[str] = set()  # the rows of the timeline that tasks without a stream are on
-        self.plain_cells: list[int] = []  # the numbers of those that are running
+        self.plain_cells: dict[int, Cell] = {}  # those that are running
         self.on_change: Callable[[], object] = lambda: None
         self.observers: list[Callable[[], object]] = []  # called whenever `on_change` is
         self.monitor: Callable[[], object] = lambda: None

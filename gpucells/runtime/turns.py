@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from gpucells.adapters import openmp
 from gpucells.adapters.cuda import Fence
-from gpucells.adapters.fingerprints import Watch
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.execution.namespace import ABSENT
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
@@ -27,7 +26,6 @@ class Turns:
     def __init__(self, shared: Shared, task: Task) -> None:
         """Made on the task's own thread."""
         assert task.body is not None
-        self.watch = Watch()
         self.waited_for: set[str] = set()  # inputs that are final
         whole = task.cell.parent
         if whole and task.number not in whole.items and (needs := whole.needs):  # it has waited for them all
@@ -39,6 +37,7 @@ class Turns:
         self._body = task.body
         self._thread = threading.get_ident()
         self._is_alone = False  # on the GPU
+        self._unimported: set[str] = set()
 
     def check_after(self) -> None:
         for earlier in self._body.after:
@@ -68,6 +67,11 @@ class Turns:
                     break
         if self._body.lanes or self._task.foreground:
             self._follow_on_the_gpu(obstacles, wanted)
+        self._watch(wanted)
+
+    def _watch(self, wanted: Claims) -> None:
+        if not self._task.foreground:
+            self._cell.keep_watch(wanted, self._shared.notebook.inspector)
 
     def whole(self, name: str) -> Claims:
         """A variable with all that it holds, whichever part of it the cell uses."""
@@ -97,11 +101,16 @@ class Turns:
                 self._leave_old_streams(wanted)
             if task.spec.hints.readonly and not task.foreground:
                 handover.keep_casts_private(wanted)
+        self._watch(wanted)
 
     def _refresh(self) -> None:
         if self._body.ending:
             raise Interruption
         self._ledger.refresh(self._cell)
+        assert self._cell.footprint is not None
+        before, self._unimported = self._unimported, self._cell.footprint.unimported
+        if before - self._unimported:  # its claims may have shrunk
+            self._shared.nudge(self._cell.number)
 
     def _obstacles(self, wanted: Claims, publishing: set[str]) -> list[Obstacle]:
         if found := self._ledger.wreck_in_the_way(self._cell, wanted):
@@ -133,8 +142,6 @@ class Turns:
             publishing = wanted.binds
         elif newly_shared:
             body.namespace.share(newly_shared)
-        if not self._task.foreground:
-            self.watch.add(wanted.uses, cell.claims.changes)
         self._shared.budget.replicas.drop_changed(wanted)
         for name in publishing - body.published if self._task.spec.retries else ():
             body.overwritten[name] = self._ledger.namespace.get(name, ABSENT)

@@ -27,7 +27,7 @@ class KernelPool:
         try:
             kernel.run("from probe import *")
             if not plain:
-                kernel.run("%load_ext gpucells")
+                kernel.run("%load_ext gpucells\n%config GPUCells.assume_safe = ['probe']")
             yield kernel
         finally:
             if not fresh and _cleaned(kernel):
