@@ -178,10 +178,13 @@ class Ledger:
         claims.pyplot &= not self._figures.are_private()
         if cell.started:  # it may by now have taken things out of its inputs, where they cannot be found
             imports = dict(claims.imports)
-            claims.absorb(cell.claims)
+            claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
             claims.imports = imports
         if cell.in_worker:
             claims.exclusive = None
+            for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
+                each.states = {name: why for name, why in each.states.items() if name in claims.modules}
+                each.packages &= claims.modules
         for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
             each.exclusive = claims.exclusive
         cell.needs, cell.footprint, cell.claims = needs, footprint, claims
