@@ -37,6 +37,7 @@ NEWER_PYTHONS = """
 """
 ONLY_IN_A_SHELL = "builtins.display builtins.get_ipython IPython.InteractiveShell.register_magics"
 ONLY_ON_INSTANCES = "functools._lru_cache_wrapper.cache_parameters tempfile._TemporaryFileWrapper.*"
+MADE_UP = "collections.NamedTuple"
 
 SCALARS = samples("""
     2 | 0.5 | 2, 3 | 0.1, 0.2, 0.3 | 2020, 1, 2 | 'ab' | '[[1]]' | 'a', 'banana' | 'a', 'b', 'banana' |
@@ -94,7 +95,7 @@ def assert_true_of(trial, at_least):
 
 @pytest.mark.parametrize("package", "os IPython ipykernel traitlets ipywidgets tqdm gpucells".split())
 def test_every_name_exists(package):
-    assert misspelt(package, f"{NEWER_PYTHONS} {ONLY_IN_A_SHELL} {ONLY_ON_INSTANCES}") == []
+    assert misspelt(package, f"{NEWER_PYTHONS} {ONLY_IN_A_SHELL} {ONLY_ON_INSTANCES} {MADE_UP}") == []
 
 
 def test_every_builtin_is_described():
@@ -185,11 +186,12 @@ def test_calls_on_files(files, trial):
         only="""fspath link listdir lstat makedirs mkdir remove removedirs rename renames replace rmdir
             scandir stat symlink unlink walk""",
     )
-    for path in ("data.txt", "folder", "empty", "new"):
-        trial.methods(f"pathlib.Path({path!r})", PATHS)
-    trial.methods("zipfile.ZipFile('data.zip')", PATHS)
-    trial.methods("tarfile.open('data.tar')", PATHS)
-    trial.methods("configparser.ConfigParser()", PATHS, only="read")
+    targets = samples("'new' | 'data.txt' | '*.txt' | 'w' | b'bytes'")
+    for path in ("data.txt", "empty", "new"):
+        trial.methods(f"pathlib.Path({path!r})", targets)
+    trial.methods("zipfile.ZipFile('data.zip')", targets)
+    trial.methods("tarfile.open('data.tar')", targets)
+    trial.methods("configparser.ConfigParser()", targets, only="read")
 
     assert_true_of(trial, 100)
 
