@@ -35,6 +35,9 @@ NEWER_PYTHONS = """
     os.reload_environ pathlib.Path.copy* pathlib.Path.move* pathlib.Path.from_uri pathlib.Path.is_junction
     pathlib.Path.walk *.full_match *.with_segments re.PatternError uuid.uuid[678]
 """
+NEWER_JUPYTER = """
+    IPython.core.display_functions ipywidgets.*Input ipywidgets.*[Tt]imePicker ipywidgets.Stack *.blur *.focus
+"""
 ONLY_IN_A_SHELL = "builtins.display builtins.get_ipython IPython.InteractiveShell.register_magics"
 ONLY_ON_INSTANCES = "functools._lru_cache_wrapper.cache_parameters tempfile._TemporaryFileWrapper.*"
 MADE_UP = "collections.NamedTuple"
@@ -95,11 +98,14 @@ def assert_true_of(trial, at_least):
 
 @pytest.mark.parametrize("package", "os IPython ipykernel traitlets ipywidgets tqdm gpucells".split())
 def test_every_name_exists(package):
-    assert misspelt(package, f"{NEWER_PYTHONS} {ONLY_IN_A_SHELL} {ONLY_ON_INSTANCES} {MADE_UP}") == []
+    elsewhere = NEWER_PYTHONS, NEWER_JUPYTER, ONLY_IN_A_SHELL, ONLY_ON_INSTANCES, MADE_UP
+
+    assert misspelt(package, " ".join(elsewhere)) == []
 
 
 def test_every_builtin_is_described():
-    public = [name for name, thing in vars(builtins).items() if callable(thing) and name[0] != "_"]
+    own = type | type(len)  # debuggers add functions of theirs
+    public = [name for name, thing in vars(builtins).items() if isinstance(thing, own) and name[0] != "_"]
 
     assert len(public) > 100
     assert [name for name in public if not catalog.function(f"builtins.{name}").calls] == []
