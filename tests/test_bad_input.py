@@ -59,11 +59,6 @@ def test_gpucancel_needs_to_be_told_what_to_cancel(kernel):
     assert kernel.outcome("job") == "done"
 
 
-@pytest.mark.parametrize("body", ["", "\n   \n"])
-def test_an_empty_body_is_a_usage_error(kernel, body):
-    assert "UsageError" in kernel.fail(f"%%gputask job\n{body}").error
-
-
 @pytest.mark.parametrize("bad_line", ["x = (", "return 1"])
 def test_a_syntax_error_points_at_its_line_and_replaces_nothing(kernel, bad_line):
     kernel.run("%%gputask job\ngate()")

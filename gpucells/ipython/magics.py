@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
+import argparse
 import functools
 import hashlib
-import re
-import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.utils.text import DollarFormatter
 from traitlets import Bool, Enum, Int, observe
 
 from gpucells.analysis.magics import expansions
-from gpucells.ipython import options, source, specs
+from gpucells.ipython import options, source, specs, words
 from gpucells.ipython.client import Request
 from gpucells.ipython.interrupts import stop_cancels
 from gpucells.ipython.output import TaskOutput
+from gpucells.ipython.parser import HelpWanted, Parser
 from gpucells.ipython.session import Session
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
@@ -30,16 +29,37 @@ from gpucells.views.report import report
 if TYPE_CHECKING:
     from gpucells.ipython.dashboard import Dashboards
 
-_MAP_OPTION = re.compile(r"""((?<!\S)--map[=\s]\s*(?:"[^"]*"|'[^']*'|[^\s"'])+)""")
-_parse_task = functools.lru_cache(maxsize=256)(options.TASK.parse)
+_parse = functools.lru_cache(maxsize=256)(Parser.parse)
 
 
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except BadRequest as error:
-        raise UsageError(str(error)) from None
+def _expanded(line: str, variables: Callable[[str], dict[str, Any]], magic: str) -> str:
+    """As other magics do, but not in a comment or in --map, and a name that is missing is an error."""
+    parts = words.parts(words.tidy(line))
+    for at in range(0, len(parts), 2):
+        if "$" in (part := parts[at]) or "{" in part:
+            known = variables(part)
+            try:
+                parts[at] = DollarFormatter().vformat(part, [], known)
+            except Exception as error:
+                raise BadRequest(f"{magic}: cannot expand '{part.strip()}': {describe(error)}") from None
+    return "".join(parts)
+
+
+def _line_magic(method: Callable[[GPUCells, argparse.Namespace], None]) -> Any:
+    """The method gets its parsed options."""
+    parser = options.BY_MAGIC[method.__name__]
+
+    def magic(self: GPUCells, line: str, local_ns: dict[str, Any] | None = None) -> None:
+        try:
+            line = _expanded(line, lambda _: self._session.shell.user_ns | (local_ns or {}), parser.prog)
+            method(self, _parse(parser, line))
+        except HelpWanted as wanted:
+            print(wanted, end="")
+        except BadRequest as error:
+            raise UsageError(str(error)) from None
+
+    magic.__name__, magic.__doc__ = method.__name__, parser.format_help()
+    return no_var_expand(needs_local_scope(line_magic(magic)))
 
 
 @magics_class
@@ -82,58 +102,54 @@ class GPUCells(Magics):
     @no_var_expand
     @cell_magic
     def gputask(self, line: str, cell: str) -> None:
-        """Run this cell in the background, on its own CUDA stream.
-
-        It runs beside every cell that it does not depend on, and shares the notebook's objects in
-        place. Dependencies are inferred, and later cells wait by themselves for what they need.
-        """
-        session, request = self._session, Request.current(self._session.shell)
-        with _as_usage_error():
-            if current_task():
-                raise BadRequest("A task cannot submit another. Give each its own cell.")
-            given = _parse_task(self._expand(line))
-            count = session.shell.displayhook.prompt_count
-            program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
-            known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
-            spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
-            if spec.fans_out or spec.cache:
-                session.hold_terminal_output()
-            blocking = given.wait or not session.routes_output
-            blocking |= not request.keeps_late_output if self.blocking is None else self.blocking
-            output = TaskOutput(session.shell, request, count, program.filename)
-            if session.gate.cell:
-                session.gate.cell.settle_names()
-
-            def announce(task: Task) -> None:
-                if blocking or task.foreground:
-                    output.start_blocking()
-                if request.shows_status:
-                    session.board.add(task, output)
-
-            with stop_cancels(self._runtime) as aim:
-                task = self._runtime.submit(spec, program, output, announce)
-                aim(task)
-                error = self._block(task, output) if blocking or task.foreground else None
+        try:
+            given = _parse(options.TASK, _expanded(line, self._final_variables, options.TASK.prog))
+            error = self._submit(given, line, cell)
+        except HelpWanted as wanted:
+            print(wanted, end="" if source.is_empty(cell) else "\nThe cell did not run.\n")
+            return
+        except BadRequest as refusal:
+            raise UsageError(str(refusal)) from None
         if error is not None:
             try:
                 raise error
             finally:
                 del error  # or this frame, which is on its traceback, would make a cycle
 
-    def _expand(self, line: str) -> str:
-        """As other magics do, but a name that is missing is an error and not left as it is."""
-        parts = _MAP_OPTION.split(line)
-        parts[::2] = map(self._expand_part, parts[::2])  # braces in the EXPR of --map are Python's
-        return "".join(parts)
+    def _final_variables(self, part: str) -> dict[str, Any]:
+        """Once no task is still making those that this part of the line names."""
+        if not current_task():
+            self._session.gate.wait_for(expansions(part))
+        return dict(self._session.shell.user_ns)
 
-    def _expand_part(self, part: str) -> str:
-        if "$" not in part and "{" not in part:
-            return part
-        self._session.gate.wait_for(expansions(part))
-        try:
-            return str(DollarFormatter().vformat(part, [], dict(self._session.shell.user_ns)))
-        except Exception as error:
-            raise BadRequest(f"%%gputask: cannot expand '{part.strip()}': {describe(error)}") from None
+    def _submit(self, given: argparse.Namespace, line: str, cell: str) -> BaseException | None:
+        if current_task():
+            raise BadRequest("A task cannot submit another. Give each its own cell.")
+        session, request = self._session, Request.current(self._session.shell)
+        count = session.shell.displayhook.prompt_count
+        program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
+        known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
+        spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
+        if source.is_empty(cell):
+            spec = specs.without_work(spec)
+        if spec.fans_out or spec.cache:
+            session.hold_terminal_output()
+        blocking = given.wait or not session.routes_output
+        blocking |= not request.keeps_late_output if self.blocking is None else self.blocking
+        output = TaskOutput(session.shell, request, count, program.filename)
+        if session.gate.cell:
+            session.gate.cell.settle_names()
+
+        def announce(task: Task) -> None:
+            if blocking or task.foreground:
+                output.start_blocking()
+            if request.shows_status:
+                session.board.add(task, output)
+
+        with stop_cancels(self._runtime) as aim:
+            task = self._runtime.submit(spec, program, output, announce)
+            aim(task)
+            return self._block(task, output) if blocking or task.foreground else None
 
     def _block(self, task: Task, output: TaskOutput) -> BaseException | None:
         try:
@@ -147,27 +163,18 @@ class GPUCells(Magics):
             self._runtime.mark_seen(task.failure)
         return error
 
-    @line_magic
-    def gputasks(self, line: str) -> None:
-        """Show a table of the tasks."""
-        with _as_usage_error():
-            options.TASKS.parse(line)
+    @_line_magic
+    def gputasks(self, given: argparse.Namespace) -> None:
         print(text.task_table(self._runtime.snapshots()))
 
-    @line_magic
-    def gpudash(self, line: str) -> None:
-        """%gpudash [--text | --close]: show GPU memory, tasks, their timeline and dependencies, live.
-
-        --text prints them once, as a terminal always does. --close closes every dashboard.
-        """
+    @_line_magic
+    def gpudash(self, given: argparse.Namespace) -> None:
         request = Request.current(self._session.shell)
-        with _as_usage_error():
-            given = options.DASH.parse(line)
-            prints = given.text or not request.message
-            if current_task() and not prints:
-                raise BadRequest(
-                    "%gpudash: a task cannot open or close a dashboard. Use a plain cell, or --text."
-                )
+        prints = given.text or not request.message
+        if current_task() and not prints:
+            raise BadRequest(
+                "%gpudash: a task cannot open or close a dashboard. Use a plain cell, or --text."
+            )
         if given.close:
             if self._dashboards:
                 self._dashboards.close()
@@ -179,37 +186,26 @@ class GPUCells(Magics):
             self._dashboards = self._dashboards or Dashboards(self._session)
             self._dashboards.show(request)
 
-    @line_magic
-    def gpuwhy(self, line: str) -> None:
-        """%gpuwhy [NAME]: say what a task waited for and what would lift each wait. Default: the newest."""
+    @_line_magic
+    def gpuwhy(self, given: argparse.Namespace) -> None:
         runtime = self._runtime
-        with _as_usage_error():
-            tasks = [runtime.snapshot(runtime.find(name)) for name in options.WHY.parse(line).names]
+        tasks = [runtime.snapshot(runtime.find(name)) for name in given.names]
         tasks = tasks or list(runtime.snapshots()[-1:])
         print("\n\n".join(task.why for task in tasks) or text.task_table(()))
 
-    @line_magic
-    def gpuwait(self, line: str) -> None:
-        """%gpuwait [NAME...]: wait for these tasks, or all, and raise any failure that is still unseen."""
-        with _as_usage_error():
-            self._session.wait(options.WAIT.parse(line).names)
+    @_line_magic
+    def gpuwait(self, given: argparse.Namespace) -> None:
+        self._session.wait(given.names)
 
-    @line_magic
-    def gpucancel(self, line: str) -> None:
-        """%gpucancel NAME...|--all: stop tasks at their next Python instruction. It does not wait."""
+    @_line_magic
+    def gpucancel(self, given: argparse.Namespace) -> None:
         runtime = self._runtime
-        with _as_usage_error():
-            given = options.CANCEL.parse(line)
-            if given.all == bool(given.names):
-                raise BadRequest("%gpucancel: give either the names of tasks or --all.")
-            runtime.cancel(
-                runtime.unfinished() if given.all else [runtime.find(name) for name in given.names]
-            )
+        if given.all == bool(given.names):
+            raise BadRequest("%gpucancel: give either the names of tasks or --all.")
+        runtime.cancel(runtime.unfinished() if given.all else [runtime.find(name) for name in given.names])
 
 
-GPUCells.gputask.__doc__ = (
-    textwrap.dedent(" " * 8 + (GPUCells.gputask.__doc__ or "")) + "\n" + options.TASK.format_help()
-)
+GPUCells.gputask.__doc__ = options.TASK.format_help()
 
 
 def register(session: Session) -> None:

@@ -1,21 +1,24 @@
-"""Says so when `%%gputask` is not on a cell's first line.
+"""Helps where IPython would not hand a cell to `%%gputask`.
 
-IPython then takes it for a line magic named `%gputask`: it runs the lines above, and says "not found".
+Below the first line, IPython takes it for a line magic named `%gputask`, and says "not found".
 """
 
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, NoReturn
 
 from IPython.core.error import InputRejected
 from IPython.core.magic import no_var_expand
 
+from gpucells.ipython import words
 from gpucells.ipython.trees import visit_trees
 from gpucells.model.errors import GPUCellsError
 from gpucells.model.patches import Patches
 
 _AS_LINE_MAGIC = "%gputask"
+_MAGIC = re.compile(r"%%?gpu(tasks?|why|wait|cancel|dash)(\s|\Z)")
 
 
 class MisplacedMagic(GPUCellsError, InputRejected):
@@ -41,6 +44,20 @@ def _check(tree: ast.Module) -> ast.Module:
 def explain(shell: Any, patches: Patches) -> None:
     visit_trees(shell, patches, _check, first=True)  # ahead of the gate, which may wait for tasks
     _watch_loading_cell(shell, patches)
+    transforms = shell.input_transformers_cleanup
+    transforms.append(_tidy_first_line)
+    patches.on_undo(lambda: transforms.remove(_tidy_first_line))
+
+
+def _tidy_first_line(lines: list[str]) -> list[str]:
+    """IPython ends a magic's name only at a plain space, and refuses a cell magic with no line below."""
+    if not lines or "%gpu" not in lines[0] or not _MAGIC.match(first := words.tidy(lines[0]).strip()):
+        return lines
+    return [f"{first}\n", *(lines[1:] or ["\n"] * first.startswith("%%"))]
+
+
+# Or a terminal would take the added line for the end of the cell.
+_tidy_first_line.has_side_effects = True  # type: ignore[attr-defined]
 
 
 def _watch_loading_cell(shell: Any, patches: Patches) -> None:

@@ -1,19 +1,17 @@
-"""The options of `%%gputask`, declared once for parsing, help and completion."""
+"""The options of the magics, declared once for parsing, help and completion."""
 
 from __future__ import annotations
 
 import argparse
-import difflib
-import keyword
 import re
-import shlex
 from collections.abc import Callable
 from fractions import Fraction
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
+from gpucells.ipython import words
+from gpucells.ipython.parser import Parser
 from gpucells.model.devices import profile_of
-from gpucells.model.errors import BadRequest
-from gpucells.model.spec import BACKENDS, FILE_PREFIX, Mapping
+from gpucells.model.spec import BACKENDS, FILE_PREFIX
 from gpucells.model.units import parse_seconds, parse_size
 
 T = TypeVar("T")
@@ -21,51 +19,6 @@ PRIORITIES = {"high": 1, "normal": 0, "low": -1}
 _BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NAME = re.compile(r"[^\W\d][\w.=+-]*|\d[\w.=+-]*[^\d][\w.=+-]*")
 _LONGEST_NAME = 100
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str) -> None:
-        super().__init__(prog, add_help=False, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise BadRequest(f"{self.prog.replace('%%', '%')}: {message}")
-
-    @property
-    def flags(self) -> list[str]:
-        return list(self._option_string_actions)
-
-    def parse(self, line: str) -> argparse.Namespace:
-        lexer = shlex.shlex(line, posix=True)
-        lexer.whitespace_split, lexer.escape, lexer.commenters = (
-            True,
-            "",
-            "",
-        )  # Windows paths have backslashes
-        try:
-            words = list(lexer)
-        except ValueError as error:
-            self.error(f"{str(error).lower()} in: {line}")
-        words = words[: next((i for i, word in enumerate(words) if word.startswith("#")), None)]
-        for at in range(len(words) - 1, 0, -1):  # argparse would take `-1GiB` for another option
-            if re.match(r"-[\d.]", words[at]) and words[at - 1] in self.flags:
-                words[at - 1 : at + 1] = [f"{words[at - 1]}={words[at]}"]
-        for word in words:
-            flag = word.partition("=")[0]
-            if re.match(r"--|-[A-Za-z]|[\u2013\u2014]", flag) and flag not in self.flags:
-                self.error(f"unknown option {flag}. {self._nearest(flag)}")
-        options, extra = self.parse_known_args(words)
-        if extra:
-            self.error(
-                f"did not expect '{extra[0]}'. A task has one name, and lists are written a,b with no spaces."
-            )
-        return options
-
-    def _nearest(self, flag: str) -> str:
-        flag = "--" + flag.lstrip("-\u2013\u2014")
-        longer = [known for known in self.flags if known.startswith(flag)]
-        if close := longer or difflib.get_close_matches(flag, self.flags, 1):
-            return f"Did you mean {close[0]}?"
-        return f"The options are {', '.join(self.flags)}." if self.flags else "It has no options."
 
 
 def _task_name(word: str) -> str:
@@ -78,10 +31,10 @@ def _task_name(word: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    words = [word.strip() for word in text.split(",")]
-    if not all(words):
-        raise argparse.ArgumentTypeError(f"'{text}' has an empty item. Write a,b with no spaces.")
-    return words
+    items = [item.strip() for item in text.split(",")]
+    if not all(items):
+        raise argparse.ArgumentTypeError(f"'{text}' has an empty item. Write a,b.")
+    return items
 
 
 def _variables(text: str) -> list[str]:
@@ -150,20 +103,14 @@ def _mig(text: str) -> str:
     )
 
 
-def _mapping(text: str) -> Mapping:
-    variable, _, expression = (part.strip() for part in text.partition("="))
-    form = 'Write v=EXPR as one word, in quotes if it has spaces or quotes: --map "lr=[0.1, 0.01]".'
-    if not variable.isidentifier() or keyword.iskeyword(variable):
-        raise argparse.ArgumentTypeError(f"'{text}' does not start with a variable. {form}")
-    try:
-        compile(expression, "--map", "eval", dont_inherit=True)
-    except (SyntaxError, ValueError):
-        raise argparse.ArgumentTypeError(f"'{expression}' is not a Python expression. {form}") from None
-    return Mapping(variable, expression)
-
-
 def _task_parser() -> Parser:
-    parser = Parser("%%%%gputask")
+    parser = Parser(
+        "%%gputask",
+        "[NAME] [options]",
+        "Run this cell in the background, on its own CUDA stream. It runs beside every cell that it does "
+        "not depend on, and shares the notebook's objects in place. Dependencies are inferred, and later "
+        "cells wait by themselves for what they need.",
+    )
     add = parser.add_argument
     add(
         "name",
@@ -217,15 +164,22 @@ def _task_parser() -> Parser:
         add(flag, type=parse, metavar=metavar, help=explanation)
     add(
         "--map",
-        type=_mapping,
+        type=_checked(words.mapping),
         action="append",
         default=[],
         metavar="v=EXPR",
         help="run the body once per item, concurrently",
     )
-    add("--priority", choices=list(PRIORITIES), default="normal", help="queue order and stream priority")
+    add(
+        "--priority",
+        type=str.lower,
+        choices=list(PRIORITIES),
+        default="normal",
+        help="queue order and stream priority",
+    )
     add(
         "--backend",
+        type=str.lower,
         choices=BACKENDS,
         help="where it runs. Default: a thread of the kernel, or a process if its MIG slice needs one",
     )
@@ -237,22 +191,30 @@ def _task_parser() -> Parser:
     return parser
 
 
-def _names_parser(magic: str, how_many: str) -> Parser:
-    parser = Parser(f"%%{magic}")
-    parser.add_argument("names", nargs=how_many, metavar="NAME")
+def _names_parser(magic: str, arguments: str, description: str) -> Parser:
+    parser = Parser(magic, arguments, description)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a task's name, or its execution count")
     return parser
 
 
 TASK = _task_parser()
-TASKS = Parser("%%gputasks")
-WHY = _names_parser("gpuwhy", "*")
-WAIT = _names_parser("gpuwait", "*")
-CANCEL = _names_parser("gpucancel", "*")
-CANCEL.add_argument("--all", action="store_true")
-DASH = Parser("%%gpudash")
+TASKS = Parser("%gputasks", "", "Show a table of the tasks.")
+WHY = _names_parser(
+    "%gpuwhy", "[NAME...]", "Say what a task waited for and what would lift each wait. Default: the newest."
+)
+WAIT = _names_parser(
+    "%gpuwait", "[NAME...]", "Wait for these tasks, or all, and raise any failure that is still unseen."
+)
+CANCEL = _names_parser(
+    "%gpucancel", "NAME... | --all", "Stop tasks at their next Python instruction. It does not wait."
+)
+CANCEL.add_argument("--all", action="store_true", help="every unfinished task")
+DASH = Parser(
+    "%gpudash", "[--text | --close]", "Show GPU memory, tasks, their timeline and dependencies, live."
+)
 _DASH_MODES = DASH.add_mutually_exclusive_group()
-_DASH_MODES.add_argument("--text", action="store_true")
-_DASH_MODES.add_argument("--close", action="store_true")
+_DASH_MODES.add_argument("--text", action="store_true", help="print them once, as a terminal always does")
+_DASH_MODES.add_argument("--close", action="store_true", help="close every dashboard")
 BY_MAGIC = {
     "gputask": TASK,
     "gputasks": TASKS,

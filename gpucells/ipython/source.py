@@ -16,6 +16,11 @@ from gpucells.model.errors import BadRequest
 _TIME = re.compile(r"\A(\s*)%%time[ \t]*(?=\r?\n|\Z)")
 
 
+def is_empty(body: str) -> bool:
+    """Whether it has nothing but comments."""
+    return all(line.strip()[:1] in ("", "#") for line in _TIME.sub("", body).splitlines())
+
+
 def parse(shell: Any, sources: Sources, line: str, body: str, count: int) -> Program:
     whole = f"%%gputask {line}".rstrip() + "\n" + body
     body, timed = _TIME.subn(r"\1", body)
@@ -35,8 +40,7 @@ def parse(shell: Any, sources: Sources, line: str, body: str, count: int) -> Pro
     except SyntaxError as error:
         error.text = error.text or linecache.getline(filename, error.lineno or 0)
         raise error.with_traceback(None) from None
-    if not tree.body:
-        raise BadRequest("%%gputask has an empty body. Write the code on the lines below it.")
+    tree.body = tree.body or [ast.fix_missing_locations(ast.Pass())]
     quiet = _ends_in_semicolon(python)
     return program(tree, filename, flags, "none" if quiet else shell.ast_node_interactivity, bool(timed))
 
@@ -47,7 +51,7 @@ def _ends_in_semicolon(python: str) -> bool:
         return False
     tokens = tokenize.generate_tokens(io.StringIO(python).readline)
     words = [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT]
-    return words[-1] == ";"
+    return words[-1:] == [";"]
 
 
 def _future_flags(tree: ast.Module) -> int:

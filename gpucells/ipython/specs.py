@@ -52,6 +52,12 @@ def build(
     )
 
 
+def without_work(spec: TaskSpec) -> TaskSpec:
+    """For a cell whose code is commented out. Other cells may still name it in `--after`."""
+    idle = dataclasses.replace(spec, hints=Hints(), resources=Resources(gpus=Fraction(0)), backend=None)
+    return dataclasses.replace(idle, copy=(), map=None, scatter=(), collect=(), cache=False)
+
+
 def _once(names: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 

@@ -8,14 +8,24 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 MIB = 1 << 20
-_QUANTITY = re.compile(r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?([a-z%]*)")
+_QUANTITY = re.compile(r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15}) ?([a-z%]*) ?")
 _BYTES = {"b": 1} | {
     prefix + ending: base ** (power + 1)
     for power, prefix in enumerate("kmgt")
     for base, endings in ((1000, ("", "b")), (1024, ("i", "ib")))
     for ending in endings
 }
-_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {
+    unit: seconds
+    for seconds, units in (
+        (0.001, "ms msec millisecond milliseconds"),
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86400, "d day days"),
+    )
+    for unit in units.split()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +49,12 @@ def parse_size(text: str) -> Size:
 
 
 def parse_seconds(text: str) -> float:
-    found = _QUANTITY.fullmatch(text.lower())
-    if found and found[2] in _SECONDS and float(found[1]):
-        return float(found[1]) * _SECONDS[found[2]]
+    """A bare number, or a sum such as `1h 30min`."""
+    terms = _QUANTITY.findall(text.lower())
+    units = _SECONDS if len(terms) > 1 else _SECONDS | {"": 1}
+    if not _QUANTITY.sub("", text.lower()) and all(unit in units for _, unit in terms):
+        if seconds := sum(float(number) * units[unit] for number, unit in terms):
+            return seconds
     raise ValueError(f"'{text}' is not a duration. Write it as 500ms, 90s, 10min or 2h.")
 
 
