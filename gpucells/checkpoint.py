@@ -22,7 +22,10 @@ def save(obj: object) -> None:
 
 
 def load(default: object = None) -> Any:
-    """The object that was last saved, or else `default`. Tensors that were on a GPU come to the task's."""
+    """The object that was last saved with the same values of what the task only reads, or else `default`.
+
+    Tensors that were on a GPU come to the task's.
+    """
     return _current().load(default)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint lasts until its task succeeds, and belongs to one notebook, name, source and item."""
+"""A checkpoint lasts until its task succeeds, and belongs to one notebook, name, source, item and inputs."""
 
 import pytest
 from harness.kernel import Kernel
@@ -33,6 +33,109 @@ def test_another_name_or_source_has_its_own(kernel):
     assert attempt(kernel, "other") == 0
     assert attempt(kernel, body=COUNT + "\nmore = 1") == 0
     assert attempt(kernel, body=COUNT + "  # a comment") == 1
+
+
+STEPS = """n, w = checkpoint.load(default=(0, 0))
+for n in range(n, 4):
+    w += lr
+    checkpoint.save((n + 1, w))
+    assert n != 1 or os.path.exists('ok')"""
+
+
+@pytest.mark.parametrize("backend", ["thread", "process"])
+def test_it_belongs_to_the_values_that_the_task_reads(kernel, tmp_path, backend):
+    job = f"%%gputask job --wait --backend {backend}"
+    kernel.run("lr = 100")
+    assert kernel.fail(f"{job}\n{STEPS}").stderr == ""
+    (tmp_path / "ok").touch()
+    kernel.run("lr = 1")
+    said = kernel.run(f"{job}\n{STEPS}").stderr
+    assert kernel.look("w") == 4 and "`lr` differs" in said and "--resume" in said
+    said = kernel.run(f"{job} --resume\n{STEPS}").stderr
+    assert kernel.look("w") == 202 and "resumed" in said and "`lr` differs" in said
+    assert not list((kernel.folder / "cache").glob("*/*"))
+
+
+def test_each_value_gets_its_own_back_and_is_told(kernel):
+    for lr in (100, 1):
+        kernel.run(f"lr = {lr}")
+        kernel.fail(f"%%gputask job --wait\n{STEPS}")
+    for lr in (100, 1):
+        kernel.run(f"lr, unrelated = {lr}, object()")
+        assert "resumed" in kernel.run(f"%%gputask job --wait --resume\n{STEPS}").stderr
+        assert kernel.look("w") == 4 * lr
+
+
+NET = "import torch; m = torch.nn.Linear(1, 1); opt = torch.optim.SGD(m.parameters(), lr={})"
+
+# What comes before the task, a line of it, a change, and what is then said to differ.
+VALUES = {
+    "array": ("import numpy; x = numpy.zeros(9999)", "x.sum()", "x[77] = 1", "`x`"),
+    "global-of-a-function": ("k = 1\ndef f(): return k", "f()", "k = 2", "`k`"),
+    "beside-what-cannot-be-pickled": (
+        "c = {'lr': 1, 'log': open(os.devnull), 'view': (n for n in '')}",
+        "c['lr']",
+        "c['lr'] = 2",
+        "`c`",
+    ),
+    "rebound": ("lr = 100", "lr *= 0.5", "lr = 1", "`lr`"),
+    "optimizer": (NET.format(1), "m(torch.ones(1)).backward(); opt.step()", NET.format(2), "`opt`"),
+    "new-model": (NET.format(1), "m(torch.ones(1)).backward(); opt.step()", NET.format(1), None),
+    "changed": ("log = []", "log.append(1)", "log = ['other']", None),
+    "changed-by-use": ("import random; r = random.Random()", "r.random()", "r = random.Random()", None),
+    "assumed-to-change": ("import io; s = io.StringIO('a')", "s.getvalue()", "s = io.StringIO('b')", "`s`"),
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_which_values_count(kernel, name):
+    setup, line, change, blamed = VALUES[name]
+    body = f"n = checkpoint.load(0)\n{line}\ncheckpoint.save(n + 1)\n1 / 0"
+    kernel.run(setup)
+    assert [attempt(kernel, body=body) for _ in range(3)] == [0, 1, 2]
+    kernel.run(change)
+    said = kernel.fail(f"%%gputask job --wait\n{body}").stderr
+    assert kernel.look("n") == (0 if blamed else 3)
+    assert (f"{blamed} differs" if blamed else "resumed") in said
+
+
+def test_the_seed_counts(kernel):
+    assert [attempt(kernel, f"job --seed {seed}") for seed in (1, 2, 1)] == [0, 0, 1]
+
+
+def test_it_waits_for_a_value_that_a_task_is_making(kernel):
+    body = "n = checkpoint.load(0)\ncheckpoint.save(n + lr)\n1 / 0"
+    kernel.run("lr = 100")
+    attempt(kernel, body=body)
+    kernel.run("%%gputask\ngate(); lr = 1")
+    kernel.run(f"%%gputask job\n{body}")
+    kernel.until(lambda: "`lr`" in kernel.run("%gpuwhy job").stdout, "its wait")
+    kernel.gates.open()
+    assert kernel.outcome("job") == "failed" and kernel.look("n") == 0
+
+
+def test_a_retry_says_that_it_resumed(kernel):
+    body = "n = checkpoint.load(0)\ncheckpoint.save(n + 1); checkpoint.load()\nassert n"
+    said = kernel.run(f"%%gputask job --wait --retries 1\n{body}").stderr
+    assert said == "gpucells: Task 'job' resumed from its checkpoint, in attempt 2.\n"
+
+
+def test_two_runs_at_once_do_not_share_one(kernel, kernels, tmp_path):
+    body = "n = checkpoint.load(0)\ncheckpoint.save(n + 1)\nif os.environ.get('HOLD'): gate()"
+    kernel.run("os.environ['HOLD'] = '1'")
+    kernel.run(f"%%gputask job\n{body}")
+    kernel.until_reached()
+    other = Kernel(CPU, GPUCELLS_CACHE_DIR=str(kernel.folder / "cache"))
+    try:
+        other.run(f"%load_ext gpucells\n{SETUP}\nos.chdir({str(tmp_path)!r})")
+        assert "another run is still using" in other.run(f"%%gputask job --wait\n{body}").stderr
+        assert other.look("n") == 0
+    finally:
+        other.close()
+    kernel.run(f"%%gputask job --replace\n{body}")
+    kernel.gates.open()
+    kernel.run("%gpuwait job\ndel os.environ['HOLD']")
+    assert kernel.look("n") == 1
 
 
 def test_it_is_a_copy_and_survives_a_cancel(kernel):

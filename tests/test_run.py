@@ -52,6 +52,18 @@ def test_tasks_meet_and_each_output_is_in_its_own_cell(project):
     assert project.source.read_bytes() == before
 
 
+def test_a_checkpoint_of_other_parameters_is_taken_only_on_request(project):
+    body = "w = gpucells.checkpoint.load(0) + lr\ngpucells.checkpoint.save(w)\nassert lr < 9\nprint('w', w)"
+    project.write(LOAD, tagged("parameters", "import gpucells\nlr = 0"), f"%%gputask train\n{body}")
+    assert project.run("-p", "lr", "100") == 1
+
+    assert project.run("-p", "lr", "1", "-o", "out.ipynb") == 0
+    assert "w 1\n" in shown(project.saved().cells[-1]) and "`lr` differs" in project.stderr
+
+    assert project.run("-p", "lr", "1", "--resume") == 0
+    assert "w 101" in project.stdout and "resumed" in project.stderr
+
+
 def test_a_failing_last_task_fails_the_run(project):
     project.write(LOAD, "%%gputask last\nprint('so far'); gate()\n1 / 0")
     project.start("-o", "out.ipynb")

@@ -17,7 +17,7 @@ from gpucells.store.entry import FORMAT, Part, Unreadable
 from gpucells.store.folder import CHECKPOINTS, RESULTS, Store
 
 CACHED = "%%gputask job --cache --wait\ny = bytes(range(256)) * n"
-SAVING = "%%gputask job --wait\nbefore = checkpoint.load()\ncheckpoint.save(new)\n1 / 0"
+SAVING = "%%gputask job --wait --resume\nbefore = checkpoint.load()\ncheckpoint.save(new)\n1 / 0"
 
 
 @pytest.fixture
@@ -212,7 +212,8 @@ def test_samples_of_every_format_still_open(store, version):
     kernel = Kernel(GPUCELLS_CACHE_DIR=str(store.root), **notebook.ENVIRONMENT)
     try:
         kernel.run(notebook.SETUP)
-        kernel.run(notebook.RESUMED)
+        assert "does not record the values" in kernel.run(notebook.RESUMED).stderr
+        assert not store.find(CHECKPOINTS)
         loaded = "state['epoch'], type(m := state['model']) is Net, m.weight.item(), state['losses'].tolist()"
         assert kernel.look(loaded) == (3, True, 2, [0.5, 0.25])
 

@@ -23,7 +23,7 @@ from gpucells.adapters import atlas, graphs
 from gpucells.adapters.atlas import Atlas
 from gpucells.adapters.blocks import Block, Extent
 from gpucells.backends import hints
-from gpucells.backends.pickling import Packer, cell_contents
+from gpucells.backends.pickling import Packer, cell_contents, reduce_plainly
 from gpucells.model import bytecode
 from gpucells.model.modules import is_installed, own_file
 from gpucells.model.objects import Inspector, Kind, is_memoised
@@ -173,6 +173,25 @@ class Fingerprint(Packer):
             self.globals.update(names)
             return modules
         return modules, {name: scope[name] for name in names if name in scope}
+
+
+class Lenient(Fingerprint):
+    """What cannot be pickled counts by its type, so that the rest of a value can still be compared."""
+
+    def of(self, value: object) -> str:
+        try:
+            self.take("", value)
+        except Exception:
+            return digest(type(value).__name__)
+        return self.digests()[""]
+
+    def reducer_override(self, thing: Any) -> Any:
+        try:
+            reduced = super().reducer_override(thing)
+            is_settled = reduced is not NotImplemented or issubclass(type(thing), type | FunctionType)
+            return reduced if is_settled else reduce_plainly(thing)
+        except Exception:
+            return str, (type(thing).__name__,)
 
 
 def _is_own_module(module: Any) -> bool:

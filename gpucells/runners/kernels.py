@@ -27,6 +27,7 @@ class Launch:
     folder: Path
     notebook: str | None  # where it came from, by which checkpoints are keyed
     start_seconds: float = 120
+    resume: bool = False  # as if every task had --resume
 
 
 class Kernel:
@@ -85,6 +86,8 @@ def started(launch: Launch) -> Iterator[Kernel]:
         environment = {key: value for key, value in os.environ.items() if key != "GPUCELLS_NOTEBOOK"}
         if launch.notebook:
             environment["GPUCELLS_NOTEBOOK"] = launch.notebook
+        if launch.resume:
+            environment["GPUCELLS_RESUME"] = "1"
         try:
             arguments = ["--HistoryManager.hist_file=:memory:"] if manager.ipykernel else []
             manager.start_kernel(cwd=str(launch.folder), env=environment, extra_arguments=arguments)

@@ -19,6 +19,7 @@ _ERASE_LINE = "\r\x1b[K"
 _REDRAW = 0.2  # seconds
 _HEARTBEAT = 60.0  # seconds of silence in a log; CI services end jobs that print nothing
 _MOST_NAMED = 5
+_NOTICE = "gpucells: "
 
 
 def cell_title(cell: NotebookNode) -> str:
@@ -47,6 +48,12 @@ class Progress(Watcher):
             self.note(f"task {task.name}: {task.state}{ran}" + (f": {task.error}" if task.error else ""))
         elif task.state is State.RUNNING and task.attempts != (before.task.attempts if before else 0):
             self.note(f"task {text.status_line(task)}")
+
+    def output_added(self, output: NotebookNode) -> None:
+        """A log should show that a task resumed, also when the outputs go to a notebook."""
+        for line in output.text.splitlines() if output.get("name") == "stderr" else ():
+            if line.startswith(_NOTICE):
+                self.note(line.removeprefix(_NOTICE))
 
     def note(self, sentence: str) -> None:
         self.close()

@@ -36,6 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="set a variable after the cell tagged `parameters`, as papermill does",
     )
     parser.add_argument("--trace", metavar="FILE", type=Path, help="save a timeline that opens in Perfetto")
+    parser.add_argument(
+        "--resume", action="store_true", help="let tasks take checkpoints that were saved with other values"
+    )
     # Before Python 3.14, argparse takes a value such as -1e-3 for an option.
     vars(parser)["_negative_number_matcher"] = re.compile(r"-(\.?\d|inf$)")
 
@@ -44,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _run(arguments.notebook, arguments.output, dict(arguments.parameters), arguments.trace)
+        given = dict(arguments.parameters)
+        return _run(arguments.notebook, arguments.output, given, arguments.trace, arguments.resume)
     except BadRequest as error:
         _warn(str(error))
         return _BAD_INPUT
@@ -52,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _SIGNALLED + 2
 
 
-def _run(path: Path, output: Path | None, given: dict[str, str], timeline: Path | None) -> int:
+def _run(path: Path, output: Path | None, given: dict[str, str], timeline: Path | None, resume: bool) -> int:
     # Imported here, so that the other commands do not wait for nbformat and nbclient.
     import nbformat
 
@@ -71,7 +75,9 @@ def _run(path: Path, output: Path | None, given: dict[str, str], timeline: Path 
     progress = Progress(execution, sys.stderr)
     with signals.caught() as received:
         try:
-            execution.run(kernels.Launch(kernel, source.parent, str(source)), progress, received)
+            execution.run(
+                kernels.Launch(kernel, source.parent, str(source), resume=resume), progress, received
+            )
         finally:
             progress.close()
             ran = bool(execution.cells) or not (execution.to_run or execution.stop)

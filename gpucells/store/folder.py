@@ -72,7 +72,7 @@ class Store:
     def put(self, shelf: str, name: str, about: dict[str, Any], parts: list[Part]) -> None:
         nbytes = sum(part.nbytes for part in parts)
         self._check_room(shelf, nbytes)
-        folder = self._prepare(shelf)
+        folder = self.prepare(shelf)
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
         try:
             with open(descriptor, "wb") as file:
@@ -87,7 +87,7 @@ class Store:
     def partial_files(self, shelf: str) -> list[Stored]:
         return self.find(shelf, suffix=_PARTIAL)
 
-    def _prepare(self, shelf: str) -> Path:
+    def prepare(self, shelf: str) -> Path:
         for folder in (self.root, self.root / shelf):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         _require_private(folder, folder.stat())

@@ -108,5 +108,6 @@ def subject(label: str) -> str:
         "installed": f"the version of {name}",
         "loaded": f"the version of {name}",
         "settings": f"a setting of {name}",
+        "option": name,
         "gpus": "the number of GPUs",
     }.get(kind, label)
