@@ -1,5 +1,7 @@
 """`--cache` hits when nothing has changed, misses when anything has, and gives what a run gives."""
 
+import os
+import tempfile
 import textwrap
 
 import pytest
@@ -34,6 +36,7 @@ def store_then_hit(kernel, body, options=""):
 
 
 MODULE = "pathlib.Path('{0}.py').write_text({1!r}); __import__('importlib').invalidate_caches()\n"
+FILES = "os.mkdir('ck'); [(open(f'ck/{n}', 'w').close(), os.utime(f'ck/{n}', (1, 1))) for n in 'ab']"
 
 # What comes before the task, its body, a change, and what %gpuwhy then blames.
 CHANGES = {
@@ -121,6 +124,67 @@ CHANGES = {
         "os.environ['STAGE'] = 'b'",
         "STAGE",
     ),
+    "environment-by-a-computed-name": (
+        "defaults = {'EPOCHS': '5'}; os.environ.pop('EPOCHS', None)",
+        "y = {k: os.environ.get(k, v) for k, v in defaults.items()}",
+        "os.environ['EPOCHS'] = '2'",
+        "EPOCHS",
+    ),
+    "whole-environment": (
+        "os.environ.pop('APP_NEW', None)",
+        "y = [k for k in os.environ if k.startswith('APP_')]",
+        "os.environ['APP_NEW'] = '2'",
+        "the set of environment variables",
+    ),
+    "newest-file": (
+        f"import glob; {FILES}",
+        "y = max(glob.glob('ck/*'), key=os.path.getmtime)",
+        "os.utime('ck/a', (9, 9))",
+        "the time of ck/a",
+    ),
+    "time-through-pathlib": (
+        FILES,
+        "found = [p.stat() for p in pathlib.Path('ck').iterdir()]\ny = max(s[8] for s in found)",
+        "os.utime('ck/a', (9, 9))",
+        "the time of ck/a",
+    ),
+    "time-of-an-entry": (
+        FILES,
+        "y = [entry.stat().st_mtime for entry in os.scandir('ck')]",
+        "os.utime('ck/a', (9, 9))",
+        "the time of ck/a",
+    ),
+    "size": (
+        "pathlib.Path('ab').touch()",
+        "y = os.path.getsize('ba'[::-1])",
+        "pathlib.Path('ab').write_text('2')",
+        "the size of ab",
+    ),
+    "computed-file-that-appears": ("pass", "y = os.path.isfile('ba'[::-1])", "open('ab', 'w').close()", "ab"),
+    "link": (
+        f"{FILES}; os.symlink('ck/a', 'ab')",
+        "y = os.readlink('ba'[::-1])",
+        "os.remove('ab'); os.symlink('ck/b', 'ab')",
+        "ab",
+    ),
+    "own-module-by-a-computed-name": (
+        MODULE.format("ab", "RATE = 1") + "from importlib import import_module",
+        "y = import_module('ba'[::-1]).RATE",
+        "import_module('ab').RATE = 2",
+        "the module ab",
+    ),
+    "pandas-option": (
+        "df = pd.DataFrame({'n': [0.123]}); pd.options.display.float_format = lambda v: f'{v:.1f}'",
+        "y = str(df)",
+        "pd.options.display.float_format = lambda v: f'{v:.2f}'",
+        "a setting of pandas",
+    ),
+    "numpy-formatter": (
+        "x = np.ones(1)",
+        "y = str(x)",
+        "np.set_printoptions(formatter={'float': '{:.2f}'.format})",
+        "a setting of numpy",
+    ),
     "grad-mode": (
         "pass",
         "y = torch.ones(1, requires_grad=True).exp().requires_grad",
@@ -144,7 +208,7 @@ def test_change_is_a_miss(kernel, name, tmp_path):
     store_then_hit(kernel, body)
     kernel.run(change)
     after = run(kernel, body)
-    kernel.run("torch.set_grad_enabled(True)")
+    kernel.run("torch.set_grad_enabled(True); pd.reset_option('display.float_format'); np.set_printoptions()")
     assert not after.hit
     assert blamed in after.why.partition("in spite of --cache")[2]
 
@@ -155,6 +219,62 @@ def test_comments_and_unrelated_variables_do_not_count(kernel):
     kernel.run("\n\ndef f(x):  # moved\n    return (x+1)\nother, loss = 2, 6")
     assert run(kernel, "# a note\nfor i in range(3):\n    loss = f(i)\ny = loss").hit
     assert kernel.look("y, loss, i") == (3, 3, 2)
+
+
+def test_a_file_that_is_written_again_counts_by_its_contents(kernel):
+    write = "pathlib.Path('a.csv').write_text('n\\n1');"
+    body = "y = pathlib.Path('a.csv').exists() and len(pd.read_csv('a.csv'))"
+    kernel.run(write)
+    assert not run(kernel, body).hit
+    kernel.run(write)
+    assert run(kernel, body).hit
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no shared-memory folder")
+def test_a_file_in_shared_memory_counts(kernel):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", buffering=0) as file:
+        body = f"y = open({file.name[::-1]!r}[::-1]).read()"
+        store_then_hit(kernel, body)
+        file.write(b"new")
+        assert not run(kernel, body).hit and kernel.look("y") == "new"
+
+
+def test_what_a_worker_looks_at_counts(kernel, tmp_path):
+    (tmp_path / "ab").touch()
+    body = "y = os.path.getmtime('ba'[::-1]), os.getenv('REKROW'[::-1])"
+    store_then_hit(kernel, body, "--backend process")
+    for change in ("os.utime('ab', (1, 1))", "os.environ['WORKER'] = 'a'"):
+        kernel.run(change)
+        assert not run(kernel, body, "--backend process").hit
+    assert kernel.look("y") == (1, "a")
+
+
+def test_watching_changes_nothing_and_is_undone(kernel, tmp_path):
+    (tmp_path / "a").touch()
+    os.utime(tmp_path / "a", (1, 1))
+    kernel.run("import pickle, shutil\nstat = os.stat")
+    kernel.run("%%gputask job --cache\nwhile not os.path.exists('go'): pass")
+    kernel.until(lambda: kernel.look("os.stat is not stat"), "the watch")
+    kernel.run("class Tools: stat = os.stat\nshutil.copy2('a', 'b', follow_symlinks=False)")
+    assert kernel.look("Tools().stat('b').st_mtime, pickle.loads(pickle.dumps(os.stat)) is os.stat") == (
+        1,
+        True,
+    )
+    (tmp_path / "go").touch()
+    kernel.run("%gpuwait")
+    assert kernel.look("os.stat is stat")
+
+
+def test_a_setting_inside_any_library_counts(kernel, tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "knobs.py").write_text("_digits, OPTIONS = 1, {'a': 1}\ndef f(): return _digits, OPTIONS['a']")
+    kernel.run(f"import sys; sys.path.append({str(site)!r}); import knobs")
+    store_then_hit(kernel, "y = knobs.f()")
+    for change, blamed in (("_digits = 2", "knobs._digits"), ("OPTIONS['a'] = 2", "knobs.")):
+        kernel.run(f"knobs.{change}")
+        assert f"because {blamed}" in run(kernel, "y = knobs.f()").why
+    assert kernel.look("y") == (2, 2)
+    kernel.run("sys.path.pop()")
 
 
 def test_upgraded_library_is_a_miss(kernel, tmp_path):
@@ -255,6 +375,7 @@ def test_side_effect_is_refused(kernel, body, said):
         ("import zipapp; os.mkdir('p')", "zipapp.create_archive('p', main='a:b')", "it wrote p.pyz"),
         ("import socket; s = socket.socket()", "y = s.family", "`s` holds a socket"),
         ("pass", "lazy = (n for n in 'a')", "`lazy` holds a generator, which cannot be pickled"),
+        ("from os import stat", "y = stat('.').st_mtime", "Write os.stat"),
         ("n = 1", "y = eval('n')", "must run in the foreground"),
         ("k = 1", "for _ in os.sep[1:]: k = 2\ny = k", "Add `--reads k`"),
     ],
@@ -365,6 +486,7 @@ def test_the_task_table_marks_a_hit(kernel):
     notes = []
     for _ in range(2):
         kernel.run("%%gputask marked --cache --wait\nmarked = 6 * 7")
-        notes.append("restored from the cache" in kernel.run("%gputasks").stdout.splitlines()[-1])
+        rows = [row for row in kernel.run("%gputasks").stdout.splitlines() if row.startswith("marked")]
+        notes.append("restored from the cache" in rows[-1])
 
     assert notes == [False, True]

@@ -50,6 +50,7 @@ class Fingerprint(Packer):
         self.strings: Counter[str] = Counter()  # any may name a file; the keys of small tables count as 0
         self.globals: set[str] = set()  # the notebook's variables that the functions may read
         self.packages: set[str] = set()
+        self.system_calls: set[str] = set()  # functions of `os` that are held by a name of their own
         self.memory = Atlas(())
         self._inspector = inspector
         self._pending: deque[Any] = deque()
@@ -126,6 +127,7 @@ class Fingerprint(Packer):
             return Extent(block, 0, block.nbytes), getattr(thing, "dtype", None)
         if issubclass(cls, ModuleType) and not _is_own_module(thing):
             self.packages.add((name := vars(thing)["__name__"]).partition(".")[0])
+            self.strings.update(filter(None, [own_file(thing)]))  # compiled by the user: its file counts
             return "module", name
         return None
 
@@ -139,6 +141,7 @@ class Fingerprint(Packer):
         name = thing.__module__ or "builtins"
         self.packages.add(name.partition(".")[0])
         if cls is BuiltinFunctionType:
+            self.system_calls.update([thing.__name__] * (name == os.name))
             return False
         found: Any = sys.modules.get(name)
         if name == "__main__" or _is_own_module(found):

@@ -55,7 +55,12 @@ def _read(path: str, stamp: object) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def _folder(root: str) -> str:
+def times(root: str) -> str:
+    """Of everything in a folder."""
+    return digest({path: stamp[1:] for path, stamp in _stamps(root).items()})
+
+
+def _stamps(root: str) -> dict[str, tuple[int, ...]]:
     found: dict[str, tuple[int, ...]] = {}
     seen = set()
     for folder, inner, names in os.walk(root, followlinks=True):
@@ -66,6 +71,11 @@ def _folder(root: str) -> str:
         found |= {path: stamp for path in paths if (stamp := trail.stamp(path))}
         if len(found) > MOST_IN_FOLDER:
             raise Uncacheable(f"it may read {root}, which has over {MOST_IN_FOLDER:,} files to check")
+    return found
+
+
+def _folder(root: str) -> str:
+    found = _stamps(root)
     if len(found) <= _FEW and sum(stamp[1] for stamp in found.values()) <= _SMALL:
         return digest({path: os.path.isfile(path) and _file(path) for path in found})
     return digest({path: stamp[1:3] for path, stamp in found.items()})
@@ -78,7 +88,7 @@ def named_by(strings: Mapping[str, int]) -> set[str]:
     for text, count in strings.items():
         if 0 < len(text) < 4096 and text.partition(os.sep)[0] in here:
             path = os.path.expanduser(text) if "\0" not in text else ""
-            if os.path.isfile(path) or (count > 0 and os.path.isdir(path) and not _is_around_us(path)):
+            if os.path.isfile(path) or (count > 0 and os.path.isdir(path) and not is_around_us(path)):
                 paths.add(path)
     return set(filter(trail.is_users, paths))
 
@@ -89,26 +99,28 @@ def listed(folder: str) -> list[str]:
     return []
 
 
-def _is_around_us(folder: str) -> bool:
+def is_around_us(folder: str) -> bool:
     """Such a folder changes with every save of the notebook, and "/" is rarely meant as one."""
     real = os.path.join(os.path.realpath(folder), "")
-    places = os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()
+    places = os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), "/dev/shm", "/etc", "/usr/share"
     return any(os.path.join(os.path.realpath(place), "").startswith(real) for place in places)
 
 
 def matching(patterns: Iterable[str]) -> Iterator[str]:
-    """For the claims that are narrow enough to check. Paths inside the working folder are relative."""
+    """For the claims that say something of the name. Paths inside the working folder are relative."""
     here = os.path.join(os.path.realpath("."), "")
-    for pattern in filter(is_bounded, patterns):
+    for pattern in patterns:
+        if not (is_bounded(pattern) or pattern.rpartition(WILDCARD)[2].strip(os.sep)):
+            continue
         wild = "*".join(map(glob.escape, pattern.split(WILDCARD)))
         for path in glob.iglob(wild) if WILDCARD in pattern else [pattern]:
-            if not _is_around_us(path):
+            if not is_around_us(path):
                 yield path.removeprefix(here)
 
 
 def is_bounded(pattern: str) -> bool:
     head, wildcard, _ = pattern.partition(WILDCARD)
-    return not wildcard or not (head.endswith(os.sep) and _is_around_us(head)) if head else False
+    return not wildcard or not (head.endswith(os.sep) and is_around_us(head)) if head else False
 
 
 def condensed(paths: set[str]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpucells.adapters import trail
+from gpucells.adapters import lookups, trail
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.backends import archive
 from gpucells.backends.fingerprint import digest
@@ -75,6 +75,9 @@ class CachedRun:
         if found is None:
             self._watching = True
             body.surroundings.trail = trail.start()
+            watching = contextlib.ExitStack()
+            watching.enter_context(lookups.watched())
+            body.on_exit.append(watching.close)
             self._output.record()
         else:
             self._apply(found)
@@ -138,6 +141,8 @@ class CachedRun:
                 changed = key.difference(entry.about["facts"], self._key.facts)
                 if changed := changed or self._conditions.broken(entry.about["conditions"]):
                     return changed
+                if self._conditions.may_be_incomplete(entry.about["conditions"]):
+                    return None
                 values = archive.unpack(entry.parts(), self._notebook(), lambda gpu: gpu, sever=True)
         except FileNotFoundError:  # another kernel has just evicted it
             return None
