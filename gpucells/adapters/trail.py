@@ -13,7 +13,7 @@ from gpucells.model.modules import is_installed
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove"})
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SYSTEM = (
-    *(f"/{name}/" for name in "dev proc sys etc lib usr/lib usr/share usr/include".split()),
+    *(f"/{name}/" for name in "dev proc sys lib usr/lib usr/include".split()),
     os.path.join(sys.base_prefix, "lib", ""),
 )
 _SEARCHERS = (
@@ -23,7 +23,7 @@ _SEARCHERS = (
     "importlib_metadata",
     "pkgutil",
 )
-_SCRATCH = ("__pycache__", "torchinductor_", ".triton", ".cupy")
+_SCRATCH = ("__pycache__", "torchinductor_", ".triton", ".cupy", "joblib_memmapping_")
 
 
 def start() -> Trail:
@@ -58,7 +58,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 def is_users(path: str) -> bool:
     """Whether it may hold the user's data, and not just Python's or the system's."""
     whole = os.path.join(os.path.abspath(path), "")
-    return not (whole.startswith(_SYSTEM) or is_installed(whole) or any(part in whole for part in _SCRATCH))
+    is_systems = whole.startswith(_SYSTEM) and not whole.startswith("/dev/shm/")
+    return not (is_systems or is_installed(whole) or any(part in whole for part in _SCRATCH))
 
 
 def stamp(path: str) -> tuple[int, ...] | None:

@@ -388,6 +388,8 @@ def library_name(thing: Any) -> str:
     module = getattr(thing, "__module__", None) or home or type(thing).__module__
     if type(thing) is FunctionType and (home is None or home == "builtins"):
         module = undescribed.NO_MODULE
+    if home == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
+        return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
     name = getattr(thing, "__qualname__", None) or thing.__name__
     return catalog.name_of(thing, str(module)) or f"{module}.{name}"
 

@@ -105,7 +105,7 @@ class Members(Effects):
             return self.wrap(member.func, variable), "cached_property"
         if member is _MISSING or _is_field_getter(member) or _is_generated(member):
             return NOTHING, ""
-        return self.wrap(member, variable), ""
+        return self.wrap(member, variable), "method" if cls is FunctionType else ""
 
     def methods(self, classes: Value) -> dict[str, Value]:
         found: dict[str, Value] = {}
@@ -159,6 +159,8 @@ class Members(Effects):
 
     def _bind(self, atom: Atom, value: Value, how: str) -> Value:
         classes, functions = self.classes_of(atom), self.functions_in(value)
+        if how == "method" and not functions:  # a library's function, such as a named tuple's `_replace`
+            functions = frozenset(each for each in value if isinstance(each, Library))
         if how == "classmethod":
             return one(Bound(value, Arguments((classes,))))
         if how == "staticmethod" or not functions or classes == one(atom):

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpucells.adapters import trail, versions
+from gpucells.adapters import lookups, trail, versions
 from gpucells.backends import messages
 from gpucells.backends.checkpoint import Checkpoint
 from gpucells.backends.messages import Begin, Failed
@@ -107,6 +107,8 @@ class Job:
         checkpoint = Checkpoint(KernelsShelf(self._ask), self._real, self._variable)
         surroundings.checkpoint = lambda: checkpoint
         surroundings.trail = self._trail = trail.start() if begin.keeps_trail else None
+        if begin.keeps_trail:
+            self._cleanup.enter_context(lookups.watched())
         self._cleanup.callback(surroundings.end)
         self._cleanup.enter_context(surroundings.entered())
 
