@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from gpucells.analysis import rules
+import abc
+
+from gpucells.analysis import rules, texts
 from gpucells.analysis.members import NOTHING, Members, part_of
 from gpucells.analysis.values import (
     ANY_KEY,
     NUMBER,
+    SHARED,
     UNKNOWN,
     Arguments,
     Atom,
@@ -20,10 +23,16 @@ from gpucells.analysis.values import (
     join,
     one,
 )
+from gpucells.libraries import names
 from gpucells.model.objects import Kind
+
+_MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
 
 
 class BuiltinCalls(Members):
+    @abc.abstractmethod
+    def import_module(self, name: str) -> Value: ...
+
     def call_builtin(self, name: str, arguments: Arguments) -> Value | None:
         """None if it is left to the description."""
         first = arguments.get(0) or UNKNOWN
@@ -36,20 +45,46 @@ class BuiltinCalls(Members):
             return UNKNOWN
         if name in ("functools.wraps", "functools.update_wrapper"):
             return one(Library("functools.update_wrapper")) if name == "functools.wraps" else first
-        if name == "builtins.range":
-            self.use(arguments.all())
-            return self.collection(NUMBER)
-        if name == "builtins.dict" and not (arguments.positional or arguments.spread):
-            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))
-        if name == "functools.partial":
-            rest = Arguments(arguments.positional[1:], arguments.keywords, arguments.spread)
-            return one(Bound(first, rest))
         if name in rules.LOOK_ONLY_AT_THE_OUTSIDE:
             self._look_at_outside(first)
             return join(map(self.classes_of, first)) or UNKNOWN if name == "builtins.type" else NUMBER
         if name in rules.ATTRIBUTE_ACCESS:
             return self._access_attribute(name.removeprefix("builtins."), first, arguments)
-        return self._in_rows(name, arguments)
+        if name in rules.IMPORTERS:
+            return join(self._import(name, constant(one(atom))) for atom in first)
+        return self._make(name, first, arguments) or self._in_rows(name, arguments)
+
+    def _import(self, how: str, module: object) -> Value:
+        if not isinstance(module, str) or module.startswith("."):
+            self.run_alone("it imports a module whose name is not known beforehand")
+            return UNKNOWN
+        return self.import_module(module if how.startswith("importlib") else module.partition(".")[0])
+
+    def _make(self, name: str, first: Value, arguments: Arguments) -> Value | None:
+        if name == "builtins.range":
+            self.use(arguments.all())
+            return self.collection(NUMBER)
+        if name == "builtins.dict" and not (arguments.positional or arguments.spread):
+            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))
+        if name == "collections.defaultdict" and len(arguments.positional) == 1:
+            return one(self.fresh({"": NOTHING, ANY_KEY: self.call(first, Arguments())}, "container"))
+        if name == "functools.partial":
+            return one(
+                Bound(first, Arguments(arguments.positional[1:], arguments.keywords, arguments.spread))
+            )
+        if name == "os.path.dirname":
+            return texts.combine(texts.parent, first)
+        if name in rules.SHALLOW_COPIES and all(map(self.classes_of, first)) and not arguments.spread:
+            return one(self._shallow_copy(first, arguments))
+        return None
+
+    def _shallow_copy(self, original: Value, arguments: Arguments) -> Fresh:
+        self.use(original)
+        copy = self.fresh({SHARED: part_of(original), **dict(arguments.keywords)})
+        copy.classes, copy.copy_of = join(map(self.classes_of, original)), original
+        copy.settings = dict(arguments.keywords)
+        self.call(self.own_member(copy, "__post_init__"), Arguments())
+        return copy
 
     def _look_at_outside(self, value: Value) -> None:
         for atom in value:
@@ -59,13 +94,13 @@ class BuiltinCalls(Members):
                 self.use(one(atom))
 
     def _access_attribute(self, how: str, holder: Value, arguments: Arguments) -> Value:
-        names = [constant(one(atom)) for atom in arguments.get(1) or UNKNOWN]
+        keys = [constant(one(atom)) for atom in arguments.get(1) or UNKNOWN]
         if how in ("setattr", "delattr"):
-            for name in names:
+            for name in keys:
                 self.set_attribute(holder, name, arguments.get(2))
             return NUMBER
-        if how == "getattr" and all(isinstance(name, str) for name in names):
-            return join(self.attribute(holder, str(name)) for name in names) | (arguments.get(2) or NOTHING)
+        if how == "getattr" and all(isinstance(name, str) for name in keys):
+            return join(self.attribute(holder, str(name)) for name in keys) | (arguments.get(2) or NOTHING)
         self.use(holder)
         found = join(map(self._any_attribute, holder)) | (arguments.get(2) or NOTHING)
         return found if how == "getattr" else part_of(holder)
@@ -74,7 +109,11 @@ class BuiltinCalls(Members):
         if isinstance(atom, Module):
             return self.module_attribute(atom, ANY_KEY)
         if isinstance(atom, Library):
-            return one(Library(f"{atom.dotted}.<any>"))
+            module = names.resolve(atom.dotted)
+            members = list(names.members(module).items()) if names.is_module(module) else []
+            found = [name for name, thing in members if callable(thing) and not name.startswith("_")]
+            few = found if 0 < len(found) <= _MOST_MEMBERS else ["<any>"]
+            return frozenset(Library(f"{atom.dotted}.{name}") for name in few)
         methods = join(self.own_member(atom, name) for name in self.methods(self.classes_of(atom)))
         return part_of(one(atom)) | methods
 

@@ -11,7 +11,7 @@ from types import FunctionType
 
 from gpucells.analysis import scopes, sources
 from gpucells.analysis.library_calls import LibraryCalls
-from gpucells.analysis.members import NOTHING, part_of
+from gpucells.analysis.members import NOTHING, lacks, part_of
 from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
@@ -79,6 +79,8 @@ class Calls(LibraryCalls):
     def _call_method(self, atom: Atom, name: str, arguments: Arguments) -> Value:
         if known := self.known_attribute(atom, name):
             return self.call(known, arguments)
+        if lacks(atom, name):
+            return NOTHING
         result = self.call_library_method(atom, name, arguments)
         if own := self.own_methods_within(atom, name):
             self.use(one(atom))

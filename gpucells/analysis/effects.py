@@ -13,6 +13,7 @@ from gpucells.analysis import on_gpu, undescribed
 from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
+    ANY_SORT,
     UNKNOWN,
     Arguments,
     Atom,
@@ -240,7 +241,7 @@ class Effects(abc.ABC):
         if atom.role == "class":
             self._call_methods(one(atom), None)
             return frozenset()
-        for sort in atom.sorts:
+        for sort in atom.sorts - {ANY_SORT}:
             if self.first_time("sort", sort):
                 undescribed.claim_for_sort(self.claims, sort)
         self._call_methods(atom.classes, one(atom))

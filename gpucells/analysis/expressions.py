@@ -87,6 +87,7 @@ class Expressions(Variables):
         )
 
     def _evaluate_Await(self, node: ast.Await) -> Value:
+        self.scoped = isinstance(node.value, ast.Call)
         value = self.test(node.value)
         return value | frozenset(
             Part(atom) for atom in value if isinstance(atom, Fresh) and not atom.role and atom.fields

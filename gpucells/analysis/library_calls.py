@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import inspect
 import io
 import logging
 import sys
@@ -18,6 +19,7 @@ from gpucells.analysis.receivers import Receivers
 from gpucells.analysis.results import Results, views
 from gpucells.analysis.values import (
     ANY_KEY,
+    ANY_SORT,
     UNKNOWN,
     Arguments,
     Atom,
@@ -68,6 +70,9 @@ class LibraryCalls(Results):
             return self.call(one(Live(callee.thing, function.dotted)), arguments)
         if (result := self.call_builtin(callee.name, arguments)) is not None:
             return result
+        is_object = not (callee.calls or names.is_class(callee.thing) or inspect.isroutine(callee.thing))
+        if is_object and (of_object := catalog.method(type(callee.thing), "__call__")).calls:
+            return self.apply(of_object, one(function), arguments)
         if callee.calls or names.is_module(holder):
             return self.apply(callee, NOTHING, arguments)
         if holder is not names.MISSING:
@@ -126,7 +131,9 @@ class LibraryCalls(Results):
 
     def call_by_name(self, receiver: Atom, name: str, arguments: Arguments) -> Value:
         """A method of an object of which nothing is known."""
-        callees = [] if name == "__call__" else catalog.methods_named(name)
+        whole = receiver.whole if isinstance(receiver, Part) else receiver
+        is_anything = isinstance(whole, Fresh) and ANY_SORT in whole.sorts
+        callees = [] if name == "__call__" or is_anything else catalog.methods_named(name)
         result = self._apply_any(callees, one(receiver), arguments)
         return result or self.call_undescribed(
             f".{name}()" if name != "__call__" else "", "", one(receiver), arguments
@@ -211,9 +218,10 @@ class LibraryCalls(Results):
     def _need_classes_by_name(self, value: Value) -> None:
         """Pickle finds a class by its name, which must not have been rebound meanwhile."""
         namespace = self.world.notebook.namespace
+        classes = {k: v for k, v in list(namespace.items()) if names.is_class(v) and self.inspector.is_own(v)}
         if any(isinstance(atom, Live | Fresh | Part) for atom in value):
-            own = (name for name, thing in list(namespace.items()) if isinstance(thing, type))
-            self.claims.globals.update(name for name in own if self.inspector.is_own(namespace.get(name)))
+            self.claims.globals.update(classes)
+        self.own_classes.update(Live(cls, name) for name, cls in classes.items())
 
     def _write_to_handlers(self, logger: Value) -> None:
         everyone = [logging.root, *list(logging.Logger.manager.loggerDict.values())]

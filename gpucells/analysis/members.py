@@ -7,13 +7,14 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from types import FunctionType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType
-from typing import Any
+from typing import Any, cast
 
 from gpucells.analysis import rules, texts
 from gpucells.analysis.effects import Aspect, Effects
 from gpucells.analysis.values import (
     ANY_KEY,
     NUMBER,
+    SHARED,
     UNKNOWN,
     Arguments,
     Atom,
@@ -54,6 +55,12 @@ def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:
 
 def part_of(value: Value) -> Value:
     return frozenset(Part(atom) if isinstance(atom, Live | Fresh) else atom for atom in value)
+
+
+def lacks(atom: Atom, name: str) -> bool:
+    """As `None.append` does, on a path that is not taken."""
+    is_scalar = isinstance(atom, Live) and type(atom.thing) in (type(None), bool, int, float, str)
+    return is_scalar and not hasattr(cast(Live, atom).thing, name)
 
 
 class Members(Effects):
@@ -204,7 +211,10 @@ class Members(Effects):
         named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
         member = self.own_member(atom, name)
         for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
-            named |= self.copied(self.known_attribute(source, name))
+            if SHARED not in atom.fields:
+                named |= self.copied(self.known_attribute(source, name))
+            elif name not in atom.settings:
+                named |= self.known_attribute(source, name)
         if named or not self.functions_in(_callees(member)):  # what it was given may be under any name
             named |= atom.fields.get(ANY_KEY, NOTHING) if (named or member) and not atom.role else NOTHING
         return named | member
@@ -287,6 +297,8 @@ class Members(Effects):
         return NOTHING if found is _MISSING else self.wrap(found, atom.variable)
 
     def _other_attribute(self, atom: Atom, name: str) -> Value:
+        if lacks(atom, name):
+            return NOTHING
         if name == "parent" and texts.is_text(atom):
             return texts.combine(texts.parent, one(atom))
         if texts.is_text(atom):

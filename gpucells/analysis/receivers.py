@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpucells.analysis.values import Atom, Fresh, Library, Live, Part, Text, one, reachable
+from gpucells.analysis.values import ANY_SORT, Atom, Fresh, Library, Live, Part, Text, one, reachable
 from gpucells.libraries import names
 from gpucells.libraries.catalog import Callee, catalog
 from gpucells.libraries.descriptions import Call
@@ -67,7 +67,7 @@ class Receivers:
 
     def _of_sorts(self, sorts: Iterable[str], name: str) -> list[Callee]:
         found = []
-        for sort in sorted(sorts):
+        for sort in sorted(set(sorts) - {ANY_SORT}):
             cls = names.resolve(sort)
             known = self._of_class(cls, name) if names.is_class(cls) else _of_unresolved(sort, name)
             if not known and catalog.is_assumed_safe(sort):

@@ -6,7 +6,20 @@ from gpucells.analysis import texts
 from gpucells.analysis.arguments import Given
 from gpucells.analysis.builtin_calls import BuiltinCalls
 from gpucells.analysis.members import NOTHING
-from gpucells.analysis.values import ANY_KEY, NUMBER, UNKNOWN, Atom, Fresh, Live, Part, Text, Value, join, one
+from gpucells.analysis.values import (
+    ANY_KEY,
+    ANY_SORT,
+    NUMBER,
+    UNKNOWN,
+    Atom,
+    Fresh,
+    Live,
+    Part,
+    Text,
+    Value,
+    join,
+    one,
+)
 from gpucells.libraries import names
 from gpucells.libraries.catalog import Callee
 from gpucells.libraries.descriptions import Call
@@ -44,7 +57,7 @@ class Results(BuiltinCalls):
         made = self.made_from(arguments.all() | given.receiver)
         constructs = _is_constructor(callee)
         otherwise = callee.name if constructs else _FILE if how == "stream" else call.package
-        made.sorts = frozenset([call.gives or otherwise])
+        made.sorts = frozenset([ANY_SORT if how == "anything" else call.gives or otherwise])
         if constructs:
             made.settings = {name: self._as_setting(value) for name, value in given.named.items()}
         held = from_callbacks

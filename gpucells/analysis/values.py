@@ -17,6 +17,8 @@ class Atom:
 
 Value = frozenset[Atom]
 ANY_KEY = object()  # an item or attribute whose key is not known
+ANY_SORT = "<any>"  # of an object that may be of any class, as an unpickled one
+SHARED = object()  # the key under which a shallow copy has the contents of its original
 serials = itertools.count(1)
 
 

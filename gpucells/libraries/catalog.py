@@ -130,10 +130,10 @@ class Catalog:
             self._named, self._named_when = {}, now
         if (found := self._named.get(key)) is None:
             chosen = self.in_use() if package is None else filter(None, [self.description(package)])
-            found = self._named[key] = self._methods_named(name, chosen)
+            found = self._named[key] = self._methods_named(name, chosen, package is None)
         return found
 
-    def _methods_named(self, name: str, chosen: Iterable[Description]) -> list[Callee]:
+    def _methods_named(self, name: str, chosen: Iterable[Description], anywhere: bool) -> list[Callee]:
         found = []
         for description in chosen:
             for owner, members in description.owners.items():
@@ -145,7 +145,7 @@ class Catalog:
                 only_by_default = name not in members.named and all(
                     text == ALL for text, _ in members.patterns if fnmatch.fnmatchcase(name, text)
                 )
-                if thing is MISSING and only_by_default and cls is not MISSING:
+                if thing is MISSING and only_by_default and (anywhere or cls is not MISSING):
                     continue
                 if (calls := _answered(entries, name, thing, True)) is not None:
                     found.append(Callee(f"{owner}.{name}", calls, thing, True))

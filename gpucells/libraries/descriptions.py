@@ -161,7 +161,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS, _parameters),
     **dict.fromkeys(("draws", "seeds"), _generators),
     **dict.fromkeys(("gives", "state"), str),
-    "returns": _one_of("new number text path joined stream same view copy holder item items layers"),
+    "returns": _one_of("new anything number text path joined stream same view copy holder item items layers"),
     "part": _one_of("everything buffers containers modules mode outside"),
     "thread": _one_of("main setting"),
     "gpu": _one_of("compile current graphs peaks recurrent stream"),

@@ -12,6 +12,7 @@ from gpucells.adapters import graphs
 from gpucells.backends.fingerprint import Fingerprint, digest
 from gpucells.execution.namespace import ABSENT
 from gpucells.model.errors import describe
+from gpucells.model.paths import WILDCARD
 from gpucells.runtime.cache import files
 from gpucells.runtime.cache.rules import Uncacheable
 from gpucells.runtime.state import Shared
@@ -75,7 +76,12 @@ class Key:
 
     def _outside(self) -> Facts:
         strings, claims = self.fingerprint.strings, self._task.cell.claims
-        paths = files.condensed({*files.named_by(strings), *files.matching(claims.files_read)})
+        paths = files.condensed(
+            {
+                *files.named_by(strings),
+                *files.matching({*claims.files_read, *claims.files_assumed} - {WILDCARD}),
+            }
+        )
         facts = {f"file:{path}": files.contents(path) for path in paths}
         facts |= {f"environment:{name}": digest(os.environ[name]) for name in os.environ if strings[name] > 0}
         if self._task.spec.scatter:
