@@ -138,7 +138,8 @@ class Trial:
             yield "opens a file"
 
     def _contents(self):
-        return {path: path.is_file() and path.read_bytes() for path in self.folder.rglob("*")}
+        paths = self.folder.rglob("*") if os.listdir(self.folder) else ()
+        return {path: path.is_file() and path.read_bytes() for path in paths}
 
     def _restore_files(self):
         """Whether there was anything to restore."""
@@ -155,7 +156,7 @@ class Trial:
         seen, mutable, spans, stack = {}, {}, [], [root]
         while stack and len(seen) < 5000:
             thing = stack.pop()
-            if id(thing) in seen or isinstance(thing, (*_CODE, *_PLAIN, *self.immutable)):
+            if id(thing) in seen or issubclass(type(thing), (*_CODE, *_PLAIN, *self.immutable)):
                 continue
             seen[id(thing)] = thing
             if _kind(type(thing)) is Kind.INERT:
@@ -165,7 +166,7 @@ class Trial:
                 spans += [sys.modules["numpy"].lib.array_utils.byte_bounds(array)] if array.size else []
                 stack += list(array.flat) if array.dtype == object else []
                 continue
-            if isinstance(thing, _MUTABLE) or hasattr(thing, "__dict__"):
+            if issubclass(type(thing), _MUTABLE) or type(thing).__dictoffset__:
                 mutable[id(thing)] = thing
             stack += gc.get_referents(thing)
         return mutable, spans
@@ -201,9 +202,7 @@ class _Given:
         values = self.picked([parameter])
         if parameter.default is not None:
             return parameter.default in map(str, values)
-        return any(
-            value is not None and not (isinstance(value, int | float) and not value) for value in values
-        )
+        return any(map(_is_set, values))
 
     def picked(self, parameters):
         found = []
@@ -223,7 +222,7 @@ class _Given:
 
     def _by_keywords(self):
         in_place = any(
-            value is True and (name == "inplace" or name.startswith("overwrite_"))
+            _is_set(value) and (name == "inplace" or name.startswith("overwrite_"))
             for name, value in self.named.items()
         )
         return [self.named.get("out"), *(self.first if in_place else ())]
@@ -243,7 +242,13 @@ class _Given:
         return found
 
     def generators(self):
-        return {name for call in self.calls for name in (*call.draws, *call.seeds)}
+        found = {name for call in self.calls for name in (*call.draws, *call.seeds)}
+        for thing in self.all:
+            for part in thing.modules() if _kind(type(thing)) is Kind.MODULE else [thing]:
+                entry = next((entry for entry in catalog.types(type(part)) if entry.draws), None)
+                if entry and all(getattr(part, name, True) for name in entry.when):
+                    found.update(entry.draws)
+        return found
 
     def _has_path(self, parameters):
         return any(each.default for each in parameters) or bool(self.picked(parameters))
@@ -327,6 +332,10 @@ def _kind(cls):
 def _is_stateful(thing):
     """Whether any use of it counts as a change."""
     return hasattr(type(thing), "__next__") or _kind(type(thing)) is Kind.STATEFUL
+
+
+def _is_set(value):
+    return value is not None and not (isinstance(value, int | float) and not value)
 
 
 def _among(thing, things):
