@@ -135,8 +135,8 @@ def test_matplotlib(tmp_path):
 
 def _learning_data():
     generator = np.random.default_rng(0)
-    X, y = generator.random((24, 3)), np.arange(24) % 2
-    return {"X": X.copy, "y": y.copy}
+    features, labels = generator.random((24, 3)), np.arange(24) % 2
+    return {"X": features.copy, "y": labels.copy}
 
 
 def test_estimators(tmp_path):

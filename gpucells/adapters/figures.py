@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections import OrderedDict
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpucells.model import forks
@@ -30,7 +31,7 @@ def _closes_with_each_cell() -> bool:
     return True
 
 
-def _locked(function: Any, lock: threading.RLock) -> Any:
+def _locked(function: Any, lock: AbstractContextManager[object]) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with lock:
