@@ -166,6 +166,8 @@ class _Walk:
     def _inside(self, thing: Any, sort: Sort, within: _Within) -> _Within:
         kind, closed = sort.kind, (sort.closed or within in _CLOSED) and not sort.own
         changing = _Within.CLOSED_STATEFUL if closed else _Within.STATEFUL
+        if sort.stateful_unless and not getattr(thing, sort.stateful_unless, True):
+            return changing
         if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
             return changing
         if kind in (Kind.SEALED, Kind.LOADER):

@@ -29,7 +29,11 @@ _SETTING = (bool, int, float, str, type(None))
 
 class Given:
     def __init__(
-        self, callee: Callee, receiver: Value, arguments: Arguments, attribute: Callable[[Atom, str], Value]
+        self,
+        callee: Callee,
+        receiver: Value,
+        arguments: Arguments,
+        attribute: Callable[[Atom, str, bool], Value],
     ) -> None:
         self.receiver = receiver
         self.arguments = arguments
@@ -66,17 +70,17 @@ class Given:
             *parameter.names,
             *(self._order[position : position + 1] if position is not None else ()),
         ):
-            if found := self._named(name):
+            if found := self._named(name, deep=parameter.default is not None):
                 return found
         return NOTHING
 
-    def _named(self, name: str) -> Value:
+    def _named(self, name: str, deep: bool) -> Value:
         if name == SELF:
             return self.receiver
         if name == ALL:
             return self.arguments.all()
         if name.startswith(f"{SELF}."):
-            return join(self._attribute(atom, name.partition(".")[2]) for atom in self.receiver)
+            return join(self._attribute(atom, name.partition(".")[2], deep) for atom in self.receiver)
         return self.named.get(name, NOTHING)
 
     def all_of(self, parameters: Parameters) -> Value:

@@ -30,6 +30,7 @@ from gpucells.analysis.values import (
     Value,
     join,
     one,
+    reachable,
 )
 from gpucells.analysis.world import World
 from gpucells.libraries import names
@@ -219,30 +220,21 @@ class Members(Effects):
             named |= atom.fields.get(ANY_KEY, NOTHING) if (named or member) and not atom.role else NOTHING
         return named | member
 
-    def setting(self, atom: Atom, name: str) -> Value:
-        """A library object's attribute, such as a layer's `inplace`. Nothing if it has none."""
+    def setting(self, atom: Atom, name: str, deep: bool = False) -> Value:
+        """A library object's attribute, such as a layer's `inplace`, or that of any in it. Perhaps nothing."""
         if isinstance(atom, Part):
-            return (
-                NOTHING
-                if isinstance(atom.whole, Live) and not self._has_within(atom.whole, name)
-                else UNKNOWN
-            )
-        if isinstance(atom, Fresh):
-            own = [atom.settings.get(name, NOTHING), atom.fields.get(name, NOTHING)]
-            return join([*own, *(self.setting(source, name) for source in atom.copy_of)])
-        if isinstance(atom, Live) and not isinstance(atom.thing, type):
-            return self._instance_attribute(atom, name) | join(
-                f.get(name, NOTHING) for f in self.stored(atom.thing)
-            )
-        return NOTHING
-
-    def _has_within(self, whole: Live, name: str) -> bool:
-        inside = self.survey(whole).everything.objects.values()
-        return any(
-            getattr(each, "__dict__", {}).get(name)
-            for each in inside
-            if self.inspector.kind(each) is Kind.MODULE
-        )
+            return self.setting(atom.whole, name, deep=True) | one(Live(None))
+        found = NOTHING
+        for each in reachable(one(atom)) if deep else [atom]:
+            if isinstance(each, Fresh):
+                found |= each.settings.get(name, NOTHING) | each.fields.get(name, NOTHING)
+                found |= join(self.setting(source, name, deep) for source in each.copy_of)
+            elif isinstance(each, Live):
+                inside = self.survey(each).everything.objects.values() if deep else [each.thing]
+                for thing in (thing for thing in inside if not names.is_class(thing)):
+                    found |= self._instance_attribute(Live(thing, each.variable), name)
+                    found |= join(fields.get(name, NOTHING) for fields in self.stored(thing))
+        return found
 
     def copied(self, value: Value) -> Value:
         """Deep copies, which have the attributes and methods of the originals."""

@@ -10,7 +10,10 @@ from typing import Any
 
 from gpucells.adapters.autocast import SharedCache
 from gpucells.adapters.cuda import Cuda
+from gpucells.adapters.estimators import Estimators
 from gpucells.adapters.figures import Figures
+from gpucells.adapters.filters import mend_catch_warnings
+from gpucells.adapters.indexes import separate_hash_tables
 from gpucells.adapters.inventory import Inventory
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
@@ -59,6 +62,9 @@ class Shared:
         self.notebook = notebook
         self.cuda = Cuda(patches)
         self.figures = Figures(patches)
+        Estimators(patches)
+        mend_catch_warnings(patches)
+        separate_hash_tables(patches)
         self.ledger = Ledger(notebook, self.figures, lambda: self.cuda.started)
         self.lineage = Lineage(self.ledger)
         self.scheduler = Scheduler()

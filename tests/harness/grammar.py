@@ -2,13 +2,15 @@
 
 Each variable keeps one type, so any statement may follow any other. In a template, `<tensor>` is
 replaced by a variable of that type and `<Tensor>` by an expression of it.
+
+With a `library`, most templates also exist as functions of a module, whose parameters are their holes.
 """
 
+import ast
+import builtins
 import re
 import textwrap
 from dataclasses import dataclass
-
-from hypothesis import strategies as st
 
 PRELUDE = """
 import collections, copy, dataclasses, functools, heapq, itertools, json, os, pathlib, pickle, random, time
@@ -227,6 +229,64 @@ def _lines(text):
 _CHOICES = {kind: names.split() for kind, names in VARIABLES.items()}
 _CHOICES |= {kind: _lines(forms) for kind, forms in EXPRESSIONS.items()}
 
+_HOLE = re.compile(r"<(\w+)>")
+_IMPORTS = PRELUDE[: PRELUDE.index("for name in")]
+_DEFINITIONS = PRELUDE[PRELUDE.index("@dataclasses") : PRELUDE.index("it, counter")]
+_WITH_STATE = """
+NOTES, count = [], 0
+def note(value): NOTES.append(value)
+def up(by):
+    global count
+    count = (count + by) % 97
+    return count
+def total(): return (sum(NOTES) + count) % 97
+"""
+_STATE_STATEMENTS = ["LIB.note(<Int>)", "LIB.NOTES.reverse()", "LIB.count = <Int>", "<int> = LIB.up(<Int>)"]
+_STATE_EXPRESSIONS = ["LIB.total()", "LIB.count", "len(LIB.NOTES)"]
+
+
+def _moved(template, name):
+    """The template as a function, and as a call of that. None if it needs the notebook's own variables."""
+    holes = iter(range(99))
+    code = _HOLE.sub(lambda _: f"x{next(holes)}", template).replace("|", "\n").rstrip(";")
+    parameters = [f"x{at}" for at in range(next(holes))]
+    tree = ast.parse(code)
+    found = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    stored = {node.id for node in found if not isinstance(node.ctx, ast.Load)}
+    known = {*vars(builtins), *re.findall(r"\w+", _IMPORTS), "Box", "h", "same", "twice", *parameters}
+    if stored - {"j", "_", "file"} or {node.id for node in found} - known - stored - {"v"} or "def " in code:
+        return None
+    *before, last = tree.body
+    body = [*before, ast.Return(last.value) if isinstance(last, ast.Expr) else last]
+    source = "\n".join(map(ast.unparse, body))
+    call = f"LIB.{name}({', '.join(hole[0] for hole in _HOLE.finditer(template))})"
+    return f"def {name}({', '.join(parameters)}):\n{textwrap.indent(source, '    ')}", call
+
+
+def _library():
+    templates = {"statement": _lines(STATEMENTS), **{kind: _CHOICES[kind] for kind in EXPRESSIONS}}
+    templates["Int"] = [*templates["Int"], *(line.partition(" = ")[2] for line in _lines(UNSEEDED)[:2])]
+    definitions = re.sub(r"^(o, p =|def [fg]\().*\n", "", _DEFINITIONS, flags=re.M)
+    sources, calls = [_IMPORTS, definitions, _WITH_STATE], {kind: [] for kind in templates}
+    for kind, forms in templates.items():
+        moved = (
+            _moved(form, f"{kind.lower()}_{at}") for at, form in enumerate(forms) if "import" not in form
+        )
+        for source, call in filter(None, moved):
+            sources.append(source)
+            calls[kind].append(call + ";" * (kind == "statement"))
+    calls["statement"] += _STATE_STATEMENTS
+    calls["Int"] += _STATE_EXPRESSIONS
+    return "\n".join(sources), calls
+
+
+LIBRARY, _CALLS = _library()
+
+
+def with_library(prelude, library):
+    imports = f"import {library}\nfrom {library} import Box, h, same, twice\n{library}.NOTES.clear(); {library}.count = 0"
+    return prelude.replace("o, p =", f"{imports}\no, p =")
+
 
 @dataclass(frozen=True)
 class Notebook:
@@ -240,29 +300,31 @@ class Notebook:
         )
 
 
-def _fill(draw, template):
-    return re.sub(r"<(\w+)>", lambda hole: _fill(draw, draw(st.sampled_from(_CHOICES[hole[1]]))), template)
+def _fill(choose, choices, template):
+    return _HOLE.sub(lambda hole: _fill(choose, choices, choose(choices[hole[1]])), template)
 
 
-def _statement(draw, forms):
-    code = _fill(draw, draw(st.sampled_from(forms))).replace("|", "\n")
-    if draw(st.integers(0, 4)) == 4:
-        code = _fill(draw, draw(st.sampled_from(BLOCKS))) + "\n" + textwrap.indent(code, "    ")
+def _statement(choose, choices):
+    code = _fill(choose, choices, "<statement>").replace("|", "\n")
+    if choose(range(5)) == 4:
+        code = _fill(choose, choices, choose(BLOCKS)) + "\n" + textwrap.indent(code, "    ")
     return code
 
 
-@st.composite
-def notebooks(draw, portable=False):
-    """A `portable` one keeps to what can travel to a worker and be changed there."""
-    rng = draw(st.sampled_from(["split", "exact"]))
+def notebook(choose, portable=False, library=None):
+    """`choose` picks one of a sequence. A `portable` one keeps to what can be changed in a worker."""
+    rng = "exact" if library else choose(["split", "exact", "exact"])
     forms = _lines(STATEMENTS) + (_lines(UNSEEDED) if rng == "exact" else [])
     forms = [form for form in forms if not (portable and "(<int> + j for j in itertools.count())" in form)]
+    choices = _CHOICES | {"statement": forms}
+    for kind, calls in _CALLS.items() if library else ():
+        choices[kind] = choices[kind] + [call.replace("LIB", library) for call in calls]
     cells = []
-    for _ in range(draw(st.integers(2, 7))):
-        task = draw(st.integers(0, 3)) < 3
-        statements = [_statement(draw, forms) for _ in range(draw(st.integers(1, 4)))]
+    for _ in range(choose(range(2, 8))):
+        task = choose(range(4)) < 3
+        statements = [_statement(choose, choices) for _ in range(choose(range(1, 5)))]
         if task:
-            pause = f"time.sleep({draw(st.sampled_from([0, 0.01, 0.03, 0.06]))} * SLOW)"
-            statements.insert(draw(st.integers(0, len(statements) - 1)), pause)
+            pause = f"time.sleep({choose([0, 0.01, 0.03, 0.06])} * SLOW)"
+            statements.insert(choose(range(len(statements))), pause)
         cells.append((task, "\n".join(statements)))
     return Notebook(tuple(cells), rng)
