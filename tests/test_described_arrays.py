@@ -8,7 +8,7 @@ from harness.described import Trial, misspelt
 
 from gpucells.libraries import names
 from gpucells.libraries.catalog import catalog
-from gpucells.libraries.descriptions import parse
+from gpucells.libraries.descriptions import read
 
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")
@@ -63,15 +63,14 @@ def test_every_name_exists(package):
 
 
 def test_the_trial_finds_each_kind_of_false_description(tmp_path):
-    false = parse(
+    (tmp_path / "false.toml").write_text(
         """package = "numpy"
         calls = [{of = "numpy", names = "fliplr fill_diagonal save load flipflop"},
-                 {of = "numpy.random", names = "rand"}]""",
-        "here",
+                 {of = "numpy.random", names = "rand"}]"""
     )
     np.save(tmp_path / "a.npy", _NUMBERS)
     trial = Trial(tmp_path, ARRAYS)
-    catalog.configure(added=[false])
+    catalog.configure(added=[read(tmp_path / "false.toml")])
     try:
         trial.functions("numpy numpy.random", samples("; matrix(); matrix(), 0; 'a.npy'; 'b', matrix()"))
         assert misspelt("numpy") == ["numpy.flipflop"]
