@@ -80,6 +80,8 @@ class Trial:
             holder = pkgutil.resolve_name(owner)
             for name in _chosen(holder, only, skip):
                 callee = catalog.function(f"{owner}.{name}")
+                if names.described_in(callee.name) != names.described_in(owner):
+                    continue  # the module has only imported it
                 if _may_call(callee) and callable(function := getattr(holder, name, None)):
                     self._try(callee, f"{owner}.{name}", samples, function=function)
 
