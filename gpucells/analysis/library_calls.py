@@ -31,6 +31,7 @@ from gpucells.analysis.values import (
     Module,
     Part,
     Value,
+    constant,
     join,
     one,
     reachable,
@@ -187,7 +188,8 @@ class LibraryCalls(Results):
                 self.change(one(atom), Aspect.CONTAINERS)
                 self.keep_in(atom.whole, ANY_KEY, kept)
             elif call.part == "outside":
-                self.change_outside(one(atom), ANY_KEY, kept or None)
+                key = constant(given.all_of(call.under) or UNKNOWN)
+                self.change_outside(one(atom), key, kept or None)
             else:
                 aspect = Aspect("modules" if call.part == "mode" else call.part)
                 self.change(one(atom), aspect, only_if_training=call.part == "mode")

@@ -48,6 +48,11 @@ ITEM = "<item>"  # in a library's dotted name
 NOTHING: Value = frozenset()
 
 
+def _is_loader(sort: str) -> bool:
+    cls = names.resolve(sort)
+    return names.is_class(cls) and any(entry.kind is Kind.LOADER for entry in catalog.types(cls))
+
+
 def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:
     return join(
         value for table in tables for at, value in list(table.items()) if ANY_KEY in (key, at) or at == key
@@ -364,6 +369,8 @@ class Members(Effects):
             if kind is Kind.CONTAINER and not survey.everything.unwalked and not survey.functions:
                 if survey.everything.objects.keys() <= {id(atom.thing)}:  # only numbers and strings
                     return UNKNOWN | matching(self.stored(atom.thing), ANY_KEY)
+        if isinstance(atom, Fresh) and atom.sorts and all(map(_is_loader, atom.sorts)):
+            return UNKNOWN
         if isinstance(atom, Part):
             return one(Part(atom.whole, sort=atom.sort))
         return one(Part(atom)) if isinstance(atom, Live | Fresh) else UNKNOWN

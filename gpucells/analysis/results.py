@@ -62,7 +62,10 @@ class Results(BuiltinCalls):
             made.settings = {name: self._as_setting(value) for name, value in given.named.items()}
         held = from_callbacks
         if how == "items":
-            made.role, held = "container", held | self.elements(source or UNKNOWN)
+            made.role = "container"
+            if given.receiver or arguments.all():  # or it starts empty
+                is_mapping = constructs and hasattr(callee.thing, "keys")
+                held |= (self.items if is_mapping else self.elements)(source or UNKNOWN)
             if made.sorts == {names.PYTHON}:
                 made.sorts = frozenset()
         elif how == "layers":

@@ -40,6 +40,7 @@ class Call:
     changes: Parameters = ()
     part: str = "everything"
     keeps: Parameters = ()
+    under: Parameters = ()
     reads: Parameters = ()
     writes: Parameters = ()
     opens: Parameters = ()
@@ -156,7 +157,7 @@ def _generators(text: str) -> tuple[str, ...]:
     return tuple(map(_one_of(" ".join((*GENERATORS, "torch.cuda"))), text.split()))
 
 
-_PARAMETER_KEYS = "when unless source changes keeps reads writes opens mode makes_folder runs".split()
+_PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder runs".split()
 _OF_PACKAGES: dict[str, Callable[[str], Any]] = {"calls_back": lambda text: frozenset(text.split())}
 _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS, _parameters),
