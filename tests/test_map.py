@@ -121,10 +121,10 @@ class TestNames:
     def test_an_item_that_does_not_set_a_collected_name_fails(self, kernel):
         kernel.run("y = 'old'")
 
-        cell = kernel.run("%%gputask --map i=range(3) --collect y\nif i != 1:\n    y = i")
+        cell = kernel.run("%%gputask --map i=range(3) --collect y --concurrency 1\nif i != 1:\n    y = i")
 
         assert "`y`, which item 1 did not set" in kernel.until_failed(cell)
-        assert kernel.look("y") == "old"
+        assert kernel.look("y") == [0, None, None]
 
     def test_items_and_results_are_not_kept_alive(self, kernel):
         kernel.run(
@@ -299,6 +299,81 @@ class TestFailing:
         assert "fanout" not in cell.traceback
 
 
+class TestFinishedItemsAreKept:
+    @pytest.mark.parametrize(
+        ("options", "trouble", "state"),
+        [("", "gate(); 1 / 0", "failed"), ("--timeout 2s", "gate()", "failed"), ("", "gate()", "cancelled")],
+    )
+    def test_with_none_for_the_others(self, kernel, options, trouble, state):
+        source = (
+            f"%%gputask job --map i=range(3) --collect y,z {options}\nz = -i\nif i == 1:\n    {trouble}\n"
+        )
+        cell = kernel.run(source + "print(i)\ny = i")
+        kernel.until(lambda: "2 of 3" in cell.text or cell.error, "two items")
+
+        if state == "cancelled":
+            kernel.run("%gpucancel job")
+        elif not options:
+            kernel.gates.open()
+
+        assert (kernel.outcome("job"), kernel.look("y, z")) == (state, ([0, None, 2], [0, None, -2]))
+        assert kernel.until_failed(cell) and cell.stdout == "0\n2\n"
+
+    @pytest.mark.parametrize(
+        ("items", "kept"),
+        [
+            ("[1,2,0,4]", [4, 2, None, None]),
+            ("iter([1,2,0,4])", [4, 2, None]),
+            ("range(2,-10**12,-1)", [2, 4, None]),
+            ("map(int,'12x')", [4, 2]),
+        ],
+    )
+    def test_the_failure_is_raised_once_and_then_they_can_be_used(self, kernel, items, kept):
+        kernel.run(f'%%gputask --map "i={items}" --collect y --concurrency 1\ny = 4 // i')
+
+        assert "TaskFailed" in kernel.fail("y").error
+        assert kernel.run("y").result == str(kept)
+
+    def test_also_under_a_name_that_a_function_reads(self, kernel):
+        kernel.run("def twice():\n    return 2 * y")
+
+        kernel.fail("%%gputask --map i=[1,0] --collect y --wait\ny = 1 // i\ntwice()")
+
+        assert kernel.look("y") == [1, None]
+
+    def test_a_run_that_finishes_nothing_leaves_the_last_results(self, kernel):
+        kernel.run("y = [1, 2]")
+
+        kernel.fail("%%gputask --map i=[0,0] --collect y --wait\ny = 1 // i")
+
+        assert kernel.look("y") == [1, 2]
+
+    def test_keep_going_runs_the_rest_and_names_every_failure(self, kernel):
+        cell = kernel.fail(
+            "%%gputask --map i=[1,0,2,None,4] --collect y --keep-going --concurrency 2 --wait\n"
+            "print(i)\ny = 4 // i"
+        )
+
+        assert kernel.look("y") == [4, None, 2, None, 1]
+        assert "ZeroDivisionError" in cell.error and cell.stdout == "1\n0\n2\nNone\n4\n"
+        assert all(
+            part in cell.traceback for part in ["item 1 (i=0)", "TypeError", "item 3 (i=None)", "----> 3"]
+        )
+
+    def test_keep_going_frees_a_failed_item_and_cancelling_does_not_hide_it(self, kernel):
+        kernel.run("import weakref\nclass Model: pass\nrefs = []\ndef fit(model, i): gate() if i else 1 / 0")
+        kernel.run(
+            "%%gputask job --map i=range(2) --keep-going --concurrency 1\n"
+            "model = Model()\nrefs.append(weakref.ref(model))\nfor epoch in range(2):\n    fit(model, i)"
+        )
+        kernel.until_reached()
+        assert kernel.look("[ref() is None for ref in refs]") == [True, False]
+
+        kernel.run("%gpucancel job")
+
+        assert "ZeroDivisionError" in kernel.fail("%gpuwait").error
+
+
 @pytest.mark.parametrize(
     ("options", "mentioned"),
     [
@@ -311,6 +386,7 @@ class TestFailing:
         ("--map v=x --concurrency 0", ["--concurrency", "1 to 512"]),
         ("--map v=x --concurrency -2", ["--concurrency", "-2"]),
         ("--concurrency 2", ["needs --map"]),
+        ("--keep-going", ["--keep-going needs --map"]),
         ("--scatter x --device cuda:1", ["--scatter", "--device"]),
         ("--scatter x --gpus 2", ["--scatter"]),
         ("--scatter x --copy x", ["--copy"]),

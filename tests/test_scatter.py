@@ -180,11 +180,13 @@ class TestJoining:
 
     @two_gpus
     def test_shares_that_do_not_fit_together_are_named(self, kernel):
-        cell = kernel.run("%%gputask --scatter X --collect y\ny = X.cpu().T")
+        cell = kernel.run("%%gputask job --scatter X --collect y\ny = X.cpu().T")
 
         kernel.until_failed(cell)
 
         assert "shares of `y`" in cell.traceback
+        assert kernel.outcome("job") == "failed"
+        assert kernel.look("[type(share).__name__ for share in y]") == ["Tensor"] * 2
         assert "fanout" not in cell.traceback
 
     @two_gpus

@@ -17,16 +17,17 @@ from gpucells.analysis.world import Trace
 from gpucells.execution.compiler import Compiler
 from gpucells.execution.namespace import ABSENT, store
 from gpucells.execution.runner import Runner
-from gpucells.model import forks
+from gpucells.model import forks, tracebacks
 from gpucells.model.claims import Claims
 from gpucells.model.context import CellOutput, Surroundings
-from gpucells.model.errors import BadRequest, Interruption, TaskTimeout, describe
+from gpucells.model.errors import BadRequest, Interruption, TaskTimeout
+from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
 from gpucells.runtime import endings
 from gpucells.runtime.attempt import Timed
 from gpucells.runtime.cells import Cell, Version
-from gpucells.runtime.failures import Failure
 from gpucells.runtime.inputs import to_be_copied
+from gpucells.runtime.outcomes import ItemFailures, Results
 from gpucells.runtime.randomness import Randomness
 from gpucells.runtime.scatter import Scatter
 from gpucells.runtime.state import Shared
@@ -49,6 +50,7 @@ class _Item:
     label: str
     results: dict[str, Any] = field(default_factory=dict)
     ended: bool = False
+    failed: bool = False
 
 
 class Fanout:
@@ -68,8 +70,9 @@ class Fanout:
         self._ended: SimpleQueue[_Item | None] = SimpleQueue()
         self._absorbed = threading.Condition(forks.rlock())  # guards `_running`
         self._running = 0
-        self._failed: _Item | None = None
-        self._collected: dict[str, list[Any]] = {name: [] for name in task.spec.collect}
+        self._stopped_at: int | None = None  # the item that ended the map
+        self._failures = ItemFailures()  # those that did not, under --keep-going
+        self._results = Results(task.spec.collect)
 
     def run(self) -> None:
         task, body = self._task, self._body
@@ -80,14 +83,35 @@ class Fanout:
         with Timed(self._shared, body.program.timed):
             self._shared.helpers.run(self._gather)
             try:
-                self._submit_all(scatter.shares() if scatter else self._mapped())
-            finally:
-                with self._absorbed:
-                    self._absorbed.wait_for(lambda: not self._running)
-                self._ended.put(None)
-            self._turns.clear_way(len(body.program.statements) - 1, first=0)
-            for name, values in self._collected.items():
-                self._bind(name, scatter.join(name, values) if scatter else values)
+                self._run_items(scatter.shares() if scatter else self._mapped())
+                self._turns.clear_way(len(body.program.statements) - 1, first=0)
+                for name, values in self._results.lists.items():
+                    self._bind(name, scatter.join(name, values) if scatter else values)
+            except BaseException:
+                self._keep_finished()
+                raise
+
+    def _run_items(self, items: Iterator[tuple[dict[str, Any], Demand]]) -> None:
+        try:
+            self._submit_all(items)
+        except BaseException as error:
+            if self._failures:  # or the first of those would hide it
+                endings.note_error(self._shared, self._task, error)
+            raise
+        finally:
+            with self._absorbed:
+                self._absorbed.wait_for(lambda: not self._running)
+            self._ended.put(None)
+            with self._shared.lock:
+                self._body.ending = self._failures.ending(self._body.ending)
+
+    def _keep_finished(self) -> None:
+        """With nothing finished, the names keep their values, which may be an earlier run's results."""
+        body, (_, total) = self._body, self._task.progress or (0, None)
+        assert body.namespace is not None
+        for name, values in self._results.padded(total).items() if self._results.has_any else ():
+            # A private name waits, when it is committed, for earlier tasks that need the old value.
+            store(self._shared.ledger.namespace if name in body.published else body.namespace, name, values)
 
     def _prepare_items(self, scatter: Scatter | None) -> None:
         task, cell = self._task, self._task.cell
@@ -175,7 +199,6 @@ class Fanout:
                 cell.needs = cell.footprint = self._unclaimed
             else:
                 shared.ledger.refresh(cell)
-                whole.cell.items[number] = cell
             output = self._body.surroundings.output.part()
             surroundings = Surroundings(number, output, foreground=False, trail=self._body.surroundings.trail)
             body = Body(
@@ -195,11 +218,13 @@ class Fanout:
             body.on_exit.append(lambda: self._take_results(item))
             body.on_finish.append(lambda: self._on_finish(item))
             shared.live[number] = self._body.items[number] = task
+            if not self._unclaimed:
+                whole.cell.items[number] = cell
             with self._absorbed:
                 self._running += 1
             self._unreleased.append(item)
             if len(self._unreleased) == 1:
-                output.release()
+                survive("show an item's output", output.release)
             first = None if task.chooses_later else demand
             shared.tell(Submitted(number, first, may_block=not self._unclaimed, parent=whole.number))
 
@@ -210,7 +235,7 @@ class Fanout:
         self._body.published |= body.published
         if body.ending is None and body.namespace is not None:
             bound = body.namespace.written() | {name: real.get(name, ABSENT) for name in body.published}
-            for name in self._collected:
+            for name in self._results.lists:
                 # `best = max(best, x)` may bind the very object that it read, which leaves no trace.
                 item.results[name] = bound.get(name, body.namespace.get(name, ABSENT))
                 if item.results[name] is ABSENT:
@@ -220,15 +245,20 @@ class Fanout:
 
     def _pass_on_failure(self, item: _Item) -> None:
         ending = item.task.body and item.task.body.ending
-        if not ending or self._body.ending:
+        if not ending or item.failed or self._body.ending:
             return
-        self._failed = item
+        item.failed = True
         if ending.state is State.FAILED:
             label = item.label
             if self._spec.item_name:
                 label += f" ({self._spec.item_name}={_brief(item.task.cell.inputs[ITEM].value)})"
             vars(ending.error).setdefault("__notes__", []).append(f"In {label}.")
             ending.failure.what += f" in {label}"
+            if self._spec.keep_going:
+                if self._failures.add(item.index, ending):
+                    self._task.note(f"It {ending.failure.what}, and kept going.")
+                return
+        self._stopped_at = item.index
         self._body.ending = ending
         self._task.cell.stopping, self._task.state = True, State.STOPPING
         rest = Ending(State.CANCELLED, Interruption(), ending.failure)
@@ -237,17 +267,22 @@ class Fanout:
                 self._shared.stop(other, rest)
 
     def _on_finish(self, item: _Item) -> None:
-        self._pass_on_failure(item)  # a device error shows only now
-        del self._body.items[item.task.number]
-        self._task.cell.items.pop(item.task.number, None)
-        self._ended.put(item)
+        try:
+            self._pass_on_failure(item)  # a device error shows only now
+            if item.failed and self._spec.keep_going and item.task.body and item.task.body.ending:
+                # The other items need the memory that its frames hold.
+                tracebacks.drop_variables(item.task.body.ending.error, self._program.filename)
+        finally:
+            del self._body.items[item.task.number]
+            self._task.cell.items.pop(item.task.number, None)
+            self._ended.put(item)
 
     def _gather(self) -> None:
         """On a thread of its own, so that a slow source of items holds back neither output nor progress."""
         limit = self._task.spec.timeout
         while True:
             if limit:
-                self._check_clock(limit)
+                survive("time the source of a map", lambda: self._check_clock(limit))
             try:
                 item = self._ended.get(timeout=_CLOCK_CHECK if limit else None)
             except Empty:
@@ -270,12 +305,12 @@ class Fanout:
                 error = TaskTimeout(
                     f"--map gave no item within the --timeout of {limit:g} s, and was stopped."
                 )
-                failure = Failure(self._task.spec.name, f"failed ({describe(error)})")
-                self._shared.stop(self._task, Ending(State.FAILED, error, failure))
+                self._shared.stop(self._task, self._task.failing(error))
 
     def _absorb(self, item: _Item) -> None:
         whole, task = self._task, item.task
         item.ended = True
+        self._results.put(item.index, item.results if task.state is State.DONE else None)
         with self._shared.lock:
             done, total = whole.progress or (0, None)
             whole.progress = done + (task.state is State.DONE), total
@@ -292,15 +327,15 @@ class Fanout:
         self._release()
 
     def _release(self) -> None:
-        """In item order, and as far as the failed one."""
+        """In item order. Of those after the one that ended the map, only the finished are shown."""
         waiting = self._unreleased
         while waiting:
-            if self._failed is None or waiting[0].index <= self._failed.index:
-                waiting[0].output.release()
-            if not waiting[0].ended:
+            first = waiting[0]
+            if self._stopped_at is None or first.index <= self._stopped_at or first.task.state is State.DONE:
+                first.output.release()
+            if not first.ended:
                 return
-            for name, value in waiting.popleft().results.items():
-                self._collected[name].append(value)
+            waiting.popleft()
 
     def _bind(self, name: str, value: Any) -> None:
         assert self._body.namespace is not None

@@ -19,6 +19,7 @@ from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import Namespace
 from gpucells.model.context import Surroundings
 from gpucells.model.devices import needs_worker
+from gpucells.model.errors import describe
 from gpucells.model.overview import MOST_NEEDS, MOST_SUBJECTS
 from gpucells.model.snapshots import State, Transfer
 from gpucells.model.spec import ANY, PROCESS, RAY, TaskSpec
@@ -146,6 +147,10 @@ class Task:
         self.cell.started, self.state = True, State.RUNNING
         self.started_at = self.started_at or time.time()
         self.attempts += 1
+
+    def failing(self, error: BaseException) -> Ending:
+        """For an error that comes from no line of its cell."""
+        return Ending(State.FAILED, error, Failure(self.spec.name, f"failed ({describe(error)})"))
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
