@@ -5,14 +5,12 @@ from __future__ import annotations
 import functools
 import gc
 import os
-import signal
 import sys
 import threading
 import weakref
 from typing import Any
 
 from gpucells.model import forks
-from gpucells.model.context import current_task
 from gpucells.model.patches import Patches, loaded
 
 _never_freed: list[object] = []
@@ -61,13 +59,3 @@ def guard(patches: Patches) -> None:
                     gc.enable()
 
     patches.set(os, "fork", fork_safely)
-
-
-def _ignore_stop_in_child() -> None:
-    # Stop signals the whole process group. Meant for a plain cell, it would end a task's loader workers.
-    if (task := current_task()) and not task.foreground:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ignore_stop_in_child)

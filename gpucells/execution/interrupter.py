@@ -19,20 +19,28 @@ class Interrupter:
         self.relay: Callable[[], object] | None = None  # passes a request on to where the code runs
         self._lock = forks.lock()
         self._thread: int | None = None  # set only while it runs the user's code
-        self._owed = False
+        self._owed: type[BaseException] | None = None
 
     def request(self) -> None:
-        if relay := self.relay:
-            relay()
+        try:
+            if relay := self.relay:
+                relay()
+        finally:
+            self._send(Interruption)
+
+    def throw(self, error: BaseException) -> None:
+        """Raise this in the user's code instead. Python takes only a class, which it calls there."""
+        self._send(type("Thrown", (BaseException,), {"__new__": lambda *_: error}))
+
+    def _send(self, kind: type[BaseException]) -> None:
         with self._lock:
             thread = self._thread
-            self._owed = thread is None
             if thread is not None:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread), ctypes.py_object(Interruption)
-                )
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
                 if self.wake:
                     self.wake()
+            elif self._owed is not Interruption:
+                self._owed = kind
 
     def exposed(self, work: Callable[[], T]) -> T:
         """Run the user's code. An interruption is raised from here or not at all."""
@@ -57,7 +65,7 @@ class Interrupter:
     def withdraw(self) -> None:
         """Drop a request that has not landed."""
         with self._lock:
-            self._owed = False
+            self._owed = None
 
     def is_exposed_here(self) -> bool:
         return self._thread == threading.get_ident()
@@ -65,9 +73,9 @@ class Interrupter:
     def _expose(self) -> None:
         with self._lock:
             self._thread = threading.get_ident()
-            owed, self._owed = self._owed, False
+            owed, self._owed = self._owed, None
         if owed:
-            raise Interruption
+            raise owed
 
     def _settle(self) -> None:
         with self._lock:  # a request that saw the thread exposed has now been sent
