@@ -83,10 +83,12 @@ class Gate:
             return tree
         try:
             if self._runtime.busy:
-                cell = running.cells[-1] = self._open(tree.body)
-                if names := cell.begin():
+                cell, names = self._begin(tree.body)
+                if names:
                     tree.body = [_through_gate(statement, names) for statement in tree.body]
                 self._runtime.randomness.prepare(cell.libraries)
+            else:
+                self._runtime.edits.catch_up_idle()
             self._runtime.prepare_plain_cell()
             if self._runtime.randomness.diversion.in_use:
                 with stop_deferred():
@@ -105,6 +107,20 @@ class Gate:
                 "That is a bug in gpucells. Once the tasks have ended, run the cell again."
             ) from None
         return tree
+
+    def _begin(self, statements: list[ast.stmt]) -> tuple[PlainCell, set[str]]:
+        """Again if a module had to be reloaded, since the new code may conflict with other tasks."""
+        edits = self._runtime.edits
+        while True:
+            reloads = edits.reloads
+            cell = self._running.cells[-1] = self._open(statements)
+            names = cell.begin()
+            if not (due := edits.due(cell.cell)) and edits.reloads == reloads:
+                return cell, names
+            with stop_deferred():
+                self._running.cells[-1] = None
+                cell.end()
+            edits.catch_up_plain(due)
 
     def _open(self, statements: list[ast.stmt]) -> PlainCell:
         return PlainCell(self._runtime.shared, statements)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpucells.ipython import older, prompts, routing
+from gpucells.ipython.autoreload import order_reloads
 from gpucells.ipython.client import Request
 from gpucells.ipython.completion import complete_magics
 from gpucells.ipython.gate import Gate
@@ -58,6 +59,7 @@ class Session:
         self._holds_prints = False
         prompts.refuse_prompts(shell, patches)
         cancel_on_second_stop(shell, self.runtime, self.board, patches)
+        order_reloads(shell, self.runtime, patches)
         complete_magics(shell, self.runtime, patches)
         self._forget_failures_on_reset()
         atexit.register(self._stop_at_exit)
@@ -112,3 +114,5 @@ class Session:
         deadline = time.monotonic() + _GRACE_AT_EXIT
         for task in tasks:
             task.finished.wait(max(0, deadline - time.monotonic()))
+        if not hasattr(self.shell, "kernel"):  # programs outlive a terminal's IPython, but not a kernel
+            self.runtime.shared.children.disown()
