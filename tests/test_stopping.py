@@ -12,9 +12,9 @@ def start(kernel, name, body=""):
     return cell
 
 
-def fail_unseen(kernel):
+def fail_unseen(kernel, cell_id=None):
     kernel.run("score = 'stale'")
-    kernel.run(FAILING)
+    kernel.run(FAILING, cell_id=cell_id)
     kernel.gates.open()
     assert kernel.outcome("train") == "failed"
 
@@ -259,13 +259,44 @@ class TestFailure:
 
         assert kernel.run("b").result == "'stale'"
 
-    def test_running_the_task_again_clears_the_way(self, kernel):
-        fail_unseen(kernel)
+    def test_running_the_cell_again_clears_the_way(self, kernel):
+        fail_unseen(kernel, cell_id="one")
 
-        kernel.run("%%gputask train\nscore = 0.9")
-        kernel.run("%%gputask report\ntext = f'{score}, {epoch}'")
+        kernel.run("%%gputask train\nscore = 0.9", cell_id="one")
+        kernel.run("%%gputask report --after train\ntext = f'{score}, {epoch}'")
 
-        assert kernel.run("text").result == "'0.9, 3'"
+        assert kernel.run("%gpuwait\ntext").result == "'0.9, 3'"
+
+    def test_in_a_console_redoing_the_work_clears_the_way(self, kernel):
+        fail_unseen(kernel, cell_id="")
+
+        kernel.run("%%gputask train\nepoch = 4\nscore = 0.9", cell_id="")
+
+        assert kernel.run("%gpuwait\nscore").result == "0.9"
+
+    @pytest.mark.parametrize("cell_id", [None, ""])
+    @pytest.mark.parametrize(
+        "asking", ["score", "%gpuwait", "%gpuwait train", "%%gputask --after train --wait\n1"]
+    )
+    def test_another_cell_with_the_same_name_does_not_hide_it(self, kernel, asking, cell_id):
+        fail_unseen(kernel, cell_id)
+
+        kernel.run("%%gputask train --wait\nother = 2", cell_id=cell_id)
+
+        assert "ZeroDivisionError" in kernel.fail(asking).error
+
+    def test_nor_does_one_that_sets_the_same_names_before_it_fails(self, kernel):
+        kernel.run(FAILING)
+        kernel.run("%%gputask train --wait\nepoch, score = 1, 2")
+
+        kernel.gates.open()
+
+        assert "ZeroDivisionError" in kernel.fail("%gpuwait train").error
+
+    def test_nor_does_the_next_task_that_one_cell_submits(self, kernel):
+        kernel.run("for n in (0, 1): get_ipython().run_cell_magic('gputask', 'train', f'x = 1 / {n}')")
+
+        assert "ZeroDivisionError" in kernel.fail("%gpuwait").error
 
     def test_wait_can_time_out_and_the_task_carries_on(self, kernel):
         start(kernel, "job")

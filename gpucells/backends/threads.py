@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
 from gpucells.adapters import openmp
 from gpucells.model import forks
-from gpucells.model.context import on_behalf_of
+from gpucells.model.faults import start_thread, survive
 
 _MOST_IDLE = 128
 _Inbox = SimpleQueue[Callable[[], object] | None]
@@ -28,8 +29,7 @@ class ThreadPool:
             inbox = self._idle.pop() if self._idle else None
         if inbox is None:
             inbox = SimpleQueue()
-            with on_behalf_of(None):
-                threading.Thread(target=self._serve, args=(inbox,), name="gpucells", daemon=True).start()
+            start_thread("gpucells", functools.partial(self._serve, inbox))
         inbox.put(job)
 
     def offer_this_thread(self) -> None:
@@ -43,13 +43,13 @@ class ThreadPool:
     def _serve(self, inbox: _Inbox) -> None:
         while job := inbox.get():
             self._here.busy = inbox
-            job()
+            survive("finish a job", job)  # this thread may have been promised to the next
             del job  # or the task would live as long as the thread is idle
             self.offer_this_thread()
             if self._here.busy is not None:
                 return
             if inbox.empty():
-                openmp.dismiss_team()
+                survive("dismiss OpenMP's threads", openmp.dismiss_team)
 
     def close(self) -> None:
         with self._lock:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.ipython.status import StatusBoard
-from gpucells.model.context import on_behalf_of
+from gpucells.model.errors import GPUCellsError
+from gpucells.model.faults import start_thread
 from gpucells.model.patches import Patches
 from gpucells.runtime.core import Runtime
 from gpucells.runtime.task import Task
@@ -88,5 +89,8 @@ def stop_cancels(runtime: Runtime) -> Iterator[Callable[[Task], None]]:
 
 def _cancel_from_handler(runtime: Runtime, tasks: Callable[[], list[Task]]) -> None:
     """On another thread, since this one may have been interrupted while it held a lock."""
-    with on_behalf_of(None):
-        threading.Thread(target=lambda: runtime.cancel(tasks()), daemon=True).start()
+    try:
+        start_thread("gpucells cancel", lambda: runtime.cancel(tasks()))
+    except GPUCellsError:  # Stop must work when threads have run out
+        if not runtime.shared.lock._is_owned():  # type: ignore[attr-defined]
+            runtime.cancel(tasks())

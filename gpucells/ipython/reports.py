@@ -14,7 +14,7 @@ from typing import Any
 from gpucells.ipython.client import Request, send
 from gpucells.ipython.session import Session
 from gpucells.model import forks
-from gpucells.model.context import on_behalf_of
+from gpucells.model.faults import start_thread, survive
 from gpucells.runtime.task import Task
 
 _EVERY = 0.1  # seconds
@@ -34,8 +34,7 @@ class _Reporter:
     def begin_if_asked(self) -> None:
         if self._request is None and (request := Request.current(self._shell)).wants_reports:
             self._request = request
-            with on_behalf_of(None):
-                threading.Thread(target=self._watch, name="gpucells reports", daemon=True).start()
+            start_thread("gpucells reports", self._watch)
 
     def follow_newest(self) -> None:
         """Called under the runtime's lock at every change, so that not even the shortest run is missed."""
@@ -68,7 +67,7 @@ class _Reporter:
         pause = _EVERY
         while not self._closed.wait(pause):
             began = time.monotonic()
-            self.report()
+            survive("report to the runner", self.report)
             pause = _EVERY + (time.monotonic() - began) * 10  # a long queue must not crowd out the tasks
 
     def _describe(self, task: Task) -> dict[str, Any]:

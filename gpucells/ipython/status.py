@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import sys
 import threading
@@ -13,13 +14,14 @@ from typing import Any
 from gpucells.ipython.client import Request, send
 from gpucells.ipython.output import TaskOutput
 from gpucells.model import forks
-from gpucells.model.context import on_behalf_of
+from gpucells.model.faults import start_thread, survive
 from gpucells.runtime.core import Runtime
 from gpucells.runtime.task import Task
 from gpucells.views import text
 
 NOTICE_AFTER = 1.0  # seconds that a plain cell waits before it says so
 _GATHER = 0.05  # changes within this time become one update
+_JOB = "update a status line"
 _STYLE = "color: var(--jp-content-font-color2, gray); font-family: var(--jp-code-font-family, monospace)"
 
 
@@ -91,10 +93,8 @@ class StatusBoard:
         line.show(text.status_line(self._runtime.snapshot(task, with_why=False)), badged=True)
         with self._lock:
             self._lines[task] = line, output
-            start, self._watching = not self._watching, True
-        if start:
-            with on_behalf_of(None):
-                threading.Thread(target=self._watch, name="gpucells status", daemon=True).start()
+            if not self._watching:
+                self._watching = survive(_JOB, lambda: start_thread("gpucells status", self._watch))
 
     def offer(self, message: str, seconds: float) -> None:
         """Add a message to every line for a while. Safe in a signal handler."""
@@ -106,14 +106,14 @@ class StatusBoard:
             time.sleep(_GATHER)
             self._changed.clear()
             began = time.monotonic()
-            self.clear_finished()
+            survive(_JOB, self.clear_finished)
             with self._lock:
                 lines = list(self._lines.items())
                 if not lines:
                     self._watching = False
                     return
             for task, (line, output) in lines:
-                self._update(task, line, output)
+                survive(_JOB, functools.partial(self._update, task, line, output))
             time.sleep((time.monotonic() - began) * 10)  # a long queue must not crowd out the tasks
 
     def _update(self, task: Task, line: Line, output: TaskOutput) -> None:

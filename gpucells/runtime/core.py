@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from gpucells.adapters import accumulators, compiled, forking, openmp, own_statistics
+from gpucells.adapters import accumulators, compiled, forking, loaders, openmp, own_statistics
 from gpucells.adapters.ambient import Ambient
 from gpucells.adapters.survey import LiveInspector
 from gpucells.adapters.threads import follow_tasks_into_threads
@@ -21,13 +21,15 @@ from gpucells.execution.namespace import ABSENT
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import CellOutput, Surroundings, current_task
 from gpucells.model.errors import BadRequest, TaskFailed
+from gpucells.model.faults import survive
 from gpucells.model.overview import Overview
 from gpucells.model.patches import Patches, loaded
-from gpucells.model.snapshots import TaskInfo
+from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, PROCESS, RAY, Resources, TaskSpec
 from gpucells.runtime import berth, explain, reasons
 from gpucells.runtime.cache.rules import refuse_side_effects
 from gpucells.runtime.cells import Cell, Obstacle
+from gpucells.runtime.edits import Edits
 from gpucells.runtime.endings import cancellation
 from gpucells.runtime.failures import Failure
 from gpucells.runtime.ledger import NEAREST
@@ -35,6 +37,7 @@ from gpucells.runtime.life import Life
 from gpucells.runtime.monitor import Monitor
 from gpucells.runtime.overview import Overseer
 from gpucells.runtime.randomness import Randomness
+from gpucells.runtime.reruns import Reruns
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Body, Task
 from gpucells.scheduler.messages import Limited, Submitted
@@ -46,11 +49,12 @@ HISTORY = 10_000  # finished runs that are remembered
 class Runtime:
     def __init__(self, namespace: dict[str, Any], to_python: Callable[[str], str], patches: Patches) -> None:
         notebook = Notebook(namespace, LiveInspector(namespace), to_python)
-        self.shared = Shared(notebook, patches, lambda task: Life(self.shared, self.randomness, task).run())
+        self.shared = Shared(notebook, patches, self._live)
+        self.edits = Edits(self.shared)
         self.randomness = Randomness(self.shared, patches)
         self._history: dict[int, Task] = {}
         self._by_name: dict[str, Task] = {}
-        self._by_identity: dict[str, Task] = {}
+        self._reruns = Reruns(self.shared.ledger.wrecks)
         self._unreported: dict[int, Task] = {}  # for `wait`: those that may yet turn out to have failed
         self.overseer = Overseer(self.shared, self._history)
         self.requesting_cell: Callable[[], str | None] = lambda: None  # its id, where the client gives one
@@ -58,6 +62,9 @@ class Runtime:
         self._is_adapted = False
         compiled.allow_threads(patches)
         forking.guard(patches)
+        self.shared.children.guard(patches)
+        self.shared.signals.guard(patches)
+        patches.when_imported("torch", lambda torch: loaders.guard(patches, torch))
         follow_tasks_into_threads(patches, self.randomness.diversion)
         self.shared.monitor = Monitor(self.shared).start
 
@@ -106,13 +113,13 @@ class Runtime:
         self, spec: TaskSpec, program: Program, output: CellOutput, announce: Callable[[Task], None]
     ) -> Task:
         """`announce` is called before the task can print. A foreground task then needs `run_here`."""
-        shared, ledger = self.shared, self.shared.ledger
+        shared = self.shared
         item_program = outlines.item(program, spec) if spec.fans_out else None
         program = outlines.whole(program, spec) if spec.fans_out else program
         compiler = Compiler(program)
         with shared.lock:
-            after = tuple(map(self.find, spec.after))
-            cell = self._new_cell(spec, program)
+            after = tuple(self._runs_named(spec.after))
+            cell, reloads = self._new_cell(spec, program), self.edits.reloads
             if not spec.fans_out:
                 compiler.warm_up(cell.shared)
         home, why_foreground = self._find_home(spec, cell)
@@ -135,16 +142,32 @@ class Runtime:
                 shared.cuda.current.use_common()
         announce(task)
         with shared.lock:
-            self._supersede(spec, cell.number)
-            self._catch_up(cell, program)
-            shared.lineage.connect(task, after)
-            ledger.add(cell)
-            shared.unfinished[cell.number] = shared.live[cell.number] = task
+            if reloads != self.edits.reloads:
+                cell.needs = None
+            self._enqueue(task, why_foreground)
+        return task
+
+    def _enqueue(self, task: Task, why_foreground: str | None) -> None:
+        shared, cell, body = self.shared, task.cell, task.body
+        assert body is not None
+        try:
+            self._replace(task)
+            self._catch_up(cell, body.program)
+        except BaseException:
+            task.state = State.FAILED  # or its status line would stay
+            raise
+        survive("record a task's inputs for the graph", lambda: shared.lineage.connect(task, body.after))
+        shared.ledger.add(cell)
+        shared.unfinished[cell.number] = shared.live[cell.number] = task
+        try:
             self._remember(task)
             if not task.foreground:
-                self.randomness.deal(task, spec.exact_random)
-            shared.tell(self._admission(task, why_foreground))
-        return task
+                self.randomness.deal(task, task.spec.exact_random)
+            submitted = self._admission(task, why_foreground)
+        except Exception as error:
+            shared.abandon(task, error)
+        else:
+            shared.tell(submitted)
 
     def _find_home(self, spec: TaskSpec, cell: Cell) -> tuple[int | None, str | None]:
         """The notebook's GPU, and why the task must run in the foreground."""
@@ -201,32 +224,24 @@ class Runtime:
         cell.inputs = {name: ledger.version(cell, name) for name in program.names | {*cell.hints.copied}}
         ledger.sketch(cell)
 
-    def _supersede(self, spec: TaskSpec, number: int) -> None:
-        earlier = self._by_identity.get(spec.identity)
-        if earlier is None:
-            return
-        if spec.replace:
-            for run in reversed(self.unfinished()):
-                if run.spec.identity == spec.identity:
-                    self.shared.stop(run, cancellation(run, number - 1))
-        earlier.rerun_at = number - 1
-        if earlier.failure and earlier.failure.task == earlier.spec.name:
-            earlier.failure.superseded = True
-        self.shared.ledger.wrecks.note_rerun(spec.identity, number)
+    def _replace(self, task: Task) -> None:
+        for run in reversed(self.unfinished()) if task.spec.replace else ():
+            if run.spec.identity == task.spec.identity:
+                self.shared.stop(run, cancellation(run, task.number - 1))
 
     def _remember(self, task: Task) -> None:
         self._history[task.number] = self._unreported[task.number] = task
-        self._by_name[task.spec.name] = self._by_identity[task.spec.identity] = task
+        self._by_name[task.spec.name] = task
+        self._reruns.add(task)
         if len(self._history) - len(self.shared.unfinished) > HISTORY * 1.1:
             finished = [old for old in self._history.values() if old.state.finished]
             for old in finished[:-HISTORY]:
                 del self._history[old.number]
                 if old.failure is None:
                     self._unreported.pop(old.number, None)
-                for table, key in ((self._by_name, old.spec.name), (self._by_identity, old.spec.identity)):
-                    if table.get(key) is old:
-                        del table[key]
-                if old.spec.identity not in self._by_identity:
+                if self._by_name.get(old.spec.name) is old:
+                    del self._by_name[old.spec.name]
+                if self._reruns.forget(old):
                     self.shared.placement.forget(old.spec.identity)
 
     def _admission(self, task: Task, why_foreground: str | None) -> Submitted:
@@ -266,7 +281,10 @@ class Runtime:
         with self.shared.lock:
             discarded = task.body is None
         if not discarded:
-            Life(self.shared, self.randomness, task).run()
+            self._live(task)
+
+    def _live(self, task: Task) -> None:
+        Life(self.shared, self.randomness, self.edits, task).run()
 
     # Asking
 
@@ -279,6 +297,10 @@ class Runtime:
             raise BadRequest(f"There is no task named '{name}'. Did you mean '{close[0]}'?")
         known = f"The latest are: {', '.join(names[-10:])}." if names else "None has been submitted."
         raise BadRequest(f"There is no task named '{name}'. {known}")
+
+    def _runs_named(self, names: Iterable[str]) -> list[Task]:
+        """The newest of each, and those of other cells with the same name."""
+        return [run for newest in map(self.find, names) for run in (*self._reruns.beside(newest), newest)]
 
     def names(self) -> list[str]:
         return list(self._by_name)
@@ -333,15 +355,13 @@ class Runtime:
             return list(self.shared.unfinished.values())
 
     def shielded(self, work: Callable[[], T]) -> T:
-        """For calls that a task's code makes: its own cancellation must not land inside them."""
-        body = self.shared.callers_body()
-        return body.interrupter.shielded(work) if body else work()
+        return self.shared.shielded(work)
 
     def wait(self, names: Iterable[str], timeout: float | None) -> None:
         """Wait for these tasks, or all, then raise their unseen failures."""
         caller, body = current_task(), self.shared.callers_body()
         with self.shared.lock:
-            tasks = [self.find(name) for name in names]
+            tasks = self._runs_named(names)
             order = self.shared.live[caller.number].cell.order if caller else None
             if order and any(task.number >= order for task in tasks):
                 raise BadRequest("A task can wait only for tasks that were submitted before it.")

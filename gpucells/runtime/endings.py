@@ -43,7 +43,7 @@ def note_error(shared: Shared, task: Task, error: BaseException) -> None:
 def _add_holders(shared: Shared, task: Task, error: BaseException) -> None:
     try:
         report = holders.explain_out_of_memory(shared, task, error)
-    except RuntimeError:  # another thread changed what was being walked; the error matters more
+    except Exception:  # as when another thread changes what is being walked; the error matters more
         return
     task.notes.append(report)
     error.args = (f"{error}\n\n{report}",)
@@ -61,5 +61,4 @@ def lose_device(shared: Shared, task: Task, error: DeviceLost) -> None:
             note_error(shared, task, error)
         for other in list(shared.unfinished.values()):
             if other is not task and other.home is not None:
-                failure = Failure(other.spec.name, f"failed ({describe(error)})")
-                shared.stop(other, Ending(State.FAILED, DeviceLost(str(error)), failure))
+                shared.stop(other, other.failing(DeviceLost(str(error))))

@@ -20,7 +20,7 @@ class Failure:
     task: str
     what: str  # "failed at line 3 (ValueError: ...)" or "was cancelled"
     seen_at: int | None = None  # cells numbered after this are not affected
-    superseded: bool = False  # the task was run again
+    superseded: bool = False  # its cell was run again
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,6 @@ class Wreck:
 
     number: int
     name: str
-    identity: str
     failure: Failure
     claims: Claims
     roots: dict[str, int]  # the id of each variable through which it changed objects
@@ -51,17 +50,15 @@ class Wrecks:
     def __bool__(self) -> bool:
         return bool(self._all)
 
-    def add(self, cell: Cell, identity: str, failure: Failure, newest: int, rerun_at: int | None) -> None:
+    def add(self, cell: Cell, failure: Failure, newest: int, rerun_at: int | None) -> None:
         theirs, namespace = cell.claims, self._notebook.namespace
         claims = Claims(binds=theirs.binds, changes=theirs.changes, files_written=theirs.files_written)
         variables = {touch.variable for touch in claims.changes}
         roots = {v: id(cell.inputs[v].value if v in cell.inputs else namespace.get(v)) for v in variables}
-        self._all.append(Wreck(cell.number, cell.name, identity, failure, claims, roots, newest, rerun_at))
+        self._all.append(Wreck(cell.number, cell.name, failure, claims, roots, newest, rerun_at))
 
-    def note_rerun(self, identity: str, number: int) -> None:
-        for wreck in self._all:
-            if wreck.identity == identity and wreck.rerun_at is None:
-                wreck.rerun_at = number - 1
+    def of(self, number: int) -> Wreck | None:
+        return next((wreck for wreck in reversed(self._all) if wreck.number == number), None)
 
     def affecting(self, number: int) -> Iterator[tuple[Wreck, Claims]]:
         for wreck in reversed(self._all):

@@ -15,9 +15,11 @@ from gpucells.adapters.fingerprints import Watch
 from gpucells.execution.namespace import Namespace, store
 from gpucells.model.context import Progress
 from gpucells.model.errors import CannotPlace, DeviceLost, describe
+from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
 from gpucells.runtime import berth, endings, reasons
 from gpucells.runtime.attempt import Attempt
+from gpucells.runtime.edits import Edits
 from gpucells.runtime.fanout import Fanout
 from gpucells.runtime.inputs import Inputs, to_be_copied
 from gpucells.runtime.randomness import Randomness
@@ -28,10 +30,11 @@ from gpucells.runtime.usage import Stopwatch
 
 
 class Life:
-    def __init__(self, shared: Shared, randomness: Randomness, task: Task) -> None:
+    def __init__(self, shared: Shared, randomness: Randomness, edits: Edits, task: Task) -> None:
         assert task.body is not None
         self._shared = shared
         self._randomness = randomness
+        self._edits = edits
         self._cuda = shared.cuda
         self._task = task
         self._cell = task.cell
@@ -74,7 +77,10 @@ class Life:
             entered.callback(self._shared.autocast.leave_open_blocks)
         body.surroundings.checkpoint = self._checkpoint
         entered.enter_context(body.surroundings.entered())
+        entered.callback(self._shared.children.release, task.number)
+        entered.callback(self._shared.signals.release, body.surroundings)
         turns.check_after()
+        self._edits.catch_up_task(task)
         if task.seat is None and not task.spec.fans_out:
             turns.await_claims(to_be_copied)
             turns.request(Inputs(self._shared, task).narrow(task.demand))
@@ -204,11 +210,12 @@ class Life:
     def _publish_and_leave(self) -> None:
         shared, task, cell = self._shared, self._task, self._cell
         with shared.lock:
-            variables = self._turns.variables()
+            variables: dict[str, object] = {}
+            shared.settle(task, lambda: variables.update(self._turns.variables()))
             if is_drained := cell.fence is None and self._body.meter is None:
                 shared.pool.offer_this_thread()
             shared.exit(task, variables)
-            del variables
+            variables.clear()
             if is_drained:
                 return self._leave()
         ended_well = self._body.ending is None
@@ -242,7 +249,7 @@ class Life:
 
     def _leave(self) -> None:
         for action in self._body.on_success.values() if self._body.ending is None else ():
-            action()
+            survive("clean up after a task", action)
         berth.leave(self._task)
         if self._body.namespace is not None:
             self._body.namespace.forget()

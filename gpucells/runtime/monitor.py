@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import functools
 import time
 from collections import defaultdict
 
 from gpucells.adapters import native
-from gpucells.model.context import on_behalf_of
-from gpucells.model.errors import GPUCellsError, TaskTimeout, describe
-from gpucells.model.snapshots import State
+from gpucells.model.errors import GPUCellsError, TaskTimeout
+from gpucells.model.faults import internal_error, start_thread, survive
 from gpucells.runtime import berth
-from gpucells.runtime.failures import Failure
 from gpucells.runtime.state import Shared
-from gpucells.runtime.task import Ending, Task
+from gpucells.runtime.task import Task
 
 _INTERVAL, _WITH_A_LIMIT = 0.1, 0.025  # seconds
 _REST = 50  # times as long as a round took
@@ -28,9 +26,8 @@ class Monitor:
     def start(self) -> None:
         with self._shared.lock:
             if not self._running:
+                start_thread("gpucells monitor", self._run)
                 self._running = True
-                with on_behalf_of(None):
-                    threading.Thread(target=self._run, name="gpucells monitor", daemon=True).start()
 
     def _run(self) -> None:
         shared, pause = self._shared, _WITH_A_LIMIT
@@ -42,7 +39,8 @@ class Monitor:
                     return
                 tasks = list(shared.seated.values())
             began = time.thread_time()
-            self._look(tasks)
+            survive("sample memory", functools.partial(self._look, tasks))
+            self._enforce(tasks)
             limited = any(task.spec.resources.memory_limit for task in tasks)
             pause = max(_WITH_A_LIMIT if limited else _INTERVAL, min(1, (time.thread_time() - began) * _REST))
             if any(task.spec.timeout for task in tasks):
@@ -60,13 +58,22 @@ class Monitor:
                 with native.ignoring_captures():
                     self._poll_streams(tasks)
         with shared.lock:
-            for task in tasks:
-                if task.body and task.body.clock.running and not task.body.ending:
-                    if error := _timed_out(task) or berth.over_limit(shared, task):
-                        failure = Failure(task.spec.name, f"failed ({describe(error)})")
-                        shared.stop(task, Ending(State.FAILED, error, failure), final=False)
             if may_call_cuda and shared.scheduler.wants_memory:  # a plain cell may have freed some
                 shared.remeasure()
+
+    def _enforce(self, tasks: list[Task]) -> None:
+        with self._shared.lock:
+            for task in tasks:
+                if task.body and task.body.clock.running and not task.body.ending:
+                    survive("stop a task at its limit", functools.partial(self._check, task))
+
+    def _check(self, task: Task) -> None:
+        try:
+            error = _timed_out(task) or berth.over_limit(self._shared, task)
+        except Exception as fault:  # it must not run on without the limit that was asked for
+            error = internal_error("watch this task's limits", fault)
+        if error:
+            self._shared.stop(task, task.failing(error), final=False)
 
     def _poll_streams(self, tasks: list[Task]) -> None:
         in_use: set[int] = set()

@@ -20,7 +20,7 @@ from gpucells.backends.messages import Company
 from gpucells.execution.brake import Brake, brakes_work
 from gpucells.execution.interrupter import Interrupter
 from gpucells.model import forks
-from gpucells.model.context import on_behalf_of
+from gpucells.model.faults import start_thread, survive
 from gpucells.runtime.contention import FIGHTING, IDLE, LOOK, Player, cores_for, find_rivals, look
 from gpucells.runtime.usage import Usage
 
@@ -28,6 +28,7 @@ SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waitin
 _TICK, _SLICE, _ROUND = 0.02, 0.075, 1.5  # seconds
 _CYCLE = 0.5  # seconds that a few tasks share out between them, since each change of turn starts cold
 _WORTH_OVERLAP = 1.15  # cores' worth of work
+_JOB = "let cells take turns at the GIL"
 
 
 class Slicer:
@@ -102,9 +103,12 @@ class Slicer:
 
     def _start_watching(self) -> None:
         if self._has_company and not self._watching:
-            self._watching = True
-            with on_behalf_of(None):
-                threading.Thread(target=self._watch, name="gpucells slices", daemon=True).start()
+            self._watching = survive(_JOB, lambda: start_thread("gpucells slices", self._run))
+
+    def _run(self) -> None:
+        if not survive(_JOB, self._watch):
+            with self._lock:
+                self._watching = False  # the next cell to join tries again
 
     def _keeps_others_out(self) -> bool:
         return is_drawing() or self._is_awaited() or any(lock._is_owned() for lock in self._locks)
@@ -131,8 +135,8 @@ class Slicer:
         while True:
             with self._lock:
                 if not self._has_company:
-                    self._watching = False
                     self._tell_workers(0)
+                    self._watching = False
                     return
                 players = list(self._players)
             busy, sleep_rate = look(players, pause)

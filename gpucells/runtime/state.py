@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gpucells.adapters.autocast import SharedCache
+from gpucells.adapters.children import Children
 from gpucells.adapters.cuda import Cuda
 from gpucells.adapters.figures import Figures
 from gpucells.adapters.inventory import Inventory
+from gpucells.adapters.signals import Signals
 from gpucells.analysis.world import Notebook
 from gpucells.backends.threads import ThreadPool
 from gpucells.model import forks
 from gpucells.model.claims import Claims
 from gpucells.model.context import current_task
 from gpucells.model.errors import describe
+from gpucells.model.faults import internal_error, survive
 from gpucells.model.overview import MOST_FINISHED
 from gpucells.model.patches import Patches
 from gpucells.model.snapshots import State
@@ -39,13 +43,16 @@ from gpucells.scheduler.messages import (
     Discard,
     Drained,
     Event,
+    Instruction,
     Launch,
     Nudged,
     Requested,
     Resume,
     Submitted,
 )
+from gpucells.scheduler.room import Shortage
 
+T = TypeVar("T")
 # Sleeps in the foreground until the event is set, meanwhile saying what for and what would lift the wait.
 Waiter = Callable[[threading.Event, str, str], object]
 
@@ -70,6 +77,8 @@ class Shared:
         self.helpers = ThreadPool()
         self.autocast = SharedCache(self._waited_for_autocast)
         self.slicer = Slicer(self.lock, self.autocast.is_kept_here)
+        self.children = Children(self.shielded)
+        self.signals = Signals(self._raise_in)
         self.unfinished: dict[int, Task] = {}
         self.live: dict[int, Task] = {}  # the unfinished tasks and their items
         self.seated: dict[int, Task] = {}  # those of them that have been given room
@@ -81,6 +90,7 @@ class Shared:
         self.monitor: Callable[[], object] = lambda: None
         self.notice: Waiter = lambda event, what, hint: event.wait()
         self._live = live
+        self._abandoned: deque[Task] = deque()  # those that could not be started, and are being ended
         patches.when_imported("torch", lambda torch: self.autocast.guard(patches, torch))
         patches.on_undo(self.pool.close)
         patches.on_undo(self.helpers.close)
@@ -101,48 +111,78 @@ class Shared:
         task = self.live.get(caller.number) if caller else None
         return task.body if task else None
 
+    def shielded(self, work: Callable[[], T]) -> T:
+        """For calls that a task's code makes: its own cancellation must not land inside them. No lock."""
+        body = self.callers_body()
+        return body.interrupter.shielded(work) if body else work()
+
+    def _raise_in(self, number: int, error: BaseException) -> None:
+        with self.lock:
+            if (task := self.live.get(number)) and task.body and not task.body.ending:
+                task.body.interrupter.throw(error)
+
     def tell(self, event: Event) -> None:
         demand = event.demand if isinstance(event, Submitted | Requested) else None
         seats = demand.seats if demand else event.expects if isinstance(event, Submitted) else ()
         asked = [device for seat in seats if seat.memory for device in seat.devices]
         if asked or (self.scheduler.wants_memory and not isinstance(event, CancelRequested)):
             self.budget.devices.update(asked)
-            self.remeasure()  # first, because what a task leaves behind is not free when it ends
-            self.monitor()
+            # First, because what a task leaves behind is not free when it ends.
+            survive("measure free memory", self.remeasure)
+            survive("watch free memory", self.monitor)
         self._carry_out(event)
 
     def remeasure(self) -> None:
         self._carry_out(self.budget.measure(self.seated.values()))
 
     def _carry_out(self, event: Event) -> None:
-        for instruction in self.scheduler.handle(event):
-            task = self.live[instruction.task]
-            body = task.body
-            assert body is not None
-            match instruction:
-                case Launch() | Resume():
-                    task.end_wait()
-                    if instruction.seat:
-                        task.seat = instruction.seat
-                        self.seated[task.number] = task
-                    if isinstance(instruction, Launch) and not task.foreground:
-                        self.pool.run(lambda task=task: self._live(task))  # type: ignore[misc]
-                    else:
-                        body.go.release()
-                case AskToStop():
-                    body.interrupter.request()
-                case Discard():
-                    self._discard(task)
+        unstarted = [each for each in map(self._follow, self.scheduler.handle(event)) if each]
         for number, shortage in self.scheduler.newly_queued():
-            task = self.live[number]
-            line = task.waits[-1].line if task.waits and task.cell.started else None
-            task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line)
+            survive("say why a task queues", functools.partial(_note_queued, self.live[number], shortage))
         self.changed()
+        for task, error in unstarted:
+            self.abandon(task, error)
+
+    def _follow(self, instruction: Instruction) -> tuple[Task, Exception] | None:
+        """Return the task and the reason if it could not be started."""
+        task = self.live[instruction.task]
+        body = task.body
+        assert body is not None
+        match instruction:
+            case Launch() | Resume():
+                task.end_wait()
+                if instruction.seat:
+                    task.seat = instruction.seat
+                    self.seated[task.number] = task
+                if isinstance(instruction, Resume) or task.foreground:
+                    body.go.release()
+                    return None
+                try:
+                    self.pool.run(lambda: self._live(task))
+                except Exception as error:
+                    return task, error
+            case AskToStop():
+                survive("stop a task", body.interrupter.request)
+                survive("interrupt a task's programs", lambda: self.children.interrupt(task.number))
+            case Discard():
+                self._discard(task)
+        return None
+
+    def abandon(self, task: Task, error: Exception) -> None:
+        """Fail a task that has no thread, and will get none."""
+        assert task.body is not None
+        task.body.ending = task.body.ending or task.failing(internal_error("start this task", error))
+        task.body.concluded = True
+        self._abandoned.append(task)
+        # Ending one starts the next, so recursion would be as deep as the queue.
+        if len(self._abandoned) == 1:
+            while self._abandoned:
+                self._discard(self._abandoned[0])
+                self._abandoned.popleft()
 
     def changed(self) -> None:
-        self.on_change()
-        for observer in self.observers:
-            observer()
+        for observer in (self.on_change, *self.observers):
+            survive("show a change", observer)
 
     def stop(self, task: Task, ending: Ending, final: bool = True) -> None:
         body = task.body
@@ -159,25 +199,41 @@ class Shared:
     def _discard(self, task: Task) -> None:
         body = task.body
         assert body is not None and body.ending is not None
-        body.surroundings.output.show_error(body.ending.error)
+        _show_error(body)
         body.go.release()
         self.exit(task, {})
         self.finish(task)
+
+    def settle(self, task: Task, step: Callable[[], object]) -> None:
+        """Take a step after the task has reported. An error fails it, and it goes on to its end."""
+        body = task.body
+        assert body is not None
+        try:
+            step()
+        except BaseException as fault:
+            error = internal_error("hand over this task's results", fault)
+            if body.ending:
+                task.note(str(error))
+                return
+            body.ending = task.failing(error)
+            _show_error(body)
+            if task.cell.exited:
+                self.wreck(task)
 
     def exit(self, task: Task, variables: dict[str, Any]) -> None:
         """The task's Python has ended."""
         cell, body = task.cell, task.body
         assert body is not None
         if cell.parent is None:
-            self.ledger.commit(cell, variables)
+            self.settle(task, lambda: self.ledger.commit(cell, variables))
             if cell.started:
-                self.lineage.record(cell, variables)
+                survive("record a task's outputs for the graph", lambda: self.lineage.record(cell, variables))
         cell.exited = True
         cell.revision += 1
         if body.ending:
             self.wreck(task)
         for action in body.on_exit:
-            action()
+            self.settle(task, action)
         for watcher in body.watchers:
             watcher.set()
         if self.scheduler.phase(task.number) is Phase.RUNNING:
@@ -189,8 +245,7 @@ class Shared:
         task.failure, task.error = ending.failure, describe(ending.error)
         ending.failure.superseded |= ending.state is State.FAILED and task.rerun_at is not None
         if task.cell.parent is None:
-            identity, newest = task.spec.identity, self.ledger.newest
-            self.ledger.wrecks.add(task.cell, identity, ending.failure, newest, task.rerun_at)
+            self.ledger.wrecks.add(task.cell, ending.failure, self.ledger.newest, task.rerun_at)
 
     def finish(self, task: Task) -> None:
         """The task has left the device, so its inputs can go."""
@@ -203,14 +258,13 @@ class Shared:
         self.seated.pop(task.number, None)
         if task.cell.parent is None:
             del self.unfinished[task.number]
-            self.ledger.remove(task.cell)
+            survive("forget a task", lambda: self.ledger.remove(task.cell))
             self.finished.append(task)
             self.thread_rows.discard(task.usage.stream or "")
-            if task.usage.peak is not None and (task.usage.needed or not body.ending):
-                self.placement.remember(task.spec.identity, max(task.usage.peak, task.usage.needed))
-            self.sweep()
+            survive("remember a task's peak", lambda: self._remember_peak(task))
+            survive("forget old failures", self.sweep)
         for action in body.on_finish:
-            action()
+            survive("clean up after a task", action)
         body.surroundings.end()
         for emptied in (body.held, body.on_exit, body.on_finish):
             emptied.clear()
@@ -218,6 +272,11 @@ class Shared:
         task.cell.let_go()
         self.tell(Drained(task.number))
         task.finished.set()
+
+    def _remember_peak(self, task: Task) -> None:
+        usage = task.usage
+        if usage.peak is not None and (usage.needed or task.state is State.DONE):
+            self.placement.remember(task.spec.identity, max(usage.peak, usage.needed))
 
     def watch(self, cells: list[Cell]) -> threading.Event:
         """An event that is set when the body of one of these tasks has ended."""
@@ -242,3 +301,13 @@ class Shared:
 
     def sweep(self) -> None:
         self.ledger.sweep(min(self.plain_cells, default=None))
+
+
+def _note_queued(task: Task, shortage: Shortage) -> None:
+    line = task.waits[-1].line if task.waits and task.cell.started else None
+    task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line)
+
+
+def _show_error(body: Body) -> None:
+    if ending := body.ending:
+        survive("show a task's error", lambda: body.surroundings.output.show_error(ending.error))
