@@ -81,6 +81,7 @@ def test_later_tasks_wait_and_then_overlap_and_keep_their_code_in_turn(kernel):
 def test_a_change_that_only_the_new_code_makes_is_waited_for(kernel):
     kernel.run("log = []")
     kernel.run("%%gputask\ntrainer.step(log);")
+    assert kernel.run("len([plots])").result == "1"
     cell = kernel.send("log")
 
     kernel.until(lambda: cell.displays, "the notice of waiting")

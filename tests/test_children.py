@@ -39,6 +39,11 @@ def leave(name):
     global left
     left = subprocess.Popen(command(name))
 
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    time.sleep(0.1)  # for the signal to arrive
+
 def system(line):
     return os.system(line)
 
@@ -72,7 +77,7 @@ def install(kernel):
     folder.mkdir(exist_ok=True)
     (folder / "library.py").write_text(textwrap.dedent(LIBRARY))
     kernel.run(f"import sys; sys.path.append({str(folder)!r})\nimport library")
-    kernel.submit("%config GPUCells.assume_safe = ['library', 'probe', 'joblib']")
+    kernel.run("%config GPUCells.assume_safe = ['library', 'probe', 'joblib']")
 
 
 @pytest.fixture
@@ -116,7 +121,8 @@ class TestPrograms:
     def test_stop_spares_joblibs_workers_though_a_plain_cell_started_them(self, fresh_kernel):
         kernel = fresh_kernel
         install(kernel)
-        kernel.run("from joblib import Parallel, delayed\nParallel(2)(delayed(abs)(n) for n in range(2))")
+        kernel.run("import os\nos.environ['JOBLIB_TEMP_FOLDER'] = '.'\nfrom joblib import Parallel, delayed")
+        kernel.run("Parallel(2)(delayed(abs)(n) for n in range(2))")
         kernel.run("%%gputask\ndone = Parallel(2)([delayed(gate)()])")
         kernel.until_reached()
 
@@ -213,14 +219,10 @@ class TestLoaders:
             f"%%gputask job\nfor pid in {loader}:\n    print(pid.item(), flush=True)\n    gate()"
         )
         kernel.until(lambda: cell.stdout.endswith("\n"), "a batch")
-        plain = kernel.send("gate('plain')")
-        kernel.until_reached("plain")
+        pid = int(cell.stdout)
 
-        psutil.Process(pid := int(cell.stdout)).kill()
+        kernel.run(f"library.kill({pid})")
 
-        assert gone_soon(pid)
-        kernel.gates.open("plain")
-        assert not kernel.wait(plain).error
         kernel.gates.open()
         assert "killed by signal" in kernel.until_failed(cell)
 

@@ -43,7 +43,7 @@ def _follow_users(patches: Patches, iterator: Any, deaths: _Deaths) -> None:
             deaths[self] = ""
         try:
             return get(self, *args, **kwargs)
-        except RuntimeError as error:  # torch's own polling has found it, and knows less
+        except Exception as error:  # torch's own polling has found it, and knows less
             if death := deaths.get(self, ""):
                 error.add_note(death)
             raise

@@ -5,12 +5,11 @@ Earlier tasks keep the old code. The first later cell to reach the module waits 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gpucells.model import forks, paths
-from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.errors import Interruption
 from gpucells.runtime import reasons
 from gpucells.runtime.cells import Cell, Obstacle
@@ -142,5 +141,7 @@ class Edits:
     def _widen(self, cell: Cell, claims: Claims) -> None:
         """Until a task's new code can be read, later cells must expect it to change whatever it is given."""
         if self._pending and cell.name and not cell.started and self._due(cell, claims):
-            claims.changes += [dataclasses.replace(touch, assumed=False) for touch in claims.uses]
+            survey = self._shared.notebook.inspector.survey
+            for name in sorted(claims.reads):
+                claims.changes.append(Touch(name, survey(self._ledger.version(cell, name).value).everything))
             claims.files_written.add(paths.WILDCARD)
