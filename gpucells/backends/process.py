@@ -67,7 +67,7 @@ class ProcessLink:
         try:
             with contextlib.ExitStack() as cleanup:
                 how = self._supervise(environment, cleanup)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the latter when no thread can start
             how = f"could not be started ({describe(error)})"
         self._receive(Died(how))
 

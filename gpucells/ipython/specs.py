@@ -74,6 +74,7 @@ def _contradictions(given: argparse.Namespace) -> Iterator[str]:
             given.concurrency and not given.map,
             "--concurrency needs --map. To limit all tasks, set GPUCells.max_parallel.",
         ),
+        (given.keep_going and not given.map, "--keep-going needs --map. Other tasks go on by themselves."),
         (
             given.sms and given.backend in (PROCESS, RAY),
             "--sms confines a stream of the kernel, so it needs `--backend thread`.",

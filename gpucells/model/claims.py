@@ -99,6 +99,7 @@ class Cause(enum.Enum):
     AFTER = enum.auto()
     WAIT = enum.auto()  # `gpucells.wait` in a task
     RANDOM = enum.auto()
+    EDITED = enum.auto()  # runs the code of a module that is to be reloaded
 
 
 _NEEDS_RESULT = {Cause.SETS, Cause.CHANGES, Cause.WRITES_FILE, Cause.ANY_NAME, Cause.AFTER}

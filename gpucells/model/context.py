@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from gpucells.model import forks
+
 
 class CellOutput(Protocol):
     """The cell that a task came from."""
@@ -116,6 +118,12 @@ _current: ContextVar[Surroundings | None] = ContextVar("gpucells_task", default=
 def current_task() -> Surroundings | None:
     task = _current.get()
     return None if task is None or task.ended else task
+
+
+def background_task() -> Surroundings | None:
+    """Not in a forked child, where the task's thread is the main one."""
+    task = current_task()
+    return None if task is None or task.foreground or forks.in_child() else task
 
 
 # Also once it has ended: a thread that it left behind still prints to its cell.

@@ -73,6 +73,18 @@ def release(error: BaseException) -> None:
         gc.collect()
 
 
+def drop_variables(error: BaseException, filename: str) -> None:
+    """For an error that is shown later. Its traceback keeps its lines."""
+    for each in _chain(error):
+        kept = each.__traceback__
+        for frame, _ in traceback.walk_tb(kept):
+            is_cell = (frame.f_code.co_filename, frame.f_code.co_name) == (filename, "<module>")
+            if is_cell and frame.f_locals is not frame.f_globals:
+                frame.f_locals.clear()
+        _clear_frames(each)
+        each.with_traceback(kept)
+
+
 def _clear_frames(error: BaseException) -> bool:
     """The formatter has left them in reference cycles. Return whether any is of a closure."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

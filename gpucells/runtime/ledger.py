@@ -31,6 +31,7 @@ class Ledger:
         self.wrecks = Wrecks(notebook)
         self.newest = 0
         self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
+        self.widen: Callable[[Cell, Claims], None] = lambda cell, claims: None  # for code not yet loaded
         self._notebook = notebook
         self._figures = figures
         self._has_gpu = has_gpu
@@ -180,6 +181,7 @@ class Ledger:
             imports = dict(claims.imports)
             claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
             claims.imports = imports
+        self.widen(cell, claims)
         if cell.in_worker:
             claims.exclusive = None
             for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library

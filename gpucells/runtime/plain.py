@@ -53,6 +53,10 @@ class PlainCell:
         return through_gate
 
     @property
+    def cell(self) -> Cell:
+        return self._cell
+
+    @property
     def libraries(self) -> set[str]:
         return self._cell.claims.libraries
 

@@ -26,6 +26,7 @@ _WAITS = {
     Cause.AFTER: "{task}, as --after asks",
     Cause.WAIT: "{task}, in gpucells.wait()",
     Cause.RANDOM: "{task}, which determines the random numbers it gets from `{subject}`",
+    Cause.EDITED: "{task}, which uses the module `{subject}` as it was before your edit",
 }
 _OTHER_NAME = "pass `{subject}` to the function as an argument, or give one of the two another name"
 _SPELL_OUT = "give each cell its own file, named by constants or by variables that are already set"
@@ -47,6 +48,7 @@ _HINTS = {
     Cause.AFTER: "remove --after",
     Cause.WAIT: "remove that call",
     Cause.RANDOM: "seed this cell before it draws",
+    Cause.EDITED: "cancel that task, or put the new code in a module of its own",
 }
 _ASSUMED = (
     "any use of a trainable module, an iterator or an object of unknown type counts as a change; "
