@@ -2,6 +2,7 @@
 
 `|` stands for a new line. With no second cell, the first is paired with itself.
 """
+# ruff: noqa: E501
 
 import pytest
 from harness.tracing import Tracing
@@ -10,7 +11,7 @@ from gpucells.libraries.catalog import catalog
 
 PRELUDE = """
 import asyncio, collections, copy, dataclasses, functools, glob, itertools, json, logging, math, os, pickle
-import random, shutil, signal, sys, time, zipfile
+import importlib, random, shutil, signal, sys, time, zipfile
 from pathlib import Path
 import matplotlib.pyplot as plt, numpy as np, pandas as pd, torch, torch.nn as nn, torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
@@ -33,6 +34,8 @@ net = Net().requires_grad_(False).eval()
 long = [*range(50_000)]
 long[31_337] = X
 config, options = Config(), {"width": 3, "out": "a.pt"}
+configs = [Config()]
+record = dataclasses.make_dataclass("Record", ["n", "log"], namespace={"__module__": __name__})(0, L)
 thing = theirs.Thing(output_dir="runs")
 log = logging.getLogger("traced")
 log.handlers[:] = [logging.FileHandler("run.log", delay=True)]
@@ -175,6 +178,12 @@ nn.Sequential(nn.Identity(), nn.ReLU(inplace=True))(X) >> print(X) >> CHANGES X
 copy.deepcopy(act)(X) >> print(X) >> CHANGES X
 F.relu(X, True) >> print(X) >> CHANGES X
 torch.func.functional_call(frozen, {}, X) >> frozen(X) >> CHANGES frozen
+np.array(configs)[0].width = 1 >> print(configs) >> CHANGES configs
+importlib.import_module("mine").bump() >> print(mine.count) >> CHANGES mine.count
+pickle.load(open("f", "rb")).fit(X) >> print(X) >> CHANGES X
+make_pipeline(StandardScaler(copy=False)).fit(A) >> print(A) >> CHANGES A
+nn.DataParallel(act).module(X) >> print(X) >> CHANGES X
+dataclasses.replace(record, n=1).log.append(1) >> print(L) >> CHANGES L
 X.add_(1) >> print(long) >> CHANGES long
 list(map(lambda t: t, [X]))[0].add_(1) >> print(X) >> CHANGES X
 StandardScaler(copy=False).fit_transform(A) >> print(A) >> CHANGES A
@@ -227,6 +236,10 @@ for i, (xb, yb) in enumerate(tqdm(loader)): print(f"{i}: {frozen(xb.to('cpu')).s
 bar = trange(3)|for i in bar: bar.set_postfix(loss=X[i].sum().item())
 m = nn.Linear(4, 1)|o = torch.optim.Adam(m.parameters())|s = torch.optim.lr_scheduler.StepLR(o, 1)|m(X).sum().backward()|nn.utils.clip_grad_norm_(m.parameters(), 1)|o.step()|s.step()
 torch.compile(Net())(X)
+m = nn.Sequential(frozen, nn.Linear(4, 1))|o = torch.optim.SGD(m.parameters())|m(X).sum().backward()|o.step()
+blocks = nn.ModuleList()|blocks.append(nn.Linear(4, 4))|blocks[0](X)
+for xb, yb in DataLoader(data): xb += 1
+mine.finish(dataclasses.replace(config, out="a").out) >> mine.finish(config.out)
 torch.vmap(torch.sin)(X)
 df.groupby("b")["a"].mean().sort_values().rename("m").to_dict()
 df["b"].str.upper().replace("X", "Y").value_counts()

@@ -146,6 +146,8 @@ class _Walk:
         self._note_type(cls, within)
         if sort.drawing and all(_attributes(thing).get(name, True) for name in sort.drawing.when):
             found.draws.update(sort.drawing.draws)
+        if sort.reads and isinstance(path := _attributes(thing).get(sort.reads), str | PurePath):
+            found.read_files.append(os.path.realpath(path))
         if sort.own:
             found.instances.setdefault(cls, []).append(thing)
             self._pending.append((cls, _Within.OPEN))
@@ -259,7 +261,12 @@ class _Walk:
             within = _Within.STATEFUL
             regions.append(found.stateful)
         self._add_buffer(thing, regions)
-        self._follow(buffers.contents(thing), within)
+        contents = buffers.contents(thing)
+        if contents and buffers.is_array(thing, "numpy"):
+            found.object_arrays |= any(
+                self._kind(cls) is not Kind.INERT for cls in set(map(type, contents)) - {tuple}
+            )
+        self._follow(contents, within)
 
     def _add_buffer(self, thing: object, regions: list[Region]) -> None:
         owner, start, size = buffers.memory_of(thing) or (None, 0, 0)

@@ -51,10 +51,10 @@ class BuiltinCalls(Members):
         if name in rules.ATTRIBUTE_ACCESS:
             return self._access_attribute(name.removeprefix("builtins."), first, arguments)
         if name in rules.IMPORTERS:
-            return join(self._import(name, constant(one(atom))) for atom in first)
+            return join(self._import_by_name(name, constant(one(atom))) for atom in first)
         return self._make(name, first, arguments) or self._in_rows(name, arguments)
 
-    def _import(self, how: str, module: object) -> Value:
+    def _import_by_name(self, how: str, module: object) -> Value:
         if not isinstance(module, str) or module.startswith("."):
             self.run_alone("it imports a module whose name is not known beforehand")
             return UNKNOWN

@@ -231,6 +231,7 @@ class Calls(LibraryCalls):
             self.call(initialiser, arguments)
         elif names := self._field_names(cls):
             instance.fields.update([*zip(names, arguments.positional, strict=False), *arguments.keywords])
+            instance.settings = {str(name): value for name, value in instance.fields.items()}
             self.keep_in(instance, ANY_KEY, arguments.spread)
             self.call(self.own_member(instance, "__post_init__"), Arguments())
         else:

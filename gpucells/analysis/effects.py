@@ -136,7 +136,8 @@ class Effects(abc.ABC):
             thing.__self__, ModuleType | type | None
         ):
             return self._wrap_method(thing, variable)
-        if cls in (FunctionType, BuiltinFunctionType) or cls.__name__ in _LIBRARY_CALLABLES:
+        is_wrapper = cls.__name__ in _LIBRARY_CALLABLES or names.is_patch(thing)
+        if cls in (FunctionType, BuiltinFunctionType) or is_wrapper:
             return self._wrap_library_function(thing, variable)
         if issubclass(cls, type):
             return one(Library(library_name(thing)))

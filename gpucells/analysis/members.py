@@ -43,6 +43,7 @@ _MISSING = object()
 _PROPERTIES = ("property", "cached_property")
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 _LAYERS = {"torch.Sequential": "_modules", "torchvision.Compose": "transforms"}
+_LAYERS |= dict.fromkeys(("torch.OptimizedModule", "torch.DataParallel", "torch.AveragedModel"), "_modules")
 _OF_MODULES = ("torch.Sequential", "torch.ModuleList", "torch.ModuleDict")
 ITEM = "<item>"  # in a library's dotted name
 NOTHING: Value = frozenset()
@@ -215,7 +216,7 @@ class Members(Effects):
 
     def _fresh_attribute(self, atom: Fresh, name: str) -> Value:
         named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
-        member = self.own_member(atom, name)
+        member = NOTHING if named and name in atom.settings else self.own_member(atom, name)
         for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
             if SHARED not in atom.fields:
                 named |= self.copied(self.known_attribute(source, name))
@@ -226,7 +227,7 @@ class Members(Effects):
         return named | member
 
     def setting(self, atom: Atom, name: str, deep: bool = False) -> Value:
-        """A library object's attribute, such as a layer's `inplace`, or that of any in it. Perhaps nothing."""
+        """A library object's attribute, such as a layer's `inplace`, or that of any object in it."""
         if isinstance(atom, Part):
             return self.setting(atom.whole, name, deep=True) | one(Live(None))
         found = NOTHING

@@ -19,6 +19,7 @@ from gpucells.analysis.values import (
     Value,
     join,
     one,
+    reachable,
 )
 from gpucells.libraries import names
 from gpucells.libraries.catalog import Callee
@@ -26,6 +27,7 @@ from gpucells.libraries.descriptions import Call
 from gpucells.model.paths import WILDCARD
 
 _FROM_ALL = ("holder", "joined", "layers")
+_WITH_OBJECT_ARRAYS = ("numpy", "pandas")  # whose copies of those hold the very same objects
 _FILE = "io.TextIOWrapper"
 
 
@@ -61,6 +63,8 @@ class Results(BuiltinCalls):
         if constructs:
             made.settings = {name: self._as_setting(value) for name, value in given.named.items()}
         held = from_callbacks
+        if call.package in _WITH_OBJECT_ARRAYS:
+            held |= frozenset(filter(self._holds_objects, made.made_from))
         if how == "items":
             made.role = "container"
             if given.receiver or arguments.all():  # or it starts empty
@@ -80,6 +84,14 @@ class Results(BuiltinCalls):
         if held := held if made.role or how == "holder" else held - UNKNOWN - NUMBER:
             made.fields[ANY_KEY] = held
         return made
+
+    def _holds_objects(self, atom: Atom) -> bool:
+        for each in reachable(one(atom)):
+            if isinstance(each, Live) and not self.is_immutable(each):
+                found = self.survey(each)
+                if found.object_arrays or (type(each.thing) is list and (found.instances or found.modules)):
+                    return True
+        return False
 
     def _as_setting(self, value: Value) -> Value:
         return frozenset(atom for atom in value if self.is_immutable(atom)) or NUMBER

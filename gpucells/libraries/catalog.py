@@ -80,7 +80,8 @@ class Catalog:
         """What a description calls a function or class of that module."""
         likely = filter(None, [self.description(module)])
         for description in (*likely, *self.in_use()):
-            if found := self._index(description).functions.get(id(thing)):
+            functions = self._index(description).functions
+            if found := functions.get(id(thing)) or functions.get(id(_unpatched(thing))):
                 return found[1]
         return None
 
@@ -192,7 +193,8 @@ def _indexed(description: Description) -> _Index:
         elif names.is_module(holder):
             for name, thing in list(names.members(holder).items()):
                 if name in members.named:
-                    index.functions.setdefault(id(thing), (thing, f"{owner}.{name}"))
+                    for each in (thing, _unpatched(thing)):
+                        index.functions.setdefault(id(each), (each, f"{owner}.{name}"))
                 elif members.patterns and _is_from(description, thing) and members.find(name):
                     by_pattern[id(thing)] = thing, f"{owner}.{name}"
     index.functions = by_pattern | index.functions
@@ -204,6 +206,11 @@ def _indexed(description: Description) -> _Index:
             if names.is_class(thing):
                 index.types[id(thing)] = thing, entry
     return index
+
+
+def _unpatched(thing: Any) -> Any:
+    """gpucells wraps some functions for a while, and a variable may hold either."""
+    return thing.__wrapped__ if names.is_patch(thing) else thing
 
 
 def _is_from(description: Description, thing: Any) -> bool:

@@ -65,6 +65,7 @@ class Type:
     kind: Kind | None = None
     closed: bool = False
     stateful_unless: str = ""  # an attribute
+    reads: str = ""  # the attribute that holds a path
     draws: tuple[str, ...] = ()
     when: tuple[str, ...] = ()  # attributes, none of which may be false or zero if it is to draw
 
@@ -171,7 +172,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
 }
 _OF_TYPES: dict[str, Callable[[str], Any]] = {
     "kind": lambda word: Kind[_one_of(" ".join(kind.name.lower() for kind in Kind))(word).upper()],
-    "stateful_unless": str,
+    **dict.fromkeys(("stateful_unless", "reads"), str),
     "draws": _generators,
     "when": lambda text: tuple(text.split()),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 MISSING: Any = object()
@@ -35,6 +35,12 @@ def is_module(thing: object) -> bool:
 
 def is_class(thing: object) -> bool:
     return issubclass(type(thing), type)
+
+
+def is_patch(thing: Any) -> bool:
+    """Whether gpucells has put it in the place of a library's function."""
+    home = thing.__globals__.get("__name__") if type(thing) is FunctionType else type(thing).__module__
+    return str(home).startswith("gpucells.") and hasattr(thing, "__wrapped__")
 
 
 def members(module: object) -> dict[str, Any]:

@@ -104,6 +104,7 @@ class Survey:
     library_functions: list[object] = field(default_factory=list)
     undescribed: dict[str, str] = field(default_factory=dict)  # by package: one of its types
     draws: set[str] = field(default_factory=set)  # the generators that its library objects draw from
+    object_arrays: bool = False  # it holds an array of objects that can change
     too_many_functions: bool = False
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 

@@ -284,7 +284,8 @@ LIBRARY, _CALLS = _library()
 
 
 def with_library(prelude, library):
-    imports = f"import {library}\nfrom {library} import Box, h, same, twice\n{library}.NOTES.clear(); {library}.count = 0"
+    imports = "import LIB\nfrom LIB import Box, h, same, twice\nLIB.NOTES.clear(); LIB.count = 0"
+    imports = imports.replace("LIB", library)
     return prelude.replace("o, p =", f"{imports}\no, p =")
 
 

@@ -14,6 +14,8 @@ import pytest
 NOGPU = Path(__file__).resolve().parents[1] / "nogpu"
 INSIDE = Path(__file__).resolve().parent / "inside"
 IN_GPU_CHECK = "GPUCELLS_CHECK" in os.environ
+# The modules that stand for code which gpucells cannot see, and is told to trust.
+INSTRUMENTS = "probe card overview_probes capturing holding measuring sampling slow_backend unseen".split()
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Machine:
     def environment(self, folder: Path) -> dict[str, str]:
         """The environment of a process that may import the probes and keeps its files in `folder`."""
         (folder / "gates").mkdir(exist_ok=True)
+        profile = folder / "ipython" / "profile_default"
+        profile.mkdir(parents=True, exist_ok=True)
+        (profile / "ipython_config.py").write_text(f"c.GPUCells.assume_safe = {INSTRUMENTS}")
         env = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(INSIDE), str(NOGPU), os.getenv("PYTHONPATH")])),

@@ -25,9 +25,9 @@ class KernelPool:
         kernel = None if fresh else self._idle.pop((machine, plain), None)
         kernel = kernel or Kernel(machine, PROBE_SEQUENTIAL="1" if plain else "")
         try:
-            kernel.run("from probe import *")
+            kernel.run("from probe import *\n__import__('cleanup');")
             if not plain:
-                kernel.run("%load_ext gpucells\n%config GPUCells.assume_safe = ['probe']")
+                kernel.run("%load_ext gpucells")
             yield kernel
         finally:
             if not fresh and _cleaned(kernel):

@@ -1,12 +1,15 @@
 """Makes a used kernel fit for the next test. This module runs inside the kernel."""
 
 import contextlib
+import copy
 import gc
 import os
 import sys
 
 import probe
 from IPython import get_ipython
+
+_SETTINGS = copy.deepcopy(get_ipython().config.GPUCells)
 
 
 def clean(folder: str) -> None:
@@ -17,7 +20,7 @@ def clean(folder: str) -> None:
         with contextlib.suppress(Exception):  # failures that the test left unseen
             shell.run_line_magic("gpuwait", "")
         shell.extension_manager.unload_extension("gpucells")
-    shell.config.pop("GPUCells", None)
+    shell.config.GPUCells = copy.deepcopy(_SETTINGS)
     shell.call_pdb = False
     shell.reset(new_session=False)
     shell.user_ns["__spec__"] = None  # a reset removes it, and multiprocessing needs it unless it forks
