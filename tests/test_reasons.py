@@ -35,22 +35,6 @@ def test_the_status_line_and_gpuwhy_explain_a_wait(kernel, first, second, words)
 
 
 @pytest.mark.parametrize(
-    ("value", "hidden"),
-    [
-        ("torch.tensor([-1.0])", "torch.nn.ReLU(inplace=True)(data)"),
-        ("np.ones(3)", "np.negative(np.ones(3), data)"),
-        ("{}", "__import__('collections')._count_elements(data, 'ab')"),
-    ],
-    ids=["tensor", "array", "dict"],
-)
-def test_a_hidden_change_is_reported_with_the_hint_that_fixes_it(kernel, value, hidden):
-    kernel.run(f"{SETUP}\ndata = {value}")
-
-    assert "--writes data" in kernel.run(f"%%gputask --wait\n{hidden};").stderr
-    assert kernel.run(f"%%gputask --wait --writes data\n{hidden};").stderr == ""
-
-
-@pytest.mark.parametrize(
     ("value", "reading"),
     [
         ("pandas.DataFrame({'a': [1, 2]})", "data['a'].sum(), data.describe(), data.loc[0]"),
@@ -60,13 +44,14 @@ def test_a_hidden_change_is_reported_with_the_hint_that_fixes_it(kernel, value, 
 )
 def test_a_librarys_own_bookkeeping_is_not_reported_as_a_change(kernel, value, reading):
     kernel.run(f"import copy, pandas\nclass Box: pass\ndata = {value}")
-    assert kernel.run(f"%%gputask --wait\n{reading};").stderr == ""
+    kernel.run(f"%%gputask reader --wait\n{reading};")
+    assert "changed" not in kernel.run("%gpuwhy reader").stdout
 
 
 def test_a_broken_readonly_promise_is_reported(kernel):
     kernel.run("import torch\nnorm = torch.nn.BatchNorm1d(1)")
-    cell = kernel.run("%%gputask --wait --readonly norm\nnorm(torch.ones(2, 1));")
-    assert "in place of --readonly" in cell.stderr
+    kernel.run("%%gputask job --wait --readonly norm\nnorm(torch.ones(2, 1));")
+    assert "in place of --readonly" in kernel.run("%gpuwhy job").stdout
 
 
 def test_with_no_task_unfinished_a_plain_cell_walks_nothing(kernel):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextvars
 import inspect
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from types import CodeType
 from typing import Any
 
 from gpucells.analysis.program import Program
 from gpucells.analysis.rewrite import TEMPORARY
+from gpucells.execution import event_loops
 from gpucells.execution.compiler import Compiler
 from gpucells.execution.interrupter import Interrupter
 from gpucells.execution.namespace import Namespace
@@ -27,7 +25,7 @@ class Runner:
         self._real = real
         self._namespace = namespace
         self._locals = real if namespace is None else namespace
-        self._loop: asyncio.Runner | None = None
+        self._loop: event_loops.OwnLoop | event_loops.NotebooksLoop | None = None
 
     def run(self, index: int, interrupter: Interrupter, ready: Iterable[str] = ()) -> object:
         """Return the statement's value if the cell displays it. `ready` are inputs that it has waited for."""
@@ -52,17 +50,10 @@ class Runner:
         return True
 
     def _run_on_loop(self, code: CodeType, interrupter: Interrupter) -> None:
-        if self._loop is None:
-            self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        runner, loop = self._loop, self._loop.get_loop()
-        interrupter.wake = lambda: loop.call_soon_threadsafe(int)
-        context = contextvars.copy_context()
-
-        def run() -> None:
-            interrupter.exposed(lambda: runner.run(self._evaluate(code), context=context))
-
+        loop = self._loop = self._loop or event_loops.choose(foreground=self._namespace is None)
+        interrupter.wake = lambda: loop.loop.call_soon_threadsafe(int)
         try:
-            _off_the_kernels_loop(run)
+            interrupter.exposed(lambda: loop.run(self._evaluate(code)))
         finally:
             interrupter.wake = None
 
@@ -74,17 +65,4 @@ class Runner:
     def close(self) -> None:
         self._locals.pop(TEMPORARY, None)
         if self._loop is not None:
-            _off_the_kernels_loop(self._loop.close)
-
-
-def _off_the_kernels_loop(work: Any) -> None:
-    """A foreground task's thread already runs the kernel's loop, and cannot run a second."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as helper:
-            helper.submit(work).result()
-        return
-    work()
+            self._loop.close()
