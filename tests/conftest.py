@@ -62,7 +62,7 @@ def worker_kernel(_kernel_with_workers, tmp_path):
     kernel.run("%gpucancel --all")
     kernel.submit("%gpuwait")
     kernel.run("%reset -f\n__spec__ = None")  # which multiprocessing needs unless it forks
-    kernel.run("%config GPUCells.rng = 'split'\nfrom probe import *\n__import__('probe').forget()")
+    kernel.run("%config GPUCells.rng = 'exact'\nfrom probe import *\n__import__('probe').forget()")
     kernel.gates.forget()
     kernel.page.cells.clear()
 

@@ -6,9 +6,12 @@ cuRAND's state cannot be read, so a task is handed the generators themselves.
 from __future__ import annotations
 
 import functools
+import os
+import weakref
 from typing import Any
 
 from gpucells.adapters.generators.family import Dealer, Family, digest
+from gpucells.adapters.generators.functions import Functions
 from gpucells.model.patches import Patches
 
 
@@ -25,27 +28,40 @@ class _CurrentCells:
 
     def __setitem__(self, device: int, generator: Any) -> None:
         self._dealer.to_seed(self._family)[device] = generator
-        self._dealer.seeded(self._family, restored=False)
+        self._dealer.seeded(self._family)
 
 
 class Cupy(Family):
     name = "cupy"
 
-    def __init__(self, dealer: Dealer, module: Any) -> None:
+    def __init__(self, dealer: Dealer, module: Any, namespace: dict[str, Any], patches: Patches) -> None:
         self._module = module
         self._table = _CurrentCells(dealer, self)
         self.real = module._generator._random_states
+        self._unseeded: weakref.WeakSet[Any] = weakref.WeakSet()
+        seed_one = module.RandomState.seed
 
-        @functools.wraps(module.seed)
+        @functools.wraps(seed_one)
+        def seed_and_note(generator: Any, seed: Any = None) -> None:
+            seed_one(generator, seed)
+            (self._unseeded.add if seed is None else self._unseeded.discard)(generator)
+
         def seed_this_cell(seed: Any = None) -> None:
             module.set_random_state(module.RandomState(seed))
 
-        self.replacements = {"seed": (module.seed, seed_this_cell)}
+        patches.set(module.RandomState, "seed", seed_and_note)
+        self._functions = Functions([(module.seed, seed_this_cell)], namespace)
 
     def divert(self, patches: Patches) -> None:
         self.real = self._module._generator._random_states  # `reset_states` rebinds it
         patches.set(self._module._generator, "_random_states", self._table)
-        patches.set(self._module, "seed", self.replacements["seed"][1])
+        self._functions.divert(patches)
+
+    def is_seeded(self) -> bool:
+        return "CUPY_SEED" in os.environ or any(each not in self._unseeded for each in self.real.values())
+
+    def note_seeded(self, seeded: bool) -> None:
+        (self._unseeded.difference_update if seeded else self._unseeded.update)(self.real.values())
 
     def new(self) -> Any:
         return {}

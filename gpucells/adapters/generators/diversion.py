@@ -1,32 +1,49 @@
-"""Divert every loaded library's generator while tasks run, and leave the libraries untouched otherwise."""
+"""Divert every loaded library's generator while tasks run. Otherwise only watch whether it is seeded."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpucells.adapters.generators import callers
 from gpucells.adapters.generators.cupy import Cupy
 from gpucells.adapters.generators.family import Dealer, Family
 from gpucells.adapters.generators.host import Numpy, Python
-from gpucells.adapters.generators.torch import Torch, TorchFamily
+from gpucells.adapters.generators.torch import Torch, TorchFamilies, TorchFamily
+from gpucells.model import forks
 from gpucells.model.errors import describe
 from gpucells.model.patches import Patches
+
+MODULES = {"random": "random", "numpy": "numpy.random", "cupy": "cupy.random", "torch": "torch"}
+
+
+class _Joined(threading.local):
+    at = -1
 
 
 class Diversion:
     def __init__(self, dealer: Dealer, namespace: dict[str, Any], patches: Patches) -> None:
         self.families: dict[str, Family] = {}  # those that are diverted
+        self.torch_families: TorchFamilies | None = None
         self.unsupported: str | None = None  # why tasks cannot have generators of their own
         self._dealer = dealer
         self._namespace = namespace
         self._lasting = patches
+        self._lock = forks.rlock()  # any thread may be the one that imports a library
         self._active: Patches | None = None
-        self._known: dict[str, Python | Numpy | Cupy] = {}
+        self._known: dict[str, Python | Numpy | Cupy | TorchFamily] = {}
         self._torch: Torch | None = None
+        self._loaded_before = {name for name, module in MODULES.items() if module in sys.modules}
+        self._tasks = 0
+        self._joined = _Joined()
+        for name, module in MODULES.items():
+            patches.when_imported(module, self._probing(name, functools.partial(self._meet, name)))
         patches.on_undo(self.end)
 
     @property
@@ -37,28 +54,39 @@ class Diversion:
     def in_use(self) -> bool:
         return self.active or bool(self._torch and self._torch.opted_in())
 
+    @property
+    def thread_is_after_all_tasks(self) -> bool:
+        """Whether this thread runs cells, or took up its work too late for any task to depend on it."""
+        return self._joined.at == self._tasks or threading.current_thread() is threading.main_thread()
+
+    def known(self) -> list[Family]:
+        """Of the libraries that are loaded, diverted or not."""
+        return [*self._known.values(), *(self.torch_families.cuda() if self.torch_families else ())]
+
     def begin(self) -> None:
-        if self._active is None:
-            patches = self._active = Patches()
-            for module, divert in (
-                ("random", lambda _: self._divert("random", lambda: Python(self._dealer), patches)),
-                ("numpy.random", lambda m: self._divert("numpy", lambda: Numpy(self._dealer, m), patches)),
-                ("cupy.random", lambda m: self._divert("cupy", lambda: Cupy(self._dealer, m), patches)),
-                ("torch", lambda m: self._divert_torch(m, patches)),
-            ):
-                patches.when_imported(module, self._probing(module, divert))
-        if self._torch:
-            self.families.update((family.name, family) for family in self._torch.divert_cuda(self._active))
+        """For each task."""
+        with self._lock:
+            self._tasks += 1
+            if self._active is None:
+                self._active = Patches()
+                if hasattr(os, "fork"):
+                    self._active.set(os, "fork", self._forking(os.fork))
+                for name, family in self._known.items():
+                    self._probing(name, self._divert)(family)
+            if self._torch:
+                self.families.update((each.name, each) for each in self._torch.divert_cuda(self._active))
         self.follow()
 
     def end(self) -> None:
-        if self._active is not None:
-            self._active.undo()
-            self._active, self.families = None, {}
+        with self._lock:
+            if self._active is not None:
+                self._active.undo()
+                self._active, self.families = None, {}
         self.follow()
 
     def follow(self) -> None:
         """Bring this thread into line: torch is diverted for each thread separately."""
+        self._joined.at = self._tasks
         if self._torch:
             self._torch.opt_in(self.active)
 
@@ -78,35 +106,55 @@ class Diversion:
             return functools.partial(family.lend, self._dealer.to_draw(family))
         return operator.call
 
-    def _probing(self, library: str, divert: Callable[[Any], None]) -> Callable[[Any], None]:
-        def attempt(module: Any) -> None:
+    def _probing(self, library: str, action: Callable[[Any], None]) -> Callable[[Any], None]:
+        def attempt(subject: Any) -> None:
             try:
-                divert(module)
+                action(subject)
             except (AttributeError, RuntimeError, TypeError, KeyError) as error:
                 self.unsupported = f"this version of {library} cannot give it a generator ({describe(error)})"
 
         return attempt
 
-    def _divert(self, name: str, make: Callable[[], Python | Numpy | Cupy], patches: Patches) -> None:
-        family = self._known[name] = self._known.get(name) or make()
-        family.divert(patches)
-        self.families[name] = family
-        pairs = family.replacements.values()
-        self._rebind({id(original): stand_in for original, stand_in in pairs})
-        patches.on_undo(lambda: self._rebind({id(stand_in): original for original, stand_in in pairs}))
-
-    def _rebind(self, replacements: dict[int, Any]) -> None:
-        """After `from random import shuffle`, the notebook has the function under a name of its own."""
-        namespace = self._namespace
-        if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
-            namespace.update(
-                {k: replacements[id(v)] for k, v in list(namespace.items()) if id(v) in replacements}
+    def _meet(self, name: str, module: Any) -> None:
+        dealer, namespace, is_new = self._dealer, self._namespace, name not in self._loaded_before
+        family: Python | Numpy | Cupy | TorchFamily
+        if name == "torch":
+            self.torch_families = TorchFamilies(module, is_new)
+            family = self.torch_families.cpu
+        elif name == "cupy":
+            family = Cupy(dealer, module, namespace, self._lasting)
+        else:
+            family = (
+                Python(dealer, namespace) if name == "random" else Numpy(dealer, module, namespace, is_new)
             )
+            family.seeders.divert(self._lasting)
+        with self._lock:
+            self._known[name] = family
+            if self.active:
+                self._divert(family)
 
-    def _divert_torch(self, torch: Any, patches: Patches) -> None:
-        if self._torch is None and self.unsupported is None:
-            self._torch = Torch(self._dealer, torch, self._lasting)
-        if self._torch:
-            self._torch.divert(patches)
-            self.families["torch"] = self._torch.cpu
+    def _divert(self, family: Python | Numpy | Cupy | TorchFamily) -> None:
+        assert self._active is not None
+        if not isinstance(family, TorchFamily):
+            family.divert(self._active)
+        elif self.torch_families and self.unsupported is None:
+            torch = sys.modules["torch"]
+            self._torch = self._torch or Torch(self._dealer, torch, self.torch_families, self._lasting)
+            self._torch.divert(self._active)
             self.follow()
+        else:
+            return
+        self.families[family.name] = family
+
+    def _forking(self, fork: Callable[[], int]) -> Callable[[], int]:
+        @functools.wraps(fork)
+        def fork_with_generators() -> int:
+            families = dict(self.families)
+            if not (forks.in_child() or callers.is_loader()):  # whose workers seed themselves
+                for name in families.keys() & {"numpy", "torch"}:
+                    self._dealer.before_fork(families[name])
+            if not (child := fork()) and "random" in families:
+                self._dealer.to_seed(families["random"]).seed()  # as Python does for its own
+            return child
+
+        return fork_with_generators

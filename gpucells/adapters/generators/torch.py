@@ -9,27 +9,48 @@ torch.compile working.
 from __future__ import annotations
 
 import contextlib
+import copy
 import ctypes
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpucells.adapters.generators.family import Dealer, Family, digest, forward
+from gpucells.adapters.generators.family import Dealer, Family, Placeholder, digest, forward
 from gpucells.model import forks
 from gpucells.model.patches import Patches
 
 _KEY = "DeferredInit"
 _swap_lock = forks.rlock()  # held for every access to a default generator
 _DRAWS_NOTHING = {"dropout_p": 0.0, "dropout": 0.0, "train": False, "training": False}
+_NEVER_DRAW = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape")  # though torch tags them so
 
 
 class TorchFamily(Family):
-    def __init__(self, torch: Any, real: Any) -> None:
+    saved_by_compiler = True
+
+    def __init__(self, torch: Any, real: Any, entropy: int | None) -> None:
+        """`entropy` is the seed that torch itself gave it, if that is known."""
         self.name = "torch" if real.device.type == "cpu" else f"torch.{real.device}"
         self.real = real
         self._torch = torch
+        self._entropy = entropy
+
+    def is_seeded(self) -> bool:
+        with _swap_lock:
+            return bool(self.real.initial_seed() != self._entropy)
+
+    def note_seeded(self, seeded: bool) -> None:
+        with _swap_lock:
+            self._entropy = None if seeded else self.real.initial_seed()
+
+    def method(self, name: str) -> Callable[..., Any]:
+        def call(generator: Any, *args: Any, **kwargs: Any) -> Any:
+            with _swap_lock:
+                return getattr(generator, name)(*args, **kwargs)
+
+        return call
 
     def new(self) -> Any:
         generator = self._torch.Generator(self.real.device)
@@ -52,8 +73,20 @@ class TorchFamily(Family):
         return digest(self.to_plain(state))
 
     def to_plain(self, state: Any) -> bytes:
-        raw = state.get_state()
-        return ctypes.string_at(raw.data_ptr(), raw.numel())
+        return self.comparable(state.get_state())
+
+    def exported(self, generator: Any) -> Any:
+        with _swap_lock:
+            return generator.get_state()
+
+    def comparable(self, exported: Any) -> bytes:
+        """Without an operator, which a tracer would see."""
+        is_readable = type(exported) is self._torch.Tensor and exported.is_cpu
+        return ctypes.string_at(exported.data_ptr(), exported.numel()) if is_readable else b""
+
+    def fill(self, placeholder: Placeholder, generator: Any) -> None:
+        actual = self.comparable(self.exported(generator))
+        ctypes.memmove(placeholder.state.data_ptr(), actual, min(len(actual), len(placeholder.mark)))
 
     def from_plain(self, plain: bytes) -> Any:
         torch = self._torch
@@ -84,6 +117,45 @@ class TorchFamily(Family):
                 real.set_state(saved)  # a single call, so that a cancellation cannot come between
 
 
+class TorchFamilies:
+    """A generator counts as seeded unless it was seen as torch made it: a seed can be any number."""
+
+    def __init__(self, torch: Any, just_imported: bool) -> None:
+        real = torch.default_generator
+        self.cpu = TorchFamily(torch, real, real.initial_seed() if just_imported else None)
+        self._torch = torch
+        self._cuda: list[TorchFamily] = []
+        self._entropy: dict[int, int] = {}
+        if just_imported and not torch.cuda.is_initialized():
+            torch.cuda._lazy_call(self._note_entropy)  # which runs before the seeds that wait for CUDA
+
+    def _note_entropy(self) -> None:
+        self._entropy.update(enumerate(each.initial_seed() for each in self._torch.cuda.default_generators))
+
+    def cuda(self) -> list[TorchFamily]:
+        """They exist only once it has started."""
+        if not self._cuda and self._torch.cuda.is_initialized():
+            reals = enumerate(self._torch.cuda.default_generators)
+            self._cuda = [TorchFamily(self._torch, real, self._entropy.get(at)) for at, real in reals]
+        return self._cuda
+
+    @contextlib.contextmanager
+    def cuda_seeded_once_started(self, seed: int) -> Iterator[None]:
+        """Afterwards it has the seeds that were waiting for it, or none."""
+        cuda = self._torch.cuda
+        waiting = copy.copy(cuda._lazy_seed_tracker)
+        cuda.manual_seed_all(seed)
+        try:
+            yield
+        finally:
+            cuda._lazy_seed_tracker = waiting
+            for family in self.cuda():
+                family.real.seed()
+                family.note_seeded(False)
+            for set_seed, _ in filter(None, waiting.get_calls()) if self.cuda() else ():
+                set_seed()
+
+
 class _Proxy:
     """Stands in for a default generator, so that `manual_seed` and `fork_rng` follow the cell."""
 
@@ -95,18 +167,19 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         if not hasattr(self._family.real, name):
             raise AttributeError(name)
-        return forward(self._dealer, self._family, name, _swap_lock)
+        return forward(self._dealer, self._family, name)
 
 
 class Torch:
-    def __init__(self, dealer: Dealer, torch: Any, patches: Patches) -> None:
+    def __init__(self, dealer: Dealer, torch: Any, families: TorchFamilies, patches: Patches) -> None:
         """Raises if torch's private interface is not as expected."""
         self._dealer = dealer
         self._torch = torch
         self._key = torch._C._parse_dispatch_key(_KEY)
         self._keys = torch._C.DispatchKeySet(self._key)
         self._include = torch._C._dispatch_tls_set_dispatch_key_included
-        self.cpu = TorchFamily(torch, torch.default_generator)
+        self._families = families
+        self.cpu = families.cpu
         self.cuda: list[TorchFamily] = []
         self._cpu_device = self.cpu.real.device
         self._defaults = {self.cpu.real._cdata}
@@ -122,7 +195,7 @@ class Torch:
         everything.fallback(torch.library.fallthrough_kernel, _KEY)
         for qualified in torch._C._dispatch_get_all_op_names():
             name, _, overload = qualified.removeprefix("aten::").partition(".")
-            if not qualified.startswith("aten::"):
+            if not qualified.startswith("aten::") or name in _NEVER_DRAW:
                 continue
             if (
                 torch.Tag.nondeterministic_seeded
@@ -138,6 +211,7 @@ class Torch:
         torch, keys, to_draw, cpu = self._torch, self._keys, self._dealer.to_draw, self.cpu
         exclude, plainly = torch._C._ExcludeDispatchKeyGuard, torch._C.DisableTorchFunction
         modes, tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+        active_mode, fake = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE
         parameters = list(enumerate(operator._schema.arguments))
         switches = [(at, p.name, p.default_value) for at, p in parameters if p.name in _DRAWS_NOTHING]
         generator_at = next((at for at, p in parameters if p.name == "generator"), len(parameters))
@@ -154,6 +228,8 @@ class Torch:
                 for at, name, default in switches:  # attention without dropout must not take the lock
                     if (args[at] if at < len(args) else kwargs.get(name, default)) == _DRAWS_NOTHING[name]:
                         return call(*args, **kwargs)
+                if modes() and active_mode(fake):  # tensors without data, as in `torch.export`
+                    return call(*args, **kwargs)
                 generator = to_draw(family)
                 # Swapping the CPU's state is slow. But a tracer would bake a generator into its graph.
                 if twin and family is cpu and generator is not cpu.real and not (modes() or tracing()):
@@ -191,7 +267,7 @@ class Torch:
         cuda = self._torch.cuda
         if not cuda.is_initialized() or isinstance(cuda.default_generators[0], _Proxy):
             return []
-        self.cuda = self.cuda or [TorchFamily(self._torch, real) for real in cuda.default_generators]
+        self.cuda = self._families.cuda()
         self._defaults.update(family.real._cdata for family in self.cuda)
         patches.set(cuda, "default_generators", tuple(_Proxy(self._dealer, family) for family in self.cuda))
         return self.cuda

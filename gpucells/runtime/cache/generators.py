@@ -27,29 +27,30 @@ class Generators:
     def origin(self, name: str) -> str | None:
         """A digest of where this family starts for the task. None if it would not start there again."""
         origin = self._randomness.origin(self._task, name)
-        if origin.key is None:
+        if origin.key is None or not origin.seeded:
             return None
         if (family := self._families.get(name)) is None:
             return f"{origin.key}"
-        # The same origin is a bare seed while earlier tasks run, and a state once they have ended.
-        origin.load(family, generator := family.new())
-        exact = family.exact_digest(family.state(generator))
+        exact = origin.exact_digest(family)
         return None if exact is None else f"{origin.key}-{exact}"
 
     def handed_on(self) -> HandedOn:
         found: HandedOn = {}
         for name, stream in self._streams.items():
-            family, origin = self._families.get(name), stream.handed_on
-            if not stream.exact:
-                if stream.will_seed and origin and origin.key is not None:
-                    found[name] = origin.key, None
-            elif stream.generator is not None or origin:  # the second, if it ran in a worker
-                state = origin.state if origin else family and family.state(stream.generator)
-                if family is None or state is None or (plain := family.to_plain(state)) is None:
-                    raise Uncacheable(f'rng is "exact", and the generator of {name} cannot be stored')
-                found[name] = family.digest(state), plain
+            family = self._families.get(name)
+            if not self._task.spec.exact_random:
+                if stream.will_seed and stream.handed_on and stream.handed_on.key is not None:
+                    found[name] = stream.handed_on.key, None
+            elif (origin := stream.outcome(family)) and origin.key is not None:
+                plain = family.to_plain(origin.state) if family and origin.state is not None else None
+                if plain is None and not stream.forked:
+                    raise Uncacheable(
+                        f"later cells go on from its generator of {name}, whose state cannot be read. "
+                        "Use `--seed N`"
+                    )
+                found[name] = origin.key, plain
         return found
 
     def hand_on(self, stored: HandedOn) -> None:
         for name, (key, plain) in stored.items():
-            self._randomness.hand_on_from_elsewhere(self._task, name, key, plain)
+            self._randomness.hand_on_stored(self._task, name, key, plain)
