@@ -17,14 +17,13 @@ class StandIn:
     Unlike a function, it does not become a method when a class holds it.
     """
 
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # a method would add a frame to every draw
+
     def __init__(self, original: Any, call: Callable[..., Any]) -> None:
         self.__wrapped__ = original
         self.__doc__ = original.__doc__
         self.__module__ = getattr(original, "__module__", None)  # type: ignore[assignment]
-        self._call = call
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        self.__call__ = call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -139,7 +139,7 @@ class Randomness:
                 for family in self.diversion.known():
                     if family.name.partition(".")[0] == name:
                         afterwards.callback(_rewinding(family))
-                        with contextlib.suppress(RuntimeError if name == "cupy" else ()):  # no GPU
+                        with contextlib.suppress(*[RuntimeError] * (name == "cupy")):  # which may find no GPU
                             family.restore(family.real, family.state(Origin(seed).generator(family)))
                 if name == "torch" and (torch := self.diversion.torch_families) and not torch.cuda():
                     afterwards.enter_context(torch.cuda_seeded_once_started(seed))
