@@ -175,8 +175,10 @@ def test_generators_that_were_never_seeded_keep_no_cell_waiting(fresh_kernel):
         run(kernel, IMPORTS, saving, task.format("a"), task.format("b"), f"c = {DRAW}\nmeet(parties=3)")
         kernel.run(f"assert len({{*a, *b, *c, *{DRAW}}}) == 12")
 
+    kernel.run("hidden = eval('lambda: (time.sleep(0.1), random.seed(1))', {'time': time, 'random': random})")
+    run(kernel, "%%gputask\nhidden()", "assert random.random() == 0.13436424411240122")
+
     for seed, draw in (
-        ("random.seed(2**70)", "random.random()"),
         ("np.random.set_state(np.random.RandomState(1).get_state())", "np.random.rand()"),
         ("torch.default_generator.manual_seed(2**63)", "torch.rand(1).item()"),
     ):

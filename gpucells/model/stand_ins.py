@@ -43,6 +43,18 @@ class StandIn:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__qualname__}",)
 
 
+def original(thing: Any) -> Any:
+    return thing.__wrapped__ if type(thing) is StandIn else thing
+
+
+def is_diverted(thing: Any) -> bool:
+    """Whether it draws from the generator of the cell that calls it, wherever it is kept."""
+    module = random_module_of(thing) if type(thing) in (MethodType, StandIn) else None
+    return module is not None and (
+        type(thing) is StandIn or getattr(sys.modules[module], thing.__name__) is thing
+    )
+
+
 def random_module_of(thing: Any) -> str | None:
     """The module, if this is one of its functions that draw from its hidden generator."""
     if type(thing) in (MethodType, BuiltinFunctionType, StandIn) and hasattr(thing, "__self__"):

@@ -10,7 +10,6 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpucells.adapters.generators.diversion import MODULES
 from gpucells.adapters.generators.family import Family, Placeholder, digest
 from gpucells.model.errors import GPUCellsError
 from gpucells.runtime.cells import Cell
@@ -96,9 +95,8 @@ class Stream:
 
     @property
     def may_seed(self) -> bool:
-        """Code that may draw from every library is code that could not be followed."""
         claims = self.cell.claims
-        foreseen = self.library in claims.seeds or claims.draws >= MODULES.keys()
+        foreseen = self.library in claims.seeds or bool(claims.undescribed and self.may_draw)
         return self.seed is not None or (foreseen and not self.fans_out)  # an item's seed is its own
 
     @property
