@@ -257,7 +257,7 @@ def test_without_torchs_private_interface_tasks_run_in_turn(fresh_kernel):
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 def test_cupy_has_a_generator_per_task(gpu_kernel):
-    draw = "cupy.random.get_random_state()._random_sample_raw((2,), 'd').tolist()"  # no kernel runs after it
+    draw = "cupy.random.random_sample(2).tolist()"
     run(gpu_kernel, "import nogpu_cupy, cupy")
     run(gpu_kernel, *(f"%%gputask\ncupy.random.seed({n})\nmeet()\nx{n} = {draw} + {draw}" for n in (1, 2)))
 
@@ -267,7 +267,7 @@ def test_cupy_has_a_generator_per_task(gpu_kernel):
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 def test_cupys_seeded_state_is_refused_to_and_from_a_worker(gpu_kernel):
-    draw = "cupy.random.get_random_state()._random_sample_raw((2,), 'd').tolist()"
+    draw = "cupy.random.random_sample(2).tolist()"
     in_worker = "%%gputask --wait --backend process {}\nimport nogpu_cupy\n{}".format
     run(gpu_kernel, "import nogpu_cupy, cupy\ncupy.random.seed(1)")
 
