@@ -184,7 +184,8 @@ class Dealing:
 
     def before_fork(self, family: Family) -> None:
         stream = self._stream(family)
-        if stream is None or stream.own or isinstance(stream.before, Fork) or stream.may_draw:
+        whole = stream.before.whole if stream and isinstance(stream.before, Fork) else stream
+        if whole is None or whole.may_draw:
             self.to_draw(family)
 
     def _stream(self, family: Family) -> Stream | None:

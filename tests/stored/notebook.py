@@ -6,6 +6,7 @@ from pathlib import Path
 
 SETUP = """
     %load_ext gpucells
+    %config GPUCells.rng = 'split'
     import functools, gpucells, numpy as np, torch
     class Net(torch.nn.Linear): pass
     X, table = torch.arange(4.0), {'k': [1]}
