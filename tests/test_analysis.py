@@ -21,6 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm.auto import tqdm, trange
+import torch.utils.checkpoint
 import mine, other, theirs
 from mine import Config, Net, Runner, train
 
@@ -240,6 +241,7 @@ m = nn.Sequential(frozen, nn.Linear(4, 1))|o = torch.optim.SGD(m.parameters())|m
 blocks = nn.ModuleList()|blocks.append(nn.Linear(4, 4))|blocks[0](X)
 for xb, yb in DataLoader(data): xb += 1
 mine.finish(dataclasses.replace(config, out="a").out) >> mine.finish(config.out)
+torch.utils.checkpoint.checkpoint(torch.sin, X).sum()
 torch.vmap(torch.sin)(X)
 df.groupby("b")["a"].mean().sort_values().rename("m").to_dict()
 df["b"].str.upper().replace("X", "Y").value_counts()

@@ -20,6 +20,7 @@ from gpucells.adapters import buffers, compiled, kinds
 from gpucells.adapters.kinds import Sort
 from gpucells.libraries.catalog import catalog
 from gpucells.libraries.names import package_of, qualified
+from gpucells.model import stand_ins
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
 
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
@@ -134,7 +135,10 @@ class _Walk:
         return self._sort(cls).kind
 
     def _visit(self, thing: Any, within: _Within) -> None:
-        cls, found = type(thing), self._found
+        if stand_ins.is_diverted(thing):
+            self._found.draws.add(str(stand_ins.random_module_of(thing)).partition(".")[0])
+            return
+        cls, found = type(thing := stand_ins.original(thing)), self._found
         if self._visit_code(thing, within):
             return
         sort = self._sort(cls)

@@ -46,6 +46,7 @@ def follow_tasks_into_threads(patches: Patches, diversion: Diversion) -> None:
     def submit_for_task(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         task = current_task()
         if task is None:
+            work = _inside(diversion.on_this_thread, work) if diversion.active else work
             return submit(pool, work, *args, **kwargs)
         with on_behalf_of(None):  # a worker that this starts will serve other cells too
             return submit(pool, _inside(task.entered, work), *args, **kwargs)

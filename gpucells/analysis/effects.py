@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
+import sys
 from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -32,6 +33,7 @@ from gpucells.analysis.values import (
 from gpucells.analysis.world import Stores, Unanalysable, World
 from gpucells.libraries import names
 from gpucells.libraries.catalog import catalog
+from gpucells.model import stand_ins
 from gpucells.model.claims import Claims, Touch
 from gpucells.model.objects import Kind, Region, Survey, is_memoised
 
@@ -118,7 +120,9 @@ class Effects(abc.ABC):
 
     def wrap(self, thing: Any, variable: str) -> Value:
         """The value that stands for a live object."""
-        cls = type(thing)
+        if stand_ins.is_diverted(thing):
+            return one(Library(f"{stand_ins.random_module_of(thing)}.{thing.__name__}"))
+        cls = type(thing := stand_ins.original(thing))
         if thing is self.world.notebook.namespace:
             self.looks_up_any_name(f"`{variable}` is the notebook's namespace")
             return UNKNOWN
@@ -153,7 +157,9 @@ class Effects(abc.ABC):
             return one(Bound(one(Live(function, variable)), Arguments((receiver,))))
         name = getattr(method, "__name__", "")
         if family := self.inspector.global_generator(method.__self__):  # `from random import shuffle`
-            if self.world.notebook.namespace.get(variable) is not method:
+            module, _, key = variable.rpartition(".")
+            scope = getattr(sys.modules.get(module), "__dict__", self.world.notebook.namespace)
+            if scope.get(key) is not method or type(method) is MethodType:  # else the name is rebound
                 self._holds_global_generator(variable)
             return one(Library(f"{family}.{name}"))
         return one(Method(Live(method.__self__, variable), name))

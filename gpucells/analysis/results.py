@@ -12,7 +12,9 @@ from gpucells.analysis.values import (
     NUMBER,
     UNKNOWN,
     Atom,
+    Bound,
     Fresh,
+    Library,
     Live,
     Part,
     Text,
@@ -47,7 +49,8 @@ class Results(BuiltinCalls):
         if how == "same":
             return source
         if how == "view":
-            return views(source, call.gives)
+            data = source - self.functions_in(source) - {a for a in source if isinstance(a, Library | Bound)}
+            return views(data or source, call.gives) | from_callbacks
         if how == "copy":
             return self.copied(source)
         if how == "item":

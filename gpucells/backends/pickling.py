@@ -10,6 +10,7 @@ import io
 import logging
 import marshal
 import pickle
+import pkgutil
 import sys
 import weakref
 from collections.abc import Container, Iterator
@@ -23,6 +24,7 @@ from gpucells.adapters.blocks import Extent
 from gpucells.backends import hints
 from gpucells.model.errors import VariableLost
 from gpucells.model.objects import is_memoised
+from gpucells.model.stand_ins import random_module_of
 
 _FUNCTION_PARTS = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__".split()
 # Each process has its own of these.
@@ -107,6 +109,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if id(thing) in self._stay:
             self.stranded.append(cls.__name__)
             return Stranded, (cls.__name__,)
+        if module := random_module_of(thing):  # a copy of it would not be diverted
+            return pkgutil.resolve_name, (f"{module}:{thing.__name__}",)
         if cls is FunctionType:
             return self._reduce_function(thing) or super().reducer_override(thing)
         if issubclass(cls, type):

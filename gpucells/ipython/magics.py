@@ -76,9 +76,9 @@ class GPUCells(Magics):
 
     rng = Enum(
         ["split", "exact"],
-        "split",
-        help="How unseeded draws after a task go on: 'split' from a seed derived from it, without waiting; "
-        "'exact' from its final state, as top to bottom, which waits for it to end.",
+        "exact",
+        help="How draws go on after a task that may draw: 'exact' from its final state, as top to bottom, "
+        "which waits for it to end; 'split' from a seed derived from it, without waiting.",
     ).tag(config=True)
 
     max_parallel = Int(
@@ -121,6 +121,10 @@ class GPUCells(Magics):
     @observe("assume_safe")
     def _on_assume_safe(self, change: Any) -> None:
         catalog.configure(change.new, self._described)
+
+    @observe("rng")
+    def _on_rng(self, change: Any) -> None:
+        self._runtime.randomness.set_exact(change.new == "exact")
 
     @observe("max_parallel")
     def _on_max_parallel(self, change: Any) -> None:

@@ -264,6 +264,7 @@ class Runtime:
         keeps_room = any(seat.memory or seat.sms for seat in task.demand.seats)
         may_block = keeps_room and (
             cell.sketched
+            or self.randomness.may_wait(task)
             or any(
                 not other.exited and other not in causes
                 for other, _ in ledger.obstacles(cell, cell.claims, cell.shared, private=True)

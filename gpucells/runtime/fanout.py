@@ -227,7 +227,8 @@ class Fanout:
             if len(self._unreleased) == 1:
                 survive("show an item's output", output.release)
             first = None if task.chooses_later else demand
-            shared.tell(Submitted(number, first, may_block=not self._unclaimed, parent=whole.number))
+            may_block = not self._unclaimed or self._randomness.may_wait(whole)
+            shared.tell(Submitted(number, first, may_block=may_block, parent=whole.number))
 
     def _take_results(self, item: _Item) -> None:
         """Under the lock, before any later item can go on."""

@@ -52,6 +52,7 @@ class Life:
         for step in (
             self._record_end_of_device_work,
             self._report_hidden_changes,
+            lambda: self._randomness.check(self._task),
             self._report,
             entered.close,
         ):
@@ -68,7 +69,7 @@ class Life:
     def _work(self, entered: contextlib.ExitStack) -> None:
         task, body, turns = self._task, self._body, self._turns
         if task.foreground:
-            self._randomness.rest()
+            entered.enter_context(self._randomness.in_foreground(task.spec.seed))
         else:
             body.namespace = Namespace(self._shared.ledger.namespace, turns.fetch)
             entered.enter_context(body.ambient.applied())

@@ -163,7 +163,7 @@ class Job:
         if self._ambient and (torch := loaded("torch")):
             ambient, self._ambient = self._ambient, None
             pickle.loads(ambient).apply(torch, self._cleanup)
-        self._seeds.diversion.begin()
+        self._seeds.begin()
         if names := run.shared - self._namespace.shared:
             self._namespace.share(names)
 

@@ -36,6 +36,7 @@ def of_code(task: Task) -> str:
             "names": [spec.collect, spec.scatter, spec.copy],
             "place": [wanted.device, wanted.mig, int(wanted.gpus) > 1, task.home],
             "exact": spec.exact_random,
+            **({} if spec.seed is None else {"seed": spec.seed}),
             "rich": task.body.surroundings.output.is_rich,
             "python": sys.version_info[:2],
         }

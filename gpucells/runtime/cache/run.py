@@ -206,7 +206,7 @@ class CachedRun:
         for name in self._generators.inherited():
             task.note(
                 f"It drew from the random generator of {name} before seeding it, so a hit needs the same "
-                "state. To be free of that, seed at the top of the cell."
+                "state. To be free of that, add `--seed N` or seed at the top of the cell."
             )
             if self._generators.origin(name) is None:
                 return
