@@ -5,6 +5,7 @@
 # make test-oldest  part of the tests on Python 3.12, torch 2.11 and Colab's Jupyter (tests/versions)
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
 # make quick        lint and the tests not marked slow
+# make differential 20,000 generated notebooks against their plain runs; choose others with SEED=2
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make gpu-check    the tests and the benchmark on a real GPU (docs/hardware.md); choose some with PARTS=ipc
 # make format       apply ruff's fixes and formatting
@@ -15,6 +16,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+SEED ?= 1
 
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
@@ -50,7 +52,7 @@ END_TESTS := \
     tests/test_workers_data.py \
     tests/test_workspaces.py
 
-.PHONY: gpu-check bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
+.PHONY: differential gpu-check bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -83,6 +85,9 @@ format: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+differential: $(VENV)/.installed-dev
+	GPUCELLS_NOTEBOOKS=6250 GPUCELLS_SEED=$(SEED) $(PYTEST) -n 4 --timeout 0 tests/test_differential.py
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)

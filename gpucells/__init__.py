@@ -2,10 +2,10 @@
 
 %load_ext gpucells
 
-%%gputask small
+%%gputask small --seed 0
 a = train(MLP(128), X)
 
-%%gputask large
+%%gputask large --seed 1
 b = train(MLP(4096), X)     # runs beside `small`, on the same X
 
 plot(a, b)                  # a plain cell: waits for both by itself

@@ -341,6 +341,12 @@ def test_assume_safe_lifts_every_guess(notebook):
         catalog.configure()
 
 
+def test_a_call_that_disturbs_another_package_takes_turns_with_its_users(notebook):
+    load = "import transformers\ntransformers.{}.from_pretrained('a')"
+    assert notebook.conflicts(load.format("AutoModel"), "X + 1")[0].startswith("STATE torch")
+    assert notebook.conflicts(load.format("AutoTokenizer"), "X + 1") == []
+
+
 def test_the_code_that_was_imported_is_followed_after_its_file_is_edited(notebook):
     notebook.write("edited.py", "def kept(t): return t + 1\ndef changed(t): t.add_(1)")
     notebook.run("import edited")

@@ -24,6 +24,7 @@ def claim_package(claims: Claims, package: str, what: str) -> None:
     claims.undescribed = claims.undescribed or what
     claims.draws.update(GENERATORS)
     claims.may_use_gpu |= not is_on_host(package)
+    claims.states.update(dict.fromkeys(catalog.disturbed_by(what), what))
     if package and package not in claims.states:
         claims.states[package] = what
         if not catalog.is_described(package):

@@ -100,6 +100,11 @@ class Catalog:
         members = description.owners.get(owner) if description else None
         return _answered(members.find(name), name, thing, False) if members else None
 
+    def disturbed_by(self, dotted: str) -> list[str]:
+        """The other packages whose state this undescribed call is known to change for a while."""
+        table = description.disturbs if (description := self.description(dotted)) else {}
+        return [name for name, texts in table.items() if any(fnmatch.fnmatchcase(dotted, t) for t in texts)]
+
     # Methods
 
     def method(self, cls: type, name: str) -> Callee:

@@ -91,6 +91,7 @@ class Description:
     partial: bool = False
     host: bool = False
     calls_back: frozenset[str] = frozenset()
+    disturbs: dict[str, list[str]] = field(default_factory=dict)  # by package: patterns of full names
     owners: dict[str, Members] = field(default_factory=dict)  # by the name of a module or class
     types: dict[str, Type] = field(default_factory=dict)  # by name or pattern
 
@@ -106,7 +107,8 @@ def read(file: Path) -> Description:
 
 def _description(data: dict[str, Any]) -> Description:
     calls, types, package = data.pop("calls", []), data.pop("types", []), data.pop("package")
-    description = Description(package, **_fields(data, ("partial", "host", "calls_back"), _OF_PACKAGES))
+    disturbs = {name: text.split() for name, text in data.pop("disturbs", {}).items()}
+    description = Description(package, disturbs=disturbs, **_fields(data, ("partial", "host", "calls_back"), _OF_PACKAGES))
     for table in calls:
         owners, names = table.pop("of").split(), table.pop("names").split()
         call = Call(package, **_fields(table, _names(Call)[1:], _OF_CALLS))
