@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import abc
+import sys
 
 from gpucells.analysis import rules, texts
 from gpucells.analysis.members import NOTHING, Members, part_of
 from gpucells.analysis.values import (
     ANY_KEY,
+    ANY_SORT,
     NUMBER,
     SHARED,
     UNKNOWN,
@@ -56,8 +58,10 @@ class BuiltinCalls(Members):
 
     def _import_by_name(self, how: str, module: object) -> Value:
         if not isinstance(module, str) or module.startswith("."):
-            self.run_alone("it imports a module whose name is not known beforehand")
-            return UNKNOWN
+            modules = (self.wrap(each, "") for each in list(sys.modules.values()) if names.is_module(each))
+            return frozenset(atom for atom in join(modules) if isinstance(atom, Module)) | one(
+                Library(ANY_SORT)
+            )
         return self.import_module(module if how.startswith("importlib") else module.partition(".")[0])
 
     def _make(self, name: str, first: Value, arguments: Arguments) -> Value | None:

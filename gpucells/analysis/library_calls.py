@@ -184,6 +184,8 @@ class LibraryCalls(Results):
         for atom in target:
             if isinstance(atom, Library):
                 self._change_shared(atom)
+            elif isinstance(atom, Live) and self.inspector.kind(atom.thing) in (Kind.STATEFUL, Kind.UNKNOWN):
+                self.keep_in(atom, ANY_KEY, kept)  # any use counts as a change already
             elif call.part == "outside" and isinstance(atom, Part) and _is_of_collection(callee, given):
                 self.change(one(atom), Aspect.CONTAINERS)
                 self.keep_in(atom.whole, ANY_KEY, kept)

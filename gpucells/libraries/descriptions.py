@@ -108,7 +108,9 @@ def read(file: Path) -> Description:
 def _description(data: dict[str, Any]) -> Description:
     calls, types, package = data.pop("calls", []), data.pop("types", []), data.pop("package")
     disturbs = {name: text.split() for name, text in data.pop("disturbs", {}).items()}
-    description = Description(package, disturbs=disturbs, **_fields(data, ("partial", "host", "calls_back"), _OF_PACKAGES))
+    description = Description(
+        package, disturbs=disturbs, **_fields(data, ("partial", "host", "calls_back"), _OF_PACKAGES)
+    )
     for table in calls:
         owners, names = table.pop("of").split(), table.pop("names").split()
         call = Call(package, **_fields(table, _names(Call)[1:], _OF_CALLS))
