@@ -16,12 +16,11 @@ CANNOT_TRAVEL = {
     "logger-writes-a-file": "`log`, of type TextIOWrapper, cannot be sent",
     "logging-to-a-file": "`logger`, of type Logger, cannot be sent",
 }
-DIFFERS = {"cached-value-is-changed"}  # a memoised function travels without what it remembers
 CASES = [
     pytest.param(case, id=f"{name}-{case.name}")
     for name in ("same-results", "notebooks", "versions")
     for case in read_cases(Path(__file__).with_name("cases") / f"{name}.txt")
-    if case.machines == [CPU] and case.name not in DIFFERS
+    if case.machines == [CPU]
 ]
 
 

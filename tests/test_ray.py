@@ -49,7 +49,7 @@ class TestWithSharedWorkers:
     @pytest.fixture(scope="class")
     @classmethod
     def shared_kernel(cls, cluster):
-        with cluster.kernel() as kernel:
+        with cluster.kernel(INHERITED="secret") as kernel:
             kernel.run(HELPERS)
             yield kernel
 
@@ -136,6 +136,51 @@ class TestWithSharedWorkers:
         finish(kernel, "%%gputask add --backend ray\ndata += 1")
         assert kernel.run("view.tolist()").result == "[1.0, 1.0]"
         assert [each[:2] for each in kernel.look("moved('add')")] == [("data", "network")] * 2
+
+    def test_variables_that_a_cell_set_travel_and_inherited_ones_do_not(self, kernel):
+        show = "%%gputask --backend ray\nos.environ.get('STAGE'), os.environ.get('INHERITED')"
+        assert finish(kernel, "os.environ['STAGE'] = 'one'", show).result == "('one', None)"
+        assert finish(kernel, "del os.environ['STAGE']", show).result == "(None, None)"
+
+    @pytest.mark.parametrize("folder", ["", "only-here"])
+    def test_files_follow_the_task_to_a_node_with_another_disk_and_back(self, kernel, cluster, folder):
+        here = cluster.apart / folder
+        kernel.run(f"start = os.getcwd(); os.makedirs({str(here)!r}, exist_ok=True); os.chdir({str(here)!r})")
+        try:
+            kernel.run("""
+                from pathlib import Path
+                for name in ('given.txt', 'made.txt', 'log.txt', 'gone.txt'): Path(name).write_text('old')
+                torch.save(0, 'weights.pt'); os.utime('log.txt', (0, 0))
+            """)
+            assert not (here / "made.txt").exists()
+            body = """
+                %%gputask --backend ray
+                Path('made.txt').write_text(Path('given.txt').read_text() + '!')
+                with open(''.join(reversed('txt.gol')), 'a') as log: log.write('er')
+                torch.save(1, 'weights.pt'); os.remove('gone.txt')
+                del log
+            """
+            finish(kernel, body)
+            seen = "Path('made.txt').read_text(), Path('log.txt').read_text(), torch.load('weights.pt')"
+            assert kernel.look(seen) == ("old!", "older", 1)
+            assert kernel.look("sorted(os.listdir())") == ["given.txt", "log.txt", "made.txt", "weights.pt"]
+            again = finish(
+                kernel, "torch.save(2, 'weights.pt')", "%%gputask --backend ray\ntorch.load('weights.pt')"
+            )
+            assert again.result == "2"
+        finally:
+            kernel.run("os.chdir(start)")
+
+    def test_files_on_a_shared_disk_are_not_copied(self, kernel):
+        finish(kernel, "%%gputask save --backend ray\ntorch.save(1, 'shared.pt')")
+        assert kernel.look("torch.load('shared.pt'), moved('save')") == (1, [])
+
+    def test_crash_spares_an_earlier_result(self, kernel):
+        finish(kernel, "%%gputask --backend ray --device cpu\nearlier = torch.ones(1 << 19)")
+        cell = kernel.run("%%gputask --backend ray --device cpu\nearlier.sum()\nos._exit(1)")
+        assert "No earlier result was lost" in kernel.until_failed(cell)
+        kernel.submit("%gpuwait")
+        assert kernel.run("earlier.sum().item()").result == "524288.0"
 
     def test_cpu_task_sees_no_gpu(self, kernel):
         finish(kernel, "%%gputask plain --backend ray --device cpu\nat = here()")

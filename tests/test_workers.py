@@ -244,8 +244,10 @@ def test_task_that_will_not_stop_loses_its_worker(worker_kernel):
             def __reduce__(self): return gate, ('arriving',)
         thing = Sticky()
     """)
+    finish(worker_kernel, "import torch\nearlier = torch.ones(1 << 19)")
+    late = worker_kernel.run(task("stubborn('late'); len(earlier)", "late --timeout 1s"))
+    worker_kernel.until_reached("late")
     cancelled = worker_kernel.run(task("stubborn('cancelled')", "cancelled"))
-    late = worker_kernel.run(task("stubborn('late')", "late --timeout 1s"))
     worker_kernel.run(task("seen = thing", "arriving"))
     worker_kernel.until_reached("cancelled")
     worker_kernel.until_reached("arriving")
@@ -255,27 +257,38 @@ def test_task_that_will_not_stop_loses_its_worker(worker_kernel):
     assert late.error.startswith("TaskTimeout") and cancelled.error.startswith("TaskCancelled")
     assert all("had not stopped after 5 s" in cell.error for cell in (late, cancelled))
     until_gone(int(cancelled.stdout), int(late.stdout))
+    assert worker_kernel.look("earlier.sum().item()") == 1 << 19
 
 
 # Crashes
 
 
-def test_crash_fails_only_its_task_and_names_what_was_lost(worker_kernel):
+def test_crash_fails_only_its_task_and_spares_earlier_results(worker_kernel):
     worker_kernel.run("import ctypes, os, torch")
     worker_kernel.run(task("gate()\nsafe = 1", "bystander"))
     worker_kernel.until_reached()
-    worker_kernel.run(task("big, small, pid = torch.ones(1 << 19), torch.ones(2), os.getpid()", "--wait"))
-    cell = worker_kernel.run(task("print(len(big))\nctypes.string_at(0)", "crash"))
+    worker_kernel.run(
+        task("big, other, pid = torch.ones(1 << 19), torch.ones(1 << 19), os.getpid()", "--wait")
+    )
+    worker_kernel.run(task("big += 1", "--wait"))
+    cell = worker_kernel.run(task("print(os.getpid() == pid, big[0].item())\nctypes.string_at(0)", "crash"))
     assert "failed at line 3" in worker_kernel.fail("%gpuwait crash").error
-    assert "SIGSEGV" in cell.error and "Lost with it: `big`." in cell.error and cell.stdout == "524288\n"
+    assert "SIGSEGV" in cell.error and "No earlier result was lost" in cell.error
+    assert cell.stdout == "True 2.0\n"
+    assert "It first backed up `big` (2" in worker_kernel.run("%gpuwhy crash").text
     worker_kernel.gates.open()
     assert worker_kernel.outcome("bystander") == "done"
 
-    assert (
-        "`big` was lost when a worker on the CPU was killed by SIGSEGV" in worker_kernel.fail("big + 1").error
-    )
+    assert worker_kernel.run("big.unique().tolist()").result == "[2.0]"
+    assert finish(worker_kernel, "os.getpid() != pid, other.unique().tolist()").result == "(True, [1.0])"
+
+
+def test_result_in_a_worker_that_is_killed_from_outside_raises_by_name(worker_kernel):
+    finish(worker_kernel, "import os, torch\nbig, pid = torch.ones(1 << 19), os.getpid()")
+    os.kill(pid := worker_kernel.look("pid"), signal.SIGKILL)
+    until_gone(pid)
+    assert "`big` was lost when a worker on the CPU was killed" in worker_kernel.fail("big + 1").error
     assert "`big` was lost" in finish(worker_kernel, "big.sum()").error
-    assert finish(worker_kernel, "os.getpid() != pid, small.sum().item()").result == "(True, 2.0)"
     worker_kernel.run("big = 1")
 
 

@@ -226,12 +226,27 @@ def test_thread_that_fetches_a_result_lists_the_copy(kernel):
         "pickle.loads(pickle.dumps(hidden())).sum()",
         "torch.nn.Parameter(hidden()).sum()",
         "torch.from_dlpack(hidden()).sum()",
+        "torch.tensor(hidden()).sum()",
+        "torch.as_tensor(hidden(), dtype=torch.float64).sum()",
+        "torch.ones(1).new_tensor(hidden()).sum()",
+        "torch.Tensor(hidden()).sum()",
     ],
 )
 def test_use_that_no_cell_shows_still_gets_the_values(kernel, use):
     kernel.run("import copy, pickle\nhidden = lambda: x")
     succeed(kernel, "x = torch.ones(N)")
     assert kernel.look(f"float({use})") == N
+
+
+def test_parameter_that_arrives_late_keeps_its_gradient_and_hooks(kernel):
+    succeed(
+        kernel,
+        "p = torch.nn.Parameter(torch.ones(N)); p.sum().backward()\n"
+        "p.register_hook(lambda g: 2 * g); g = p.grad",
+    )
+    kernel.look("torch.as_tensor(p, dtype=torch.float64).sum().backward()")
+    kernel.run("assert type(p) is torch.nn.Parameter and p.grad is g and type(g) is torch.Tensor")
+    kernel.run("assert g.unique().tolist() == [3]")
 
 
 @pytest.mark.parametrize("making", ["torch.zeros(N)", "np.zeros(N, 'f4')"])
@@ -270,13 +285,25 @@ def test_no_worker_reads_a_stale_copy(kernel, made_in, change):
 
 
 @pytest.mark.parametrize("where", ["kernel", "worker"])
-def test_unseen_change_to_a_large_array_is_not_lost(kernel, tmp_path, where):
-    (tmp_path / "library.py").write_text("def poke(array):\n    array[5] = 1\n")
-    kernel.run("import library\nx = np.zeros(N)")
+@pytest.mark.parametrize(
+    ("making", "change"),
+    [
+        ("np.zeros(N)", "x[12345] = 1"),
+        ("torch.zeros(N)", "x.numpy()[12345] = 1"),
+        ("torch.zeros(N)", "x.data[-1] = 1"),
+        ("torch.eye(N, 2)[:, 0].contiguous()", "x.data[[0, 12345]] = x[[12345, 0]]"),
+    ],
+)
+def test_change_that_no_claim_shows_is_not_lost(kernel, where, making, change):
+    kernel.run(f"x = {making}")
     succeed(kernel, "x.sum()")
-    kernel.run("library.poke(x)" if where == "kernel" else task("library.poke(x)", "--wait"))
-    assert kernel.look("float(x.sum())") == 1
-    assert succeed(kernel, "float(x.sum())").result == "1.0"
+    if where == "kernel":
+        kernel.look(f"exec({change!r})")
+    else:
+        finish(kernel, change, "--readonly x")
+    place = N - 1 if "-1" in change else 12345
+    assert kernel.look("int(x.argmax())") == place
+    assert succeed(kernel, "int(x.argmax())").result == str(place)
 
 
 @pytest.mark.parametrize("dropping", ["del x", "x = None", task("x = None"), task("del x"), "%reset -f"])

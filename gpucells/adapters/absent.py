@@ -1,8 +1,8 @@
 """Tensors whose memory is still in a worker.
 
 Such a tensor has its true shape, type and device, over a few bytes of its own. A cell that is seen to
-need it has it filled in first. Any other use fills it in too, through `__torch_function__`. The object stays
-the same throughout, as torch's uninitialised parameters do.
+need it has it filled in first. Any other use fills it in too, through `__torch_function__`, or through
+`__torch_dispatch__` for the calls that skip that, such as `torch.tensor`. The object stays the same.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ class _Promise:
     offset: int
     nbytes: int
     layout: Layout
+    gradient_of: weakref.ref[Any] | None = None
 
 
 _promises: dict[int, _Promise] = {}  # by the tensor's id
@@ -85,11 +86,10 @@ class Absence:
         key = id(tensor)
         cls: type = type(tensor)
         stub = layout._replace(offset=0, strides=(0,) * len(layout.shape))
-        tensor.data = stub.over(self.stub.storage(0, _STUB_BYTES))
+        _become(tensor, _absent_class(cls), stub.over(self.stub.storage(0, _STUB_BYTES)))
         reference = weakref.ref(tensor, lambda _, table=_promises: table.pop(key, None))  # type: ignore[misc]
         _promises[key] = _Promise(reference, cls, self, extent.offset, extent.nbytes, layout)
         self._tensors.add(key)
-        tensor.__class__ = _absent_class(cls)
 
     def fetch(self, bring: Callable[[Absence], Block] | None = None) -> Block:
         with self.lock, blocks.plainly():
@@ -98,8 +98,7 @@ class Absence:
             for key in list(self._tensors):
                 promise = _promises.get(key)
                 if promise and promise.absence is self and (tensor := promise.tensor()) is not None:
-                    tensor.data = promise.layout.over(block.storage(promise.offset, promise.nbytes))
-                    release(tensor)
+                    release(tensor, promise.layout.over(block.storage(promise.offset, promise.nbytes)))
                     filled.append(tensor)
             self._tensors.clear()
         if filled:
@@ -107,9 +106,44 @@ class Absence:
         return block
 
 
-def release(tensor: Any) -> None:
-    if promise := _promises.pop(id(tensor), None):
-        tensor.__class__ = promise.cls
+def release(tensor: Any, data: Any = None) -> None:
+    """Make it an ordinary tensor again, over this data or else over its stub."""
+    if (promise := _promises.pop(id(tensor), None)) is None:
+        return
+    with importlib.import_module("torch")._C._DisableTorchDispatch():
+        if data is not None:
+            tensor.data = data  # for the operator that may be half-way through using it
+        former = _become(tensor, promise.cls, tensor.data)
+    former.__class__ = _former_class(promise.cls)
+    if former.requires_grad:  # that operator's graph ends at the former self
+        former._backward_hooks = former.grad = None
+        former.register_hook(tensor.backward)
+    owner = promise.gradient_of() if promise.gradient_of else None
+    if owner is not None and owner.grad is former:
+        owner.grad = tensor
+
+
+def can_wait(tensor: Any) -> bool:
+    """Not if a graph, a view or another's `grad` holds it, which would keep its old insides."""
+    return bool(tensor.grad_fn is None and tensor._use_count() == 1)
+
+
+def note_gradient(owner: Any, gradient: Any) -> None:
+    if promise := _promises.get(id(gradient)):
+        promise.gradient_of = weakref.ref(owner)
+
+
+def _become(tensor: Any, cls: type, data: Any) -> Any:
+    """Only a new tensor can gain or lose `__torch_dispatch__`, so trade insides with one, and return that."""
+    torch = importlib.import_module("torch")
+    other = torch.Tensor._make_subclass(cls, data, tensor.requires_grad)
+    gradient, hooks = tensor.grad, tensor._backward_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = cls, type(tensor)
+    tensor.grad = gradient
+    if hooks is not None:
+        tensor._backward_hooks = hooks
+    return other
 
 
 def promised(tensor: Any) -> tuple[type, Extent, Layout] | None:
@@ -135,23 +169,48 @@ def in_region(region: Region) -> Iterator[Absence]:
     return filter(None, map(absence_of, buffers.in_region(region))) if _promises else iter(())
 
 
+def _among(arguments: object) -> Iterator[object]:
+    if isinstance(arguments, list | tuple | dict):
+        for each in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from _among(each)
+    else:
+        yield arguments
+
+
+def _fill_in(arguments: object) -> None:
+    for absence in filter(None, map(absence_of, _among(arguments))):
+        absence.fetch()
+
+
+def _dispatch(_: type, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    _fill_in((args, kwargs))
+    with importlib.import_module("torch")._C._DisableTorchDispatch():
+        return operator(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _former_class(cls: type) -> type:
+    """For the insides of a tensor that has arrived, which torch may still hold."""
+    torch = importlib.import_module("torch")
+    members = {
+        "__torch_function__": torch._C._disabled_torch_function_impl,
+        "__torch_dispatch__": classmethod(_dispatch),
+    }
+    former: type = type(cls)(cls.__name__, (cls,), {**members, "__slots__": ()})
+    return former
+
+
 @functools.cache
 def _absent_class(cls: type) -> type:
-    def fill_in(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def call(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(getattr(function, "__self__", function), "__name__", None) in _NEED_NO_VALUES:
             with buffers.without_overrides():
                 return function(*args, **(kwargs or {}))
-        pending = [args, kwargs or {}]
-        while pending:
-            each = pending.pop()
-            if isinstance(each, list | tuple | dict):
-                pending += each.values() if isinstance(each, dict) else each
-            elif absence := absence_of(each):
-                absence.fetch()
-            elif type(each) is absent:  # made from an absent one, behind torch's back
-                raise RuntimeError("This tensor was made from one that was still in a worker. Make it again.")
+        _fill_in((args, kwargs))
+        if any(type(each) is absent for each in _among((args, kwargs))):  # made behind torch's back
+            raise RuntimeError("This tensor was made from one that was still in a worker. Make it again.")
         return function(*args, **(kwargs or {}))
 
-    members = {"__torch_function__": classmethod(fill_in), "__module__": cls.__module__, "__slots__": ()}
-    absent: type = type(cls)(cls.__name__, (cls,), members)
+    members = {"__torch_function__": classmethod(call), "__torch_dispatch__": classmethod(_dispatch)}
+    absent: type = type(cls)(cls.__name__, (cls,), {**members, "__module__": cls.__module__, "__slots__": ()})
     return absent

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,7 +13,6 @@ from gpucells.adapters import buffers
 from gpucells.model.units import MIB
 
 LARGE = MIB  # a block of this size stays where it is made, and a copy of it is kept for reuse
-_SAMPLES = 4096  # bytes of a large block that stand for it
 
 
 class Elsewhere(Protocol):
@@ -93,14 +91,6 @@ class Block:
         memory = (ctypes.c_ubyte * size).from_address(self.address + offset)
         vars(memory)["owners"] = self.owners
         return memoryview(memory).cast("B")
-
-    def sample(self) -> bytes:
-        """Changes to host memory mostly show in this, and always if the block is small or an array's."""
-        if self.gpu is not None or self.absence:
-            return b""
-        if self.arrays and self.nbytes >= LARGE:  # numpy has no version counter to fall back on
-            return zlib.crc32(self.view()).to_bytes(4)
-        return bytes(self.view()[:: 1 if self.nbytes < LARGE else self.nbytes // _SAMPLES | 1])
 
 
 @dataclass(eq=False, slots=True)

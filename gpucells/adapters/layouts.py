@@ -17,7 +17,7 @@ def is_plain_tensor(thing: Any) -> bool:
     if not buffers.is_tensor(thing):
         return False
     torch = loaded("torch")
-    return (
+    return absent.absence_of(thing) is not None or (
         type(thing).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(thing)
         and thing.layout is torch.strided
@@ -72,6 +72,7 @@ def set_tensor_state(tensor: Any, state: tuple[Any, ...]) -> None:
         _point(tensor, extent, layout)
         if tensor.grad_fn is None:
             tensor.requires_grad, tensor.grad = requires_grad, grad
+            absent.note_gradient(tensor, grad)
         vars(tensor).clear()
         vars(tensor).update(attributes)
         for hook in hooks:
@@ -84,9 +85,9 @@ def _point(tensor: Any, extent: Extent, layout: Layout) -> None:
     block, absence = extent.block, extent.block.absence
     if isinstance(absence, Absence):
         with absence.lock:
-            if absence.arrived is None:
+            if absence.arrived is None and absent.can_wait(tensor):
                 return absence.promise(tensor, extent, layout)
-            block = absence.arrived
+            block = absence.fetch()
     storage = block.storage(extent.offset, extent.nbytes)
     present = Layout(tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
     if tensor.untyped_storage() is not storage or present != layout:

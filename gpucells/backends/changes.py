@@ -13,6 +13,7 @@ import io
 import itertools
 import operator
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
@@ -20,7 +21,10 @@ from typing import Any, NamedTuple
 
 from gpucells.adapters import buffers, layouts
 from gpucells.adapters.blocks import LARGE, Block
-from gpucells.backends import pickling
+from gpucells.adapters.checksums import checksum
+from gpucells.backends import memos, pickling
+from gpucells.backends.modules.code import is_own_source, is_users
+from gpucells.model.objects import is_memoised
 
 Edit = tuple[Callable[..., None], tuple[Any, ...]]
 _VALUES = {int, float, complex, bool, str, bytes, type(None)}
@@ -37,6 +41,7 @@ class _Picture(NamedTuple):
 class Changes:
     def __init__(self, known: dict[int, int]) -> None:
         """`known` has the ids of the objects that the kernel has too."""
+        self.replaced: set[int] = set()  # the ids of the objects that must travel anew
         self._known = known
         self._before: dict[int, tuple[Any, _Picture]] = {}
 
@@ -46,23 +51,24 @@ class Changes:
                 if id(thing) not in self._before and (picture := self._picture(thing)):
                     self._before[id(thing)] = thing, picture
 
-    def edits(self) -> list[Edit]:
+    def edits(self, can_go: Callable[[object], bool]) -> list[Edit]:
         """An object that no edit can bring up to date is dropped from `known`, and so travels anew."""
-        replaced: set[int] = set()
+        replaced = self.replaced
         while True:
             with buffers.without_overrides():
                 pairs = [(thing, old, self._picture(thing)) for thing, old in self._before.values()]
             pairs = [pair for pair in pairs if id(pair[0]) not in replaced]
             new = {id(t) for t, old, now in pairs if not now or not _same(old.fixed, now.fixed, replaced)}
             if not new:
-                return [edit for t, old, now in pairs if now for edit in _edits(t, old, now, replaced)]
+                found = (_edits(t, old, now, replaced, can_go) for t, old, now in pairs if now)
+                return list(itertools.chain.from_iterable(found))
             replaced |= new
             for key in new:
                 del self._known[key]
 
     def _picture(self, thing: Any) -> _Picture | None:
         cls = type(thing)
-        if issubclass(cls, _CONSTANT) or (issubclass(cls, type) and thing.__module__ != "__main__"):
+        if issubclass(cls, _CONSTANT) or (issubclass(cls, type) and not _went_by_value(thing)):
             return None
         if issubclass(cls, tuple | frozenset):
             return _Picture(list(thing), [], {})
@@ -86,6 +92,11 @@ class Changes:
         return value
 
 
+def _went_by_value(cls: type) -> bool:
+    is_own = is_own_source(sys.modules.get(cls.__module__))
+    return cls.__module__ == "__main__" or (is_own and not pickling.is_importable(cls))
+
+
 class _Marker(pickle.Pickler):
     def __init__(self, file: io.BytesIO, known: dict[int, int]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -98,7 +109,7 @@ class _Marker(pickle.Pickler):
         if layouts.is_plain_tensor(thing) or layouts.is_plain_array(thing):
             block = Block.behind(thing)
             by_value = block.gpu is None and block.nbytes < LARGE
-            return repr((block.sample() if by_value else block.address, tuple(thing.shape), thing.dtype))
+            return repr((checksum(block) if by_value else block.address, tuple(thing.shape), thing.dtype))
         return None
 
 
@@ -116,6 +127,12 @@ def _contents(thing: Any) -> list[Any] | None:
         return list(thing)
     if issubclass(cls, bytearray | array.array):
         return [bytes(thing)]
+    if is_memoised(thing) and is_users(thing):
+        return [
+            part
+            for args, named, result in memos.remembered(thing)
+            for part in (*args, *named.values(), result)
+        ]
     if cls is CellType:
         return pickling.cell_contents(thing)
     if layouts.is_plain_tensor(thing):
@@ -131,19 +148,21 @@ def _contents(thing: Any) -> list[Any] | None:
 def _same(old: list[Any], new: list[Any], replaced: set[int]) -> bool:
     if len(old) != len(new) or (replaced and not replaced.isdisjoint(map(id, new))):
         return False
-    return all(map(operator.is_, old, new)) or all(map(_equal, old, new))
+    return all(map(operator.is_, old, new)) or all(map(is_same, old, new))
 
 
-def _equal(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new) or type(old) not in _VALUES:
         return old is new
     return bool(old == new) and (type(old) not in (float, complex) or repr(old) == repr(new))  # -0.0
 
 
-def _edits(thing: Any, old: _Picture, now: _Picture, replaced: set[int]) -> Iterable[Edit]:
+def _edits(
+    thing: Any, old: _Picture, now: _Picture, replaced: set[int], can_go: Callable[[object], bool]
+) -> Iterable[Edit]:
     if not _same(old.contents, now.contents, replaced):
         with buffers.without_overrides():
-            yield _content_edit(thing)
+            yield _content_edit(thing, can_go)
     removed = [name for name in old.attributes if name not in now.attributes]
     changed = {
         name: value
@@ -155,7 +174,7 @@ def _edits(thing: Any, old: _Picture, now: _Picture, replaced: set[int]) -> Iter
         yield _set_attributes, (thing, changed, removed)
 
 
-def _content_edit(thing: Any) -> Edit:
+def _content_edit(thing: Any, can_go: Callable[[object], bool]) -> Edit:
     if isinstance(thing, dict):
         return _set_pairs, (thing, list(thing.items()))
     if isinstance(thing, set | deque):
@@ -164,6 +183,8 @@ def _content_edit(thing: Any) -> Edit:
         return operator.setitem, (thing, slice(None), list(thing))
     if isinstance(thing, bytearray | array.array):
         return operator.setitem, (thing, slice(None), thing[:])
+    if is_memoised(thing):
+        return memos.teach, (thing, list(filter(can_go, memos.remembered(thing))))
     if isinstance(thing, CellType):
         return pickling.fill_cell, (thing, pickling.cell_contents(thing))
     if layouts.is_plain_tensor(thing):

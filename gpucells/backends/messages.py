@@ -8,13 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gpucells.adapters.blocks import Block
 from gpucells.adapters.settings import Settings
 from gpucells.analysis.program import Program
 from gpucells.backends.parcels import Parcel
 from gpucells.model.context import Trail
+
+if TYPE_CHECKING:  # they import cloudpickle
+    from gpucells.backends.modules.members import Address
+    from gpucells.backends.modules.mentions import Mentions
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +109,19 @@ class Begin:
     ambient: bytes | None
     sample_every: float  # seconds
     keeps_trail: bool
+    mentions: Mentions
+    own_modules: frozenset[str]  # the user's, which the kernel has imported
+    copied_files: frozenset[str]  # a node may have old versions of these
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleState:
+    """Says that a shipment holds attributes of modules and classes, and no variables."""
+
+    members: dict[str, Address] = field(default_factory=dict)  # by their name in the shipment
+    holders: dict[Address, set[str]] = field(default_factory=dict)  # the user's own, and all their attributes
+    borrowed: dict[Address, Address] = field(default_factory=dict)  # attributes that are a library's objects
+    shapes: dict[Address, object] = field(default_factory=dict)  # of what the worker's import must match
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +132,14 @@ class Deliver:
     constants: dict[str, dict[str, object]]  # modules to import, and their numbers and strings
     private: bool  # copies, whose changes do not come back
     moved: dict[int, int | None]  # of those, the blocks and the GPU to put each on
+    state: ModuleState | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CatchUp:
+    """Ask for the state of modules now, while the task's clock is not running."""
+
+    again: bool  # libraries may have changed since it last asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +174,8 @@ class Finished:
     generators: dict[str, tuple[int, Any]] = field(default_factory=dict)  # a digest, and the state
     processor: float = 0.0  # seconds
     trail: Trail | None = None
+    is_spent: bool = False  # the task has changed a library for good, so the worker must run no other
+    environment: dict[str, str | None] = field(default_factory=dict)  # what it set, or deleted
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,8 +198,23 @@ class Export:
 
 
 @dataclass(frozen=True, slots=True)
+class Keep:
+    """Hold a copy of another worker's block. Answered with False if that would crowd the GPU."""
+
+    cargo: Cargo
+
+
+@dataclass(frozen=True, slots=True)
 class Free:
     key: str
+
+
+@dataclass(frozen=True, slots=True)
+class OnDisk:
+    """Call a method of the worker's `Disk`."""
+
+    method: str
+    arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,6 +257,22 @@ class NeedVariable:
     """Answered once it has been delivered: True, False if it does not exist, or `Stop`."""
 
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class NeedModules:
+    """Answered once their state has been delivered: with the modules that have some, or `Stop`."""
+
+    own: set[str]
+    libraries: set[str]
+
+
+@dataclass(frozen=True, slots=True)
+class NeedFile:
+    """Answered once the kernel's has been copied, if it is to be."""
+
+    path: str
+    to_change: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,9 @@ from typing import Any
 
 from gpucells.adapters import frames
 from gpucells.adapters.blocks import Block, Extent
+from gpucells.backends.live import LivePacker
 from gpucells.backends.messages import Shipment
-from gpucells.backends.pickling import Packer, Unpacker, unable_to_travel
+from gpucells.backends.pickling import Unpacker, unable_to_travel
 
 RESULT = "<result>"  # in a worker's shipment: the last value that the cell showed
 EDITS = "<edits>"  # in a worker's shipment: the changes to what it was sent
@@ -30,7 +31,7 @@ class TravelError(Exception):
 @dataclass(slots=True)
 class Packed:
     shipment: Shipment  # its cargo is for the sender to fill in
-    packer: Packer
+    packer: LivePacker
     blocks: dict[int, Block] = field(default_factory=dict)  # those that the other side lacks
     sizes: dict[str, int] = field(default_factory=dict)  # of each variable's pickle
     stranded: dict[str, str] = field(default_factory=dict)
@@ -46,6 +47,9 @@ class Mirror:
         self._namespace = namespace
         self._shipments = 0
         self._index: list[tuple[int, int, int]] = []  # the device, address and number of each block
+
+    def can_go(self, thing: object) -> bool:
+        return LivePacker(self._namespace, self.keys).can_go(thing)
 
     def pack_what_can_go(self, values: dict[str, Any], strand: Iterable[str]) -> Packed:
         """An object that cannot be pickled is replaced by one that raises when it is used."""
@@ -65,8 +69,10 @@ class Mirror:
                 tried.add(error.name)
                 stay |= found
 
-    def pack(self, values: dict[str, Any], stay: Container[int] = ()) -> Packed:
-        packer = Packer(self._namespace, self.keys, stay)
+    def pack(
+        self, values: dict[str, Any], stay: Container[int] = (), substitutes: dict[int, Any] | None = None
+    ) -> Packed:
+        packer = LivePacker(self._namespace, self.keys, stay, substitutes)
         owners: list[str] = []
         sizes, stranded = {}, {}
         for name, value in values.items():

@@ -120,12 +120,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return thing.__reduce__()
         return _reduce_specially(thing) or hints.reduce(thing) or NotImplemented
 
+    def _goes_by_name(self, function: Any) -> bool:
+        return is_importable(function)
+
     def _reduce_function(self, function: FunctionType) -> tuple[Any, ...] | None:
         """It keeps its real globals, where cloudpickle would give it a copy of some."""
         scope: Any = function.__globals__
         if scope is self._namespace:
             self.codes.append(function.__code__)
-        elif _is_importable(function):
+        elif self._goes_by_name(function):
             return None
         elif getattr(sys.modules.get(scope.get("__name__")), "__dict__", None) is scope:
             scope = function.__globals__["__name__"]
@@ -212,7 +215,7 @@ def _reduce_specially(thing: Any) -> tuple[Any, ...] | None:
         return _new_cell, (), cell_contents(thing), None, None, fill_cell
     if cls is weakref.ref and (target := thing()) is not None:
         return weakref.ref, (target,)
-    if is_memoised(thing) and not _is_importable(thing):
+    if is_memoised(thing) and not is_importable(thing):
         return _memoise, (thing.__wrapped__, thing.cache_parameters())
     if is_optimizer(thing):  # its own pickle drops hooks, and what schedulers have put on it
         return object.__new__, (cls,), {**vars(thing)}, None, None, _set_attributes
@@ -233,7 +236,7 @@ def is_optimizer(thing: object) -> bool:
     return isinstance(thing, getattr(sys.modules.get("torch.optim"), "Optimizer", ()))
 
 
-def _is_importable(function: Any) -> bool:
+def is_importable(function: Any) -> bool:
     module = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
     with contextlib.suppress(AttributeError):
         return functools.reduce(getattr, function.__qualname__.split("."), module) is function

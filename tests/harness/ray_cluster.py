@@ -55,6 +55,8 @@ class RayCluster:
             pytest.skip(f"cannot make a network namespace for Ray: {way}")
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # short, as a socket's path must be
         self.gates = Gates(self.folder)
+        self.apart = self.folder / "apart"
+        self.apart.mkdir()
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
         self._settings = {
             "HOME": str(self.folder),
@@ -88,9 +90,13 @@ class RayCluster:
 
     @contextlib.contextmanager
     def kernel(self, **env: str):
-        """A new kernel in the namespace, with gpucells loaded and RAY_ADDRESS set."""
+        """A new kernel in the namespace, with gpucells loaded and RAY_ADDRESS set.
+
+        It has a disk of its own at `self.apart`, where the nodes see another folder.
+        """
+        mount = ("unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {self.apart} && exec "$@"', "sh")
         settings = self._settings | {"RAY_ADDRESS": self.address} | env
-        kernel = Kernel(_Inside("ray", enter=self._enter), **settings)
+        kernel = Kernel(_Inside("ray", enter=(*self._enter, *mount)), **settings)
         kernel.gates = self.gates
         try:
             kernel.run("from probe import *\nimport gpucells, os\n%load_ext gpucells")

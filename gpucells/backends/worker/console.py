@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import functools
 import getpass
 import io
 import linecache
@@ -12,7 +13,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from IPython.core.displaypub import DisplayPublisher
@@ -118,8 +119,9 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
 
 class Console:
     def __init__(self, tell: Callable[[object], None]) -> None:
+        self._muted: set[int] = set()  # threads
+        self._tell = tell = functools.partial(self._unless_muted, tell)
         logging.root.addHandler(_ToTheKernel(tell))
-        self._tell = tell
         self._streams = _Stream("stdout", 1, tell), _Stream("stderr", 2, tell)
         config = Config({"HistoryManager": {"enabled": False}})
         self._shell: Any = _Shell.instance(config=config, display_pub_class=_Publisher)
@@ -129,6 +131,20 @@ class Console:
         self.pristine["get_ipython"] = self._shell.get_ipython
         builtins.input, getpass.getpass = _refusing("input()"), _refusing("getpass()")
         sys.breakpointhook = _refusing("breakpoint()")
+
+    def _unless_muted(self, tell: Callable[[object], None], message: object) -> None:
+        if threading.get_ident() not in self._muted:
+            tell(message)
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self.flush()
+        self._muted.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.flush()
+            self._muted.discard(threading.get_ident())
 
     def reset(self) -> None:
         self.namespace.clear()

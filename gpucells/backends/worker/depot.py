@@ -9,15 +9,18 @@ from typing import Any
 
 from gpucells.adapters import blocks, buffers
 from gpucells.adapters.blocks import LARGE, Block
+from gpucells.adapters.checksums import checksum
 from gpucells.backends.changes import Changes, Edit
 from gpucells.backends.messages import Cargo, Deliver, Finish, Finished
 from gpucells.backends.mirror import EDITS, Mirror
 from gpucells.backends.parcels import Inline, Parcel
+from gpucells.backends.worker.overlay import Overlay
 from gpucells.execution.namespace import ABSENT
 
 
 class Depot:
-    def __init__(self, namespace: dict[str, Any], kept: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], kept: dict[str, Any], overlay: Overlay) -> None:
+        self._overlay = overlay
         self.inputs: dict[str, Any] = {}
         self.lent: dict[str, Any] = {}  # what has been put in the real namespace
         self.has_gpu = True
@@ -47,7 +50,10 @@ class Depot:
                 opened[number] = blocks.clone(
                     opened[number], gpu if self.has_gpu else None, shipment.cargo[number].for_torch
                 )
-        lasting = self._mirror.unpack(shipment, opened, self._take)
+        values: dict[str, Any] = {}
+        lasting = self._mirror.unpack(shipment, opened, values.__setitem__ if delivery.state else self._take)
+        if state := delivery.state:
+            self._overlay.install(state, {state.members[name]: value for name, value in values.items()})
         if not delivery.private:
             self._cargo |= shipment.cargo
             self._changes.watch(lasting)
@@ -80,14 +86,16 @@ class Depot:
     def _stamp(self, number: int) -> tuple[bytes, list[int | None]]:
         with buffers.without_overrides():
             versions = [buffers.version(tensor) for tensor in self._mirror.tensors[number]]
-        return self._mirror.blocks[number].sample(), versions
+        return b"" if self._cargo[number].shared else checksum(self._mirror.blocks[number]), versions
 
     def _has_changed(self, number: int, expected: set[int]) -> bool:
-        block, (sample, versions) = self._mirror.blocks[number], self._stamps[number]
-        now = self._stamp(number)
+        block, (before, versions) = self._mirror.blocks[number], self._stamps[number]
         if block.gpu is None and block.nbytes < LARGE:
-            return now[0] != sample
-        return number in expected or now[0] != sample or now[1][: len(versions)] != versions
+            return checksum(block) != before
+        if number in expected:
+            return True
+        now = self._stamp(number)
+        return now[0] != before or now[1][: len(versions)] != versions
 
     def send_back(self, values: dict[str, Any], finish: Finish) -> Finished:
         mirror = self._mirror
@@ -98,7 +106,8 @@ class Depot:
                 changed[number] = None if cargo.key or cargo.shared else Inline.of(mirror.blocks[number])
         if self._edits is None:
             tracked = [name for name, value in self.inputs.items() if id(value) in mirror.keys]
-            self._edits = self._changes.edits()
+            self._edits = self._changes.edits(mirror.can_go)
+            self._edits += self._overlay.edits(self._changes.replaced, mirror.can_go)
             self._replaced = [name for name in tracked if id(self.inputs[name]) not in mirror.keys]
         replaced = {name: self.inputs[name] for name in self._replaced if name not in values}
         present = {name: value for name, value in values.items() if value is not ABSENT}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable, Iterator
 
@@ -21,6 +22,14 @@ def give_back_memory() -> None:
             torch.cuda.empty_cache()
             if cupy and cupy.cuda.runtime.getDevice() in with_context():  # else it would make one
                 cupy.get_default_memory_pool().free_all_blocks()
+
+
+def has_room_to_spare(gpu: int, nbytes: int) -> bool:
+    """Whether a backup of this size leaves three quarters of the GPU free for tasks."""
+    with contextlib.suppress(RuntimeError):  # there is no room for a context
+        free, total = importlib.import_module("torch").cuda.mem_get_info(gpu)
+        return bool(free - nbytes >= 0.75 * total)
+    return False
 
 
 class Gauge:

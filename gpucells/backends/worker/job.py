@@ -8,7 +8,7 @@ import gc
 import importlib
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -20,7 +20,11 @@ from gpucells.backends.messages import Begin, Failed
 from gpucells.backends.mirror import RESULT, TravelError
 from gpucells.backends.worker.console import Console
 from gpucells.backends.worker.depot import Depot
+from gpucells.backends.worker.files import Files
 from gpucells.backends.worker.gauge import Gauge, give_back_memory
+from gpucells.backends.worker.imports import Imports
+from gpucells.backends.worker.modules import Modules
+from gpucells.backends.worker.overlay import Overlay
 from gpucells.backends.worker.seeds import Seeds
 from gpucells.backends.worker.shelf import KernelsShelf
 from gpucells.execution.compiler import Compiler
@@ -39,6 +43,8 @@ class Job:
         begin: Begin,
         console: Console,
         seeds: Seeds,
+        imports: Imports,
+        files: Files,
         kept: dict[str, Any],
         ask: Callable[[object], Any],
         tell: Callable[[object], None],
@@ -52,7 +58,12 @@ class Job:
         self._tell = tell
         self._wake = wake
         self._real = console.namespace
-        self._depot = Depot(self._real, kept)
+        self._imports = imports
+        self._files = files
+        self._patches = Patches()
+        self._overlay = Overlay(begin.mentions)
+        self._modules = Modules(begin, self._overlay, self._patches, ask, self._quietly)
+        self._depot = Depot(self._real, kept, self._overlay)
         self._namespace = Namespace(self._real, self._fetch)
         self._runner = Runner(begin.program, Compiler(begin.program), self._real, self._namespace)
         self._cleanup = contextlib.ExitStack()
@@ -68,8 +79,12 @@ class Job:
                 self._start()
             case messages.Deliver():
                 self._receive(request)
+            case messages.CatchUp():
+                with self._modules.asking():
+                    self._modules.catch_up(request.again)
             case messages.Run():
-                return self._run(request)
+                with self._modules.asking():
+                    return self._run(request)
             case messages.Finish():
                 return self._finish(request)
             case messages.Stop():
@@ -82,12 +97,19 @@ class Job:
         return None
 
     def _start(self) -> None:
-        begin, patches = self._begin, Patches()
+        begin, patches = self._begin, self._patches
         self._console.reset()
         self._console.learn(begin.source)
         self._real["__getattr__"] = self._look_up_for_pickle
         self._cleanup.callback(patches.undo)
+        self._cleanup.callback(self._imports.end)
+        self._cleanup.callback(self._overlay.remove)
         begin.settings.apply(patches)
+        if not begin.settings.is_same_machine:
+            self._files.begin(begin.settings.folder, begin.copied_files, self._need_file)
+            self._cleanup.callback(self._files.end)
+        self._imports.begin(self._modules.importing)
+        self._modules.await_imports({name.partition(".")[0] for name in begin.mentions.named})
         gpu = begin.gpu
         if gpu is not None:
             cuda = importlib.import_module("torch").cuda
@@ -110,6 +132,15 @@ class Job:
         self._cleanup.callback(surroundings.end)
         self._cleanup.enter_context(surroundings.entered())
 
+    def _need_file(self, path: str, to_change: bool) -> None:
+        if self._modules.can_ask:
+            self._ask(messages.NeedFile(path, to_change))
+
+    @contextlib.contextmanager
+    def _quietly(self, aside: bool) -> Iterator[None]:
+        with self._console.muted(), self._seeds.set_aside() if aside else contextlib.nullcontext():
+            yield
+
     def _receive(self, delivery: messages.Deliver) -> None:
         self._console.learn(delivery.source)
         try:
@@ -125,6 +156,7 @@ class Job:
         if name not in self._depot.inputs and name in self._begin.program.names:
             if not self._ask(messages.NeedVariable(name)):
                 return ABSENT
+            self._modules.catch_up()
         return self._depot.inputs[name]
 
     def _look_up_for_pickle(self, name: str) -> Any:
@@ -162,6 +194,7 @@ class Job:
             ambient, self._ambient = self._ambient, None
             pickle.loads(ambient).apply(torch, self._cleanup)
         self._seeds.diversion.begin()
+        self._modules.catch_up()
         if names := run.shared - self._namespace.shared:
             self._namespace.share(names)
 
@@ -208,7 +241,12 @@ class Job:
         if self._trail:
             self._trail.packages = versions.loaded_packages()
         return dataclasses.replace(
-            finished, generators=generators, processor=self._processor, trail=self._trail
+            finished,
+            generators=generators,
+            processor=self._processor,
+            trail=self._trail,
+            is_spent=self._overlay.is_permanent,
+            environment=self._begin.settings.changed_variables(self._begin.mentions.words),
         )
 
     def close(self) -> None:

@@ -14,11 +14,15 @@ from gpucells.backends import messages
 from gpucells.backends.messages import Call, Reply
 from gpucells.backends.parcels import Carrier, DeviceHandle, Inline, Parcel
 from gpucells.backends.worker.console import Console
-from gpucells.backends.worker.gauge import give_back_memory
+from gpucells.backends.worker.files import Files
+from gpucells.backends.worker.gauge import give_back_memory, has_room_to_spare
 from gpucells.backends.worker.imports import Imports
 from gpucells.backends.worker.job import Job
+from gpucells.backends.worker.modules import not_asking
 from gpucells.backends.worker.seeds import Seeds
 from gpucells.model.errors import Interruption
+
+_IN_ORDER = (messages.Begin, messages.CatchUp, messages.Run, messages.Finish, messages.Close)
 
 
 class Server:
@@ -34,8 +38,10 @@ class Server:
         self._tickets = itertools.count()
         self._asking: dict[int, SimpleQueue[Any]] = {}
         self._kept: dict[str, Any] = {}  # blocks, and what parcels depend on
+        self._importer: int | None = None  # the ticket of the thread that is waiting for modules
         self._job: Job | None = None
         self._imports = Imports()
+        self._files = Files()
         self._crowd = Crowd()
         self._console = Console(self._tell)
         self._seeds = Seeds(self._ask, self._tell, self._console.namespace)
@@ -43,15 +49,15 @@ class Server:
     def receive(self, message: Call | Reply) -> None:
         if isinstance(message, Reply):
             self._asking.pop(message.ticket).put(message.value)
-        elif isinstance(message.request, messages.Begin | messages.Run | messages.Finish | messages.Close):
+        elif isinstance(message.request, _IN_ORDER):
             if isinstance(message.request, messages.Begin):
-                self._imports.forget_if_edited()
-                self._job = Job(
-                    message.request, self._console, self._seeds, self._kept, self._ask, self._tell, self._wake
-                )
+                parts = self._console, self._seeds, self._imports, self._files, self._kept
+                self._job = Job(message.request, *parts, self._ask, self._tell, self._wake)
             self._inbox.put(message)
+        elif isinstance(message.request, messages.Deliver) and self._importer in self._asking:
+            self._asking[self._importer].put(message)  # it holds import locks, which unpickling may need
         else:
-            with self._seeds.set_aside():  # this thread could not receive the answer to a question
+            with self._seeds.set_aside(), not_asking():  # this thread could not receive the answer
                 self._answer(message)
 
     def serve(self) -> None:
@@ -78,6 +84,10 @@ class Server:
                 self._crowd.expect(request.others)
             case messages.Export():
                 return self._export(request)
+            case messages.OnDisk():
+                return getattr(self._files.disk, request.method)(*request.arguments)
+            case messages.Keep():
+                return self._keep(request.cargo)
             case _ if job is not None:
                 return job.handle(request)
         return None
@@ -86,6 +96,13 @@ class Server:
         on_gpu = getattr(self._kept.pop(key, None), "gpu", None) is not None
         if on_gpu and job is None:
             give_back_memory()
+
+    def _keep(self, cargo: messages.Cargo) -> bool:
+        assert cargo.parcel is not None and cargo.key is not None
+        if cargo.gpu is not None and not has_room_to_spare(cargo.gpu, cargo.nbytes):
+            return False
+        self._kept[cargo.key] = cargo.parcel.open(cargo.gpu, cargo.for_torch)
+        return True
 
     def _export(self, request: messages.Export) -> Parcel:
         block = self._kept[request.key]
@@ -105,8 +122,13 @@ class Server:
     def _ask(self, request: object) -> Any:
         def ask() -> Any:
             answers = self._asking[ticket := next(self._tickets)] = SimpleQueue()
+            if isinstance(request, messages.NeedModules):
+                self._importer = ticket
             self._send(Call(request, ticket))
-            return answers.get()
+            while isinstance(answer := answers.get(), Call):
+                with self._seeds.set_aside():
+                    self._answer(answer)
+            return answer
 
         answer = self._shielded(ask) if os.getpid() == self._pid and self._job else None
         if isinstance(answer, messages.Stop):

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 
 from gpucells.analysis.program import Program
-from gpucells.backends.pickling import Packer
+from gpucells.backends.live import LivePacker
+from gpucells.backends.modules.code import is_own_source
 from gpucells.runtime.state import Shared
 
 Source = dict[str, tuple[list[str], int | None]]
@@ -32,7 +33,9 @@ class Companions:
         self._files |= new
         return {name: (linecache.getlines(name), self._shared.notebook.count_of(name)) for name in new}
 
-    def of(self, packer: Packer) -> tuple[Source, dict[str, str], dict[str, dict[str, object]]]:
+    def of(
+        self, packer: LivePacker, local: bool
+    ) -> tuple[Source, dict[str, str], dict[str, dict[str, object]]]:
         """The source of its functions, the modules among their globals, and modules to set up."""
         names = {name for code in packer.codes for name in _names(code)}
         namespace = self._shared.ledger.namespace
@@ -43,7 +46,7 @@ class Companions:
         reached = submodules | {module.__name__ for module in self._modules if _is_imported(module)}
         constants = {name: _constants(name) for name in sorted(reached - self._set_up)}
         self._set_up |= reached
-        source = self.source(code.co_filename for code in packer.codes)
+        source = self.source([*(code.co_filename for code in packer.codes), *(() if local else packer.files)])
         return (
             source,
             {name: vars(module)["__name__"] for name, module in modules.items()},
@@ -68,8 +71,8 @@ class Companions:
 
 
 def _constants(name: str) -> dict[str, object]:
-    """The notebook may have set these, as in `config.RATE = 0.1`."""
-    if name.partition(".")[0] in _OF_THE_PROCESS:
+    """The notebook may have set these, also by names that it does not spell out."""
+    if name.partition(".")[0] in _OF_THE_PROCESS or is_own_source(sys.modules[name]):
         return {}
     members = vars(sys.modules[name]).copy().items()
     return {key: value for key, value in members if key[0] != "_" and type(value) in (bool, int, float, str)}

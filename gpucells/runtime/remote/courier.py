@@ -11,8 +11,11 @@ from gpucells.adapters import blocks, buffers, frames
 from gpucells.adapters.absent import Absence
 from gpucells.adapters.blocks import LARGE, Block
 from gpucells.analysis.outlines import ITEM
-from gpucells.backends.messages import Cargo, Deliver, Finished
+from gpucells.backends.live import as_unpatched
+from gpucells.backends.messages import Cargo, Deliver, Finished, ModuleState
 from gpucells.backends.mirror import EDITS, RESULT, Mirror, Packed, TravelError
+from gpucells.backends.modules import standins
+from gpucells.backends.modules.members import Address, is_mutable_container
 from gpucells.backends.parcels import DeviceHandle, Inline, Parcel
 from gpucells.model.devices import gpu_index, gpu_label
 from gpucells.model.errors import CannotPlace, describe
@@ -47,6 +50,31 @@ class Courier:
             packed = self._mirror.pack(values)
         except TravelError as error:
             raise refusal(self._task, error, values[error.name]) from None
+        return self._register(packed, private)
+
+    def pack_members(self, members: dict[Address, Any]) -> Packed:
+        """A part that cannot go has a stand-in, since the task may never use it."""
+        values, addresses = {str(at): value for at, value in members.items()}, {str(at): at for at in members}
+        substitutes = {
+            id(v): standins.reduce(at, (), v) for at, v in members.items() if standins.is_compiled(v)
+        }
+        substitutes |= {id(v): how for at, v in members.items() if (how := as_unpatched(at, v))}
+        while True:
+            try:
+                return self._register(self._mirror.pack(values, substitutes=substitutes), private=False)
+            except TravelError as error:
+                found = standins.for_parts_of(addresses[error.name], values[error.name], self._mirror.can_go)
+                if found.keys() <= substitutes.keys():
+                    raise refusal(self._task, error, values[error.name]) from None
+                substitutes |= found
+
+    def send_anew(self, container: Any) -> None:
+        """It has changed since the worker got it."""
+        if is_mutable_container(container) and self._mirror.keys.pop(id(container), None) is not None:
+            for item in container.values() if isinstance(container, dict) else container:
+                self.send_anew(item)
+
+    def _register(self, packed: Packed, private: bool) -> Packed:
         for number, block in packed.blocks.items():
             if block.absence or block.nbytes >= LARGE:
                 self._stored[number] = self._residents.of(block, self._mirror.tensors[number])
@@ -65,6 +93,10 @@ class Courier:
                     "this cell computes gradients. Compute it in this cell, or `.detach()` it first."
                 )
 
+    @property
+    def inputs(self) -> set[Stored]:
+        return set(self._stored.values())
+
     def holdings(self) -> Counter[Worker]:
         """How much of what has been packed each worker has."""
         sizes: Counter[Worker] = Counter()
@@ -72,7 +104,9 @@ class Courier:
             sizes.update(dict.fromkeys(stored.alive, self._mirror.blocks[number].nbytes))
         return sizes
 
-    def deliver(self, worker: Worker, packed: Packed, private: bool = False) -> None:
+    def deliver(
+        self, worker: Worker, packed: Packed, private: bool = False, state: ModuleState | None = None
+    ) -> None:
         shipment, moved = packed.shipment, {}
         with contextlib.ExitStack() as in_transit:
             for number, block in packed.blocks.items():
@@ -82,7 +116,11 @@ class Courier:
                 if private and shipment.cargo[number].shared:
                     ends = gpu_label(block.gpu), str(self._site)
                     self._copied[self._mirror.variables[number], "device", *ends] += block.nbytes
-            worker.request(Deliver(shipment, *self.companions.of(packed.packer), private, moved))
+            worker.request(
+                Deliver(
+                    shipment, *self.companions.of(packed.packer, worker.link.local), private, moved, state
+                )
+            )
         for number, cargo in shipment.cargo.items():
             if cargo.key:
                 self._stored[number].holders[worker] = cargo.gpu
@@ -101,14 +139,14 @@ class Courier:
             self._mirror.variables[number],
             self._gpu_there(block.gpu),
         )
-        if block.absence and stored and stored.place and gpu is None and not self._site.sees_our_gpus:
+        if block.absence and stored and stored.was_on_a_gpu and gpu is None and not self._site.sees_our_gpus:
             gpu = self._site.gpu  # the kernel has no GPU, and that is where it was made
         size = block.nbytes, gpu, block.for_torch or bool(block.absence)
         if stored and worker in stored.holders:
             self._task.note(f"`{self._shown(name)}` was already in its worker.")
             return Cargo(*size, key=stored.key)
         if block.absence and not block.absence.arrived and stored:
-            if all(holder.link.local == worker.link.local for holder in stored.alive):
+            if all(holder.link.local == worker.link.local for holder in list(stored.holders)):
                 holder, parcel = in_transit.enter_context(stored.exported(gpu, self._shown(name), self._site))
                 route = route_of(parcel, holder, worker)
                 self._copied[name, route, str(holder.site), str(self._site)] += block.nbytes

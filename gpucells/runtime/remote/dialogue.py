@@ -13,6 +13,8 @@ from gpucells.model.devices import gpu_index
 from gpucells.model.errors import BadRequest, Interruption, WorkerDied
 from gpucells.runtime import checkpoints
 from gpucells.runtime.randomness import Randomness
+from gpucells.runtime.remote.files import Files
+from gpucells.runtime.remote.modules import Modules
 from gpucells.runtime.remote.workers import Worker
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Task
@@ -27,6 +29,8 @@ class Dialogue:
         task: Task,
         worker: Worker,
         supply: Callable[[str], bool],
+        modules: Modules,
+        files: Files | None,
     ) -> None:
         """`supply` delivers a variable to the worker, if it exists."""
         assert task.body is not None
@@ -36,6 +40,8 @@ class Dialogue:
         self._task = task
         self._body = task.body
         self._supply = supply
+        self._modules = modules
+        self._files = files
         self._problem: Exception | None = None  # in serving the worker, which was told to stop
 
     def ask(self, request: object) -> Any:
@@ -56,7 +62,7 @@ class Dialogue:
                 self.worker.link.send(Reply(message.ticket, answer))
         if isinstance(message, Died):
             raise WorkerDied
-        if (problem := self._problem) is not None and isinstance(request, messages.Run):
+        if (problem := self._problem) is not None and isinstance(request, messages.Run | messages.CatchUp):
             self._problem = None
             raise problem
         return message.value
@@ -75,6 +81,10 @@ class Dialogue:
                 body.meter.report(request.current, request.peak, gpu_index(self._task.device))
             case messages.NeedVariable():
                 return self._supply(request.name)
+            case messages.NeedModules():
+                return self._modules.supply(self.worker, request)
+            case messages.NeedFile() if self._files:
+                self._files.supply(request.path, request.to_change)
             case messages.NeedSeed():
                 return self._randomness.origin_for_worker(self._task, self._family(request.family))
             case messages.Seeded():

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import pickle
-from types import FunctionType
+import sys
+from collections.abc import Iterable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
 from gpucells.backends.mirror import Mirror, TravelError
+from gpucells.backends.modules.code import attributes, is_own_source
+from gpucells.backends.modules.members import Address, classes_of, of_own_holder
 from gpucells.execution.namespace import ABSENT
-from gpucells.model.claims import Cause, Claims
+from gpucells.model import bytecode
+from gpucells.model.claims import Cause, Claims, Touch
+from gpucells.model.objects import Region
 from gpucells.runtime.remote.courier import refusal
 from gpucells.runtime.state import Shared
 from gpucells.runtime.task import Task
@@ -40,6 +46,7 @@ class Feed:
             ledger.refresh(cell)
             for name in self._reads(None) - self._given:
                 claims = self._turns.whole(name)
+                claims.uses += self._state_of(_home(ledger.version(cell, name).value))
                 obstacles = ledger.obstacles(cell, claims, set(), private=True)
                 causes = {conflict.cause for other, conflict in obstacles if not other.exited}
                 if not causes and not ledger.wreck_in_the_way(cell, claims):
@@ -57,6 +64,27 @@ class Feed:
             return None if self._turns.fetch(name) is ABSENT else self._values({name})
         value = self._shared.ledger.current(name).value  # which only pickle asks for
         return self._values({name}) if isinstance(value, type | FunctionType) else None
+
+    def globals_of(self, codes: Iterable[CodeType]) -> dict[str, Any]:
+        """For the notebook's functions that a module holds, which the cell need not mention."""
+        steps = (step for code in codes for step in bytecode.instructions(code))
+        return self._values({step.argval for step in steps if step.opname in bytecode.GLOBAL_READS})
+
+    def await_modules(self, names: list[str]) -> None:
+        """Return once no earlier task can still change these modules of the user's."""
+        if names:
+            self._turns.await_claims(lambda _: Claims(uses=self._state_of(names)))
+            self._turns.await_whole(set())
+
+    def _state_of(self, modules: Iterable[str]) -> list[Touch]:
+        """Expects the lock."""
+        found, ledger = [], self._shared.ledger
+        for name in modules if ledger.earlier(self._task.cell) or ledger.wrecks else ():
+            holders = [module := sys.modules[name], *(cls for _, cls in classes_of(Address(name), module))]
+            values = [value for holder in holders for value in of_own_holder(holder).values()]
+            found.append(Touch(name, self._shared.notebook.inspector.survey(values).everything))
+            found.append(Touch(name, Region({id(each): each for each in (*holders, vars(module))})))
+        return found
 
     def _check(self, name: str, value: object) -> None:
         try:
@@ -85,3 +113,12 @@ class Feed:
         self._turns.await_whole(names)
         values = {name: self._shared.ledger.version(self._task.cell, name).value for name in sorted(names)}
         return {name: value for name, value in values.items() if value is not ABSENT}
+
+
+def _home(value: Any) -> list[str]:
+    """The user's module that a worker imports in order to unpickle this, if there is one."""
+    if issubclass(type(value), ModuleType):
+        name = attributes(value).get("__name__")
+    else:
+        name = (value if issubclass(type(value), type | FunctionType) else type(value)).__module__
+    return [name] if isinstance(name, str) and is_own_source(sys.modules.get(name)) else []

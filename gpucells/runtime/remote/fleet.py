@@ -23,6 +23,7 @@ class Fleet:
         self._our_gpus = our_gpus
         self.residents = Residents(claims)
         self.workers = Workers(self._connect, lambda worker: bool(self.residents.held_only_by(worker)))
+        self.copied_files: set[str] = set()  # to or from a node
         self._cluster: Cluster | None = None
 
     @property

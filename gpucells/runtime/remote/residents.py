@@ -13,8 +13,9 @@ from typing import Any
 from gpucells.adapters import absent, buffers
 from gpucells.adapters.absent import Absence
 from gpucells.adapters.blocks import Block
+from gpucells.adapters.checksums import checksum
 from gpucells.backends.messages import Export, Free
-from gpucells.backends.parcels import DeviceHandle, Parcel
+from gpucells.backends.parcels import DeviceHandle, Parcel, through_shared_memory
 from gpucells.model.claims import Claims
 from gpucells.model.devices import gpu_label
 from gpucells.model.errors import VariableLost, WorkerDied
@@ -32,6 +33,8 @@ class Stored:
         self.key = key or uuid.uuid4().hex
         self.holders: dict[Worker, int | None] = {}  # and the GPU on which each has it, in its numbering
         self.packed: dict[bool, tuple[Parcel, object]] = {}  # for the next worker, by whether it is local
+        self.backup: Block | None = None  # in the kernel's host memory, for when no worker has it any more
+        self.revision = 0  # goes up whenever copies become stale
         self.stamp: object = None
         self.name = ""  # of the variable that it first came in
         self.record: Record = lambda transfer: None  # for the task that made it
@@ -60,7 +63,13 @@ class Stored:
         """The GPU that has it."""
         return next(iter(self.gpus), None)
 
+    @property
+    def was_on_a_gpu(self) -> bool:
+        return any(gpu is not None for gpu in list(self.holders.values()))
+
     def keep_only(self, worker: Worker | None) -> None:
+        self.revision += 1
+        self.backup = None
         self.packed.clear()
         for other in [each for each in list(self.holders) if each is not worker]:
             del self.holders[other]
@@ -85,6 +94,10 @@ class Stored:
                 yield worker, parcel
                 return
         holder = next(iter(self.holders), None)
+        if holder and (backup := self.backup):
+            parcel, _kept = through_shared_memory(backup)
+            yield holder, parcel
+            return
         how = f"when {holder.site} {holder.death}" if holder else "with the worker that held it"
         raise VariableLost(f"`{name}` was lost {how}. Run the cell that made it again.")
 
@@ -99,6 +112,7 @@ class Stored:
         return block
 
     def arrived(self, absence: Absence, tensors: list[Any]) -> None:
+        self.backup = None
         self._residents.note_arrival(self, absence, tensors)
 
 
@@ -158,6 +172,9 @@ class Residents:
 
     def prepare(self, claims: Claims, record: Record | None = None) -> None:
         """For a cell that runs in the kernel: fetch what it needs, and drop copies of what it changes."""
+        for absence in absent.everything() if claims.any_name else ():
+            with contextlib.suppress(VariableLost):  # the cell may not use it
+                absence.fetch()
         for touch in (*claims.uses, *claims.changes):
             for absence in set(absent.in_region(touch.region)):
                 assert isinstance(absence.source, Stored)
@@ -176,10 +193,16 @@ class Residents:
         only = (each.nbytes for each in absent.everything() if each.source.place == device)
         return max(0, self.bytes_on(device) - sum(only))
 
+    def held_by(self, worker: Worker) -> dict[Stored, int]:
+        """What it has and the kernel lacks, with the sizes."""
+        return {
+            each.source: each.nbytes
+            for each in absent.everything()
+            if isinstance(each.source, Stored) and worker in each.source.holders and not each.source.backup
+        }
+
     def held_only_by(self, worker: Worker) -> list[Stored]:
-        sources = (absence.source for absence in absent.everything())
-        ours = (source for source in sources if isinstance(source, Stored) and worker in source.holders)
-        return [stored for stored in ours if set(stored.alive) <= {worker}]
+        return [stored for stored in self.held_by(worker) if set(stored.alive) <= {worker}]
 
     def fetch_all(self) -> None:
         for absence in absent.everything():
@@ -199,4 +222,4 @@ def _follow(claims: Claims, absence: Absence) -> None:
 
 def _stamp(block: Block, tensors: list[Any]) -> object:
     with buffers.without_overrides():
-        return max((buffers.version(tensor) or 0 for tensor in tensors), default=0), block.sample()
+        return max((buffers.version(tensor) or 0 for tensor in tensors), default=0), checksum(block)

@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from gpucells.adapters.settings import set_variables
 from gpucells.backends.messages import Close, Failed, Finish, Finished
 from gpucells.backends.mirror import EDITS, RESULT, TravelError
 from gpucells.execution.namespace import ABSENT, store
@@ -30,6 +31,8 @@ def bring_home(shared: Shared, task: Task, courier: Courier, dialogue: Dialogue)
     task.usage.processor += finished.processor
     if finished.trail and task.body and task.body.surroundings.trail:
         task.body.surroundings.trail.absorb(finished.trail)
+    dialogue.worker.is_spent = finished.is_spent
+    set_variables(finished.environment)
     courier.companions.import_here(values)
     _bind(shared, task, values, finished.replaced)
     dialogue.hand_on_generators(finished)

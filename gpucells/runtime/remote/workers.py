@@ -45,6 +45,9 @@ class Worker:
     def __init__(self, number: int, site: Site, connect: Callable[[Site, Receiver], Link]) -> None:
         self.number = number
         self.site = site
+        self.is_keeper = False  # it only holds backups, and runs no task
+        self.is_spent = False  # it must run no more tasks
+        self.shared_folders: dict[tuple[str, str], bool] = {}  # by the kernel's working folder, and theirs
         self.started = False  # it has answered
         self.death: str | None = None  # completes "The worker ..."
         self.inbox: Inbox | None = None  # of the task that has it
@@ -138,14 +141,24 @@ class Workers:
             worker.inbox = Inbox()
             return worker
 
+    def keeper(self, site: Site) -> Worker:
+        with self._lock:
+            keepers = (each for each in self._all if each.site == site and each.is_keeper and not each.death)
+            if (worker := next(keepers, None)) is None:
+                self._all.append(worker := Worker(next(self._numbers), site, self._connect))
+                worker.is_keeper = True
+            return worker
+
     def release(self, worker: Worker) -> None:
         with self._lock:
             worker.inbox = None
-            if len(self._idle(worker.site)) > MOST_AT_ONCE and not self._is_needed(worker):
+            is_spare = worker.is_spent or len(self._idle(worker.site)) > MOST_AT_ONCE
+            if is_spare and not self._is_needed(worker):
                 worker.end("was no longer needed")
 
     def _idle(self, site: Site) -> list[Worker]:
-        return [each for each in self._all if each.site == site and not each.inbox and not each.death]
+        there = (each for each in self._all if each.site == site and not (each.is_keeper or each.is_spent))
+        return [each for each in there if not each.inbox and not each.death]
 
     def end(self, why: str, backend: str | None = None) -> None:
         """All of them, or those of one backend."""
