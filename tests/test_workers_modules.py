@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from harness.workers import finish
+from harness.workers import finish, task
 
 pytestmark = pytest.mark.xdist_group("workers")
 
@@ -245,6 +245,14 @@ def test_patch_that_a_module_makes_on_import_is_made_once(kernel, tmp_path):
     assert [finish(kernel, "math.cbrt(8)").result for _ in range(2)] == ["4.0", "4.0"]
     kernel.run("math.cbrt = patcher.real")
     assert finish(kernel, "math.cbrt(8)").result == "2.0"
+
+
+@pytest.mark.parametrize("change", ["m.RATE = 2", "m.LAYERS.append(2)"])
+def test_module_is_sent_once_an_earlier_task_has_changed_it(kernel, tmp_path, change):
+    kernel.run(f"import {module(kernel, tmp_path).stem} as m")
+    kernel.run(task(f"meet()\n{change}", backend="thread"))
+    cell = finish(kernel, "meet()\n2 in (m.RATE, *m.LAYERS)")
+    assert (cell.result, cell.error) == ("True", None)
 
 
 def test_environment_that_a_task_sets_reaches_the_kernel(kernel):

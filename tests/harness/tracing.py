@@ -29,7 +29,10 @@ class Tracing:
     def close(self):
         for name, module in list(sys.modules.items()):
             members = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
-            if str(self.folder) in f"{members.get('__file__')}{members.get('__spec__') if 'mine' in name else ''}":
+            if (
+                str(self.folder)
+                in f"{members.get('__file__')}{members.get('__spec__') if 'mine' in name else ''}"
+            ):
                 del sys.modules[name]
 
     def write(self, path, source):
@@ -60,5 +63,7 @@ class Tracing:
 
     def conflicts(self, first, second):
         earlier, later = self.claims(first), self.claims(second)
-        found = [f"{each.cause.name} {each.subject} {each.by}".strip() for each in data_conflicts(later, earlier)]
+        found = [
+            f"{each.cause.name} {each.subject} {each.by}".strip() for each in data_conflicts(later, earlier)
+        ]
         return found + [f"FOREGROUND {each.foreground}" for each in (earlier, later) if each.foreground]

@@ -38,8 +38,8 @@ _IN_SETTINGS = {("matplotlib", "rcParams"), ("pandas", "options"), ("os", "envir
 _scans: dict[Address, tuple[int, list[str], list[Address]]] = {}
 
 
-def state(mentions: Mentions) -> State:
-    """Of the libraries that this process has loaded."""
+def state(mentions: Mentions, rescan: bool = True) -> State:
+    """Of the libraries that this process has loaded. Looking for new patches is most of the work."""
     packages = defaultdict(list)
     wanted = {name.partition(".")[0] for name in mentions.named} | {"builtins"}
     for name, module in sys.modules.copy().items():
@@ -61,7 +61,7 @@ def state(mentions: Mentions) -> State:
                 if type(each := attributes(m).get(name)) is type(value)
             }
     for address, module in itertools.chain.from_iterable(packages.values()):
-        found.update(_patches(address, module))
+        found.update(_patches(address, module, rescan))
     return {address: value for address, value in found.items() if not is_gpucells(value)}
 
 
@@ -70,11 +70,10 @@ def is_gpucells(value: object) -> bool:
     return str(origin).startswith("gpucells.")
 
 
-def _patches(address: Address, holder: object) -> Iterator[tuple[Address, Any]]:
+def _patches(address: Address, holder: object, rescan: bool) -> Iterator[tuple[Address, Any]]:
     """The user's code in a module or its classes. A table is read again only if it has changed."""
-    table = table_of(holder)
-    values = tuple(table.values())
-    key, scan = hash(tuple(map(id, values))), _scans.get(address)
+    table, scan = table_of(holder), _scans.get(address)
+    key = scan[0] if scan and not rescan else hash(tuple(map(id, tuple(table.values()))))
     if scan is None or scan[0] != key:
         names = [name for name, value in list(table.items()) if _is_patch(name, value)]
         inner = [at for at, _ in classes_of(address, holder) if len(at.path) == len(address.path) + 1]
@@ -84,7 +83,7 @@ def _patches(address: Address, holder: object) -> Iterator[tuple[Address, Any]]:
             yield address.child(name), table[name]
     for at in scan[2]:
         if (cls := table.get(at.path[-1])) is not None:
-            yield from _patches(at, cls)
+            yield from _patches(at, cls, rescan)
 
 
 def _is_patch(name: object, value: object) -> bool:

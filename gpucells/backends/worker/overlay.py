@@ -70,7 +70,7 @@ class Overlay:
         """From now on, a change to these is the task's."""
         new = set(modules) - self._seen
         self._seen |= new
-        for address, value in libraries.state(self._mentions).items() if new else ():
+        for address, value in libraries.state(self._mentions, rescan=False).items() if new else ():
             if address.module in new and address not in self._sent:
                 self._libraries[address] = value, _text(value)
 

@@ -46,7 +46,7 @@ class Feed:
             ledger.refresh(cell)
             for name in self._reads(None) - self._given:
                 claims = self._turns.whole(name)
-                claims.uses += self._state_of(_home(ledger.version(cell, name).value))
+                claims.absorb(self._state_of(_home(ledger.version(cell, name).value)))
                 obstacles = ledger.obstacles(cell, claims, set(), private=True)
                 causes = {conflict.cause for other, conflict in obstacles if not other.exited}
                 if not causes and not ledger.wreck_in_the_way(cell, claims):
@@ -73,18 +73,25 @@ class Feed:
     def await_modules(self, names: list[str]) -> None:
         """Return once no earlier task can still change these modules of the user's."""
         if names:
-            self._turns.await_claims(lambda _: Claims(uses=self._state_of(names)))
+            self._turns.await_claims(lambda _: self._state_of(names))
             self._turns.await_whole(set())
 
-    def _state_of(self, modules: Iterable[str]) -> list[Touch]:
-        """Expects the lock."""
-        found, ledger = [], self._shared.ledger
-        for name in modules if ledger.earlier(self._task.cell) or ledger.wrecks else ():
+    def _state_of(self, modules: list[str]) -> Claims:
+        """Only to wait on: it holds no object, so that none is watched for changes. Expects the lock."""
+        claims, ledger = Claims(packages=set(modules)), self._shared.ledger
+        earlier = ledger.earlier(self._task.cell)
+        for name in modules if earlier else ():
             holders = [module := sys.modules[name], *(cls for _, cls in classes_of(Address(name), module))]
             values = [value for holder in holders for value in of_own_holder(holder).values()]
-            found.append(Touch(name, self._shared.notebook.inspector.survey(values).everything))
-            found.append(Touch(name, Region({id(each): each for each in (*holders, vars(module))})))
-        return found
+            regions = [self._shared.notebook.inspector.survey(values).everything, *map(Region.of, holders)]
+            changes = (touch for cell in earlier for touch in cell.claims.changes)
+            regions += [
+                touch.region
+                for touch in changes
+                if name in (touch.variable, touch.variable.rpartition(".")[0])
+            ]
+            claims.uses += [Touch(name, region.hollow()) for region in regions]
+        return claims
 
     def _check(self, name: str, value: object) -> None:
         try:
