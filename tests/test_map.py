@@ -304,7 +304,7 @@ class TestFailing:
     [
         ("--map range(3)", ["v=EXPR"]),
         ("--map v=", ["v=EXPR"]),
-        ("--map v=[1, 2]", ["quotes"]),
+        ("--map v=[1, 2", ["not a Python expression"]),
         ("--map a=x --map b=x", ["twice", "product"]),
         ("--map v=x --scatter x", ["--map", "--scatter"]),
         ("--map v=x --collect rn", ["`rn`", "`ran`"]),

@@ -13,6 +13,7 @@ from gpucells.analysis import on_gpu, undescribed
 from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
+    ANY_SORT,
     UNKNOWN,
     Arguments,
     Atom,
@@ -240,7 +241,7 @@ class Effects(abc.ABC):
         if atom.role == "class":
             self._call_methods(one(atom), None)
             return frozenset()
-        for sort in atom.sorts:
+        for sort in atom.sorts - {ANY_SORT}:
             if self.first_time("sort", sort):
                 undescribed.claim_for_sort(self.claims, sort)
         self._call_methods(atom.classes, one(atom))
@@ -388,6 +389,8 @@ def library_name(thing: Any) -> str:
     module = getattr(thing, "__module__", None) or home or type(thing).__module__
     if type(thing) is FunctionType and (home is None or home == "builtins"):
         module = undescribed.NO_MODULE
+    if home == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
+        return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
     name = getattr(thing, "__qualname__", None) or thing.__name__
     return catalog.name_of(thing, str(module)) or f"{module}.{name}"
 

@@ -23,7 +23,7 @@ from gpucells.adapters import atlas, graphs
 from gpucells.adapters.atlas import Atlas
 from gpucells.adapters.blocks import Block, Extent
 from gpucells.backends import hints
-from gpucells.backends.pickling import Packer, cell_contents
+from gpucells.backends.pickling import Packer, cell_contents, reduce_plainly
 from gpucells.model import bytecode
 from gpucells.model.modules import is_installed, own_file
 from gpucells.model.objects import Inspector, Kind, is_memoised
@@ -50,6 +50,7 @@ class Fingerprint(Packer):
         self.strings: Counter[str] = Counter()  # any may name a file; the keys of small tables count as 0
         self.globals: set[str] = set()  # the notebook's variables that the functions may read
         self.packages: set[str] = set()
+        self.system_calls: set[str] = set()  # functions of `os` that are held by a name of their own
         self.memory = Atlas(())
         self._inspector = inspector
         self._pending: deque[Any] = deque()
@@ -126,6 +127,7 @@ class Fingerprint(Packer):
             return Extent(block, 0, block.nbytes), getattr(thing, "dtype", None)
         if issubclass(cls, ModuleType) and not _is_own_module(thing):
             self.packages.add((name := vars(thing)["__name__"]).partition(".")[0])
+            self.strings.update(filter(None, [own_file(thing)]))  # compiled by the user: its file counts
             return "module", name
         return None
 
@@ -139,6 +141,7 @@ class Fingerprint(Packer):
         name = thing.__module__ or "builtins"
         self.packages.add(name.partition(".")[0])
         if cls is BuiltinFunctionType:
+            self.system_calls.update([thing.__name__] * (name == os.name))
             return False
         found: Any = sys.modules.get(name)
         if name == "__main__" or _is_own_module(found):
@@ -173,6 +176,25 @@ class Fingerprint(Packer):
             self.globals.update(names)
             return modules
         return modules, {name: scope[name] for name in names if name in scope}
+
+
+class Lenient(Fingerprint):
+    """What cannot be pickled counts by its type, so that the rest of a value can still be compared."""
+
+    def of(self, value: object) -> str:
+        try:
+            self.take("", value)
+        except Exception:
+            return digest(type(value).__name__)
+        return self.digests()[""]
+
+    def reducer_override(self, thing: Any) -> Any:
+        try:
+            reduced = super().reducer_override(thing)
+            is_settled = reduced is not NotImplemented or issubclass(type(thing), type | FunctionType)
+            return reduced if is_settled else reduce_plainly(thing)
+        except Exception:
+            return str, (type(thing).__name__,)
 
 
 def _is_own_module(module: Any) -> bool:

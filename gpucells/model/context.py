@@ -55,11 +55,13 @@ class Trail:
     written: dict[str, object] = field(default_factory=dict)
     listed: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # loaded in its workers
+    asked: dict[str, str | None] = field(default_factory=dict)  # first answers, or None if a library asked
 
     def absorb(self, later: Trail) -> None:
         for ours, theirs in ((self.read, later.read), (self.written, later.written)):
             for path, stamp in theirs.items():
                 ours.setdefault(path, stamp)
+        self.asked |= {label: then for label, then in later.asked.items() if self.asked.get(label) is None}
         self.listed |= later.listed
         self.packages |= later.packages
 

@@ -12,6 +12,7 @@ from gpucells.adapters import graphs
 from gpucells.backends.fingerprint import Fingerprint, digest
 from gpucells.execution.namespace import ABSENT
 from gpucells.model.errors import describe
+from gpucells.model.paths import WILDCARD
 from gpucells.runtime.cache import files
 from gpucells.runtime.cache.rules import Uncacheable
 from gpucells.runtime.state import Shared
@@ -75,7 +76,12 @@ class Key:
 
     def _outside(self) -> Facts:
         strings, claims = self.fingerprint.strings, self._task.cell.claims
-        paths = files.condensed({*files.named_by(strings), *files.matching(claims.files_read)})
+        paths = files.condensed(
+            {
+                *files.named_by(strings),
+                *files.matching({*claims.files_read, *claims.files_assumed} - {WILDCARD}),
+            }
+        )
         facts = {f"file:{path}": files.contents(path) for path in paths}
         facts |= {f"environment:{name}": digest(os.environ[name]) for name in os.environ if strings[name] > 0}
         if self._task.spec.scatter:
@@ -103,10 +109,21 @@ def subject(label: str) -> str:
         "module": f"the module {name}",
         "file": name,
         "listing": f"the list of files in {name}",
-        "environment": f"the environment variable {name}",
+        "status": name,
+        "size": f"the size of {name}",
+        "times": f"the time of {name}",
+        "accessed": f"the time of {name}",
+        "tree": f"a file in {name}",
+        "folder": "the working folder",
+        "imported": f"the module {name}",
+        "environment": f"the environment variable {name}" if name else "the set of environment variables",
+        "configured": f"an environment variable of {name}",
+        "options": f"a setting of {name}",
+        "global": name.replace(":", "."),
         "generator": f"the state of the random generator of {name}",
         "installed": f"the version of {name}",
         "loaded": f"the version of {name}",
         "settings": f"a setting of {name}",
+        "option": name,
         "gpus": "the number of GPUs",
     }.get(kind, label)
