@@ -233,8 +233,9 @@ def test_stop_in_a_plain_cell_does_not_reach_a_worker(worker_kernel):
 @pytest.mark.slow
 def test_task_that_will_not_stop_loses_its_worker(worker_kernel):
     worker_kernel.run("""
+        import os
         def stubborn(name):
-            print(__import__('os').getpid())
+            print(os.getpid())
             while True:
                 try:
                     gate(name)

@@ -189,6 +189,21 @@ def test_object_that_cannot_be_changed_to_match_is_rebound_with_a_warning(kernel
     assert kernel.look("next(ticks)") == (1, 1)
 
 
+def test_object_that_cannot_be_changed_to_match_fails_the_task_if_another_variable_holds_it(kernel):
+    kernel.run("ticks = enumerate(range(9)); held = [ticks]")
+    assert "changed a enumerate that `held` holds too" in finish(kernel, "next(ticks);").error
+
+
+@pytest.mark.parametrize("size", ["2", "N"])
+def test_gradients_through_a_graph_that_stayed_in_a_worker_raise(kernel, size):
+    kernel.run(f"w = torch.ones({size}, requires_grad=True)")
+    succeed(kernel, "y = w * 2")
+    assert kernel.run("y").result == kernel.run("w * 2").result
+    assert "its autograd graph has not" in kernel.fail("(y + w).sum().backward()").error
+    assert "its autograd graph has not" in finish(kernel, "(y + w).sum().backward()").error
+    succeed(kernel, "(y.detach() + w).sum().backward()")
+
+
 def test_changes_before_a_failure_are_kept(kernel):
     kernel.run("log, x = [], torch.zeros(N)")
     assert finish(kernel, "log.append(1); x += 1; made = torch.ones(N); 1 / 0").error

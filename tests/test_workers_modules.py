@@ -252,7 +252,7 @@ def test_module_is_sent_once_an_earlier_task_has_changed_it(kernel, tmp_path, ch
     kernel.run(f"import {module(kernel, tmp_path).stem} as m")
     kernel.run(task(f"meet()\n{change}", backend="thread"))
     cell = finish(kernel, "meet()\n2 in (m.RATE, *m.LAYERS)")
-    assert (cell.result, cell.error) == ("True", None)
+    assert (cell.result, cell.error) == ("True", "")
 
 
 def test_environment_that_a_task_sets_reaches_the_kernel(kernel):

@@ -14,12 +14,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from gpucells.adapters import blocks, buffers
+from gpucells.adapters import blocks, buffers, graphs
 from gpucells.adapters.blocks import Block, Extent
 from gpucells.model import forks
 from gpucells.model.objects import Region
 
 _STUB_BYTES = 16  # one element of any type
+_SEVERED = (
+    "This tensor has come from another process, and its autograd graph has not. Compute it in the cell that "
+    "calls `backward`, use `--backend thread`, or `.detach()` it."
+)
 _NEED_NO_VALUES = frozenset(
     """shape dtype device ndim nbytes itemsize layout requires_grad grad_fn is_leaf is_cuda is_cpu is_sparse
     _version size dim numel element_size get_device is_floating_point is_inference __len__ __hash__""".split()
@@ -59,6 +63,7 @@ class _Promise:
     offset: int
     nbytes: int
     layout: Layout
+    graph: str | None = None  # the name of the node that it had in the worker
     gradient_of: weakref.ref[Any] | None = None
 
 
@@ -118,9 +123,26 @@ def release(tensor: Any, data: Any = None) -> None:
     if former.requires_grad:  # that operator's graph ends at the former self
         former._backward_hooks = former.grad = None
         former.register_hook(tensor.backward)
+    if data is not None:
+        sever(tensor, promise.graph)
     owner = promise.gradient_of() if promise.gradient_of else None
     if owner is not None and owner.grad is former:
         owner.grad = tensor
+
+
+def graph_of(tensor: Any) -> str | None:
+    """The name of the last node of its autograd graph, wherever that is."""
+    if promise := _promises.get(id(tensor)):
+        return promise.graph
+    return None if tensor.grad_fn is None else type(tensor.grad_fn).__name__
+
+
+def sever(tensor: Any, graph: str | None) -> None:
+    """Give it a node of this name that raises, so that gradients do not just go missing."""
+    if promise := _promises.get(id(tensor)):
+        promise.graph = graph
+    elif graph and tensor.grad_fn is None:
+        graphs.mark_severed(tensor, graph, _SEVERED)
 
 
 def can_wait(tensor: Any) -> bool:

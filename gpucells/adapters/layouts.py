@@ -32,8 +32,10 @@ def is_plain_array(thing: Any) -> bool:
     return buffers.is_array(thing, "cupy")
 
 
-def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+def reduce_tensor(tensor: Any, live: bool = False) -> tuple[Any, ...]:
     cls = found[0] if (found := absent.promised(tensor)) else type(tensor)
+    if live:
+        return _new_tensor, (cls,), live_state(tensor), None, None, set_live_state
     return _new_tensor, (cls,), tensor_state(tensor), None, None, set_tensor_state
 
 
@@ -55,6 +57,17 @@ def tensor_state(tensor: Any) -> tuple[Any, ...]:
         {**vars(tensor)},
         hooks,
     )
+
+
+def live_state(tensor: Any) -> tuple[Any, ...]:
+    """For another process, where a graph that stays behind must be missed loudly."""
+    return tensor_state(tensor), absent.graph_of(tensor)
+
+
+def set_live_state(tensor: Any, state: tuple[Any, ...]) -> None:
+    set_tensor_state(tensor, state[0])
+    with buffers.without_overrides():
+        absent.sever(tensor, state[1])
 
 
 def _new_tensor(cls: Any) -> Any:

@@ -137,7 +137,7 @@ def _contents(thing: Any) -> list[Any] | None:
         return pickling.cell_contents(thing)
     if layouts.is_plain_tensor(thing):
         extent, layout, requires_grad, grad, _, hooks = layouts.tensor_state(thing)
-        return [extent.block.address, extent.nbytes, repr(layout), requires_grad, grad, *hooks]
+        return [extent.block.address, extent.nbytes, repr(layout), requires_grad, thing.is_leaf, grad, *hooks]
     if buffers.is_array(thing, "numpy") and thing.dtype.kind == "O":
         return list(thing.flat)
     if layouts.is_plain_array(thing):
@@ -188,7 +188,7 @@ def _content_edit(thing: Any, can_go: Callable[[object], bool]) -> Edit:
     if isinstance(thing, CellType):
         return pickling.fill_cell, (thing, pickling.cell_contents(thing))
     if layouts.is_plain_tensor(thing):
-        return layouts.set_tensor_state, (thing, layouts.tensor_state(thing))
+        return layouts.set_live_state, (thing, layouts.live_state(thing))
     if layouts.is_plain_array(thing):
         return layouts.set_array_state, (thing, layouts.array_state(thing))
     if buffers.is_array(thing, "numpy"):  # of objects, or with a mask

@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from gpucells.adapters import layouts
 from gpucells.backends import memos
 from gpucells.backends.modules.code import attributes, inside, is_users
 from gpucells.backends.modules.libraries import is_gpucells
@@ -38,6 +39,9 @@ class LivePacker(Packer):
             return super().reducer_override(thing)
         if (substitute := self._substitutes.get(id(thing))) is not None:
             return substitute
+        if layouts.is_plain_tensor(thing):
+            self.last = type(thing)
+            return layouts.reduce_tensor(thing, live=True)
         if type(thing) is CodeType and is_own_file(thing.co_filename):
             self.files.add(thing.co_filename)
             return _code, (marshal.dumps(thing),)

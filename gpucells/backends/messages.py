@@ -174,6 +174,7 @@ class Finished:
     generators: dict[str, tuple[int, Any]] = field(default_factory=dict)  # a digest, and the state
     processor: float = 0.0  # seconds
     trail: Trail | None = None
+    outdated: list[int] = field(default_factory=list)  # the keys of all the objects that were replaced
     is_spent: bool = False  # the task has changed a library for good, so the worker must run no other
     environment: dict[str, str | None] = field(default_factory=dict)  # what it set, or deleted
 

@@ -117,9 +117,9 @@ class Depot:
         mirror.forget(packed.shipment)  # it may be asked for again
         deleted = [name for name in values if name not in present]
         names = {number: mirror.variables[number] for number in packed.blocks}
-        return Finished(
-            packed.shipment, deleted, changed, moved, list(replaced), packed.stranded, names, packed.sizes
-        )
+        outdated = [key for key, thing in mirror.objects.items() if id(thing) in self._changes.replaced]
+        about = packed.stranded, names, packed.sizes
+        return Finished(packed.shipment, deleted, changed, moved, list(replaced), *about, outdated=outdated)
 
     def _cargo_for(self, block: Block, keep_all: bool) -> Cargo:
         if block.nbytes < LARGE and not (keep_all and block.nbytes and block.gpu is not None):

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from gpucells.adapters import blocks, buffers, frames
+from gpucells.adapters import blocks, buffers, frames, graphs
 from gpucells.adapters.absent import Absence
 from gpucells.adapters.blocks import LARGE, Block
 from gpucells.analysis.outlines import ITEM
@@ -86,7 +87,7 @@ class Courier:
 
     def _refuse_graphs(self, number: int) -> None:
         with buffers.without_overrides():
-            if any(tensor.grad_fn is not None for tensor in self._mirror.tensors[number]):
+            if any(t.grad_fn is not None and not graphs.is_severed(t) for t in self._mirror.tensors[number]):
                 name = self._mirror.variables[number]
                 raise CannotPlace(
                     f"`{name}` holds a Tensor with an autograd graph, which cannot be sent to a worker, and "
@@ -200,6 +201,11 @@ class Courier:
                 self._copied[name, route_of(None, worker), str(self._site), gpu_label(None)] += size
         self._record()
         return values
+
+    def outdated(self, finished: Finished) -> list[object]:
+        """The notebook's iterators and tensors that have a successor, since they cannot be changed."""
+        things = (self._mirror.objects[key] for key in finished.outdated)
+        return [thing for thing in things if isinstance(thing, Iterator) or buffers.is_tensor(thing)]
 
     def _receive(self, worker: Worker, number: int, name: str, cargo: Cargo) -> Block:
         gpu = cargo.gpu if cargo.gpu is None or self._site.sees_our_gpus else self._task.home

@@ -38,6 +38,18 @@ def bring_home(shared: Shared, task: Task, courier: Courier, dialogue: Dialogue)
     dialogue.hand_on_generators(finished)
     dialogue.ask(Close())
     _tell_what_stayed_behind(task, finished)
+    _refuse_stale(shared, courier.outdated(finished), values)
+
+
+def _refuse_stale(shared: Shared, outdated: list[object], rebound: dict[str, Any]) -> None:
+    for name, value in shared.ledger.namespace.copy().items() if outdated else ():
+        if name not in rebound and not name.startswith("_") and name != "Out":
+            reached = shared.notebook.inspector.survey(value).everything.objects
+            if kinds := [type(thing).__name__ for thing in outdated if id(thing) in reached]:
+                raise CannotPlace(
+                    f"This task changed a {kinds[0]} that `{name}` holds too. An object of that type cannot be "
+                    f"changed from a worker, so `{name}` has the old one. Run it with `--backend thread`."
+                )
 
 
 def _fetch(task: Task, courier: Courier, dialogue: Dialogue) -> tuple[Finished, dict[str, Any]]:
