@@ -40,6 +40,7 @@ class Call:
     changes: Parameters = ()
     part: str = "everything"
     keeps: Parameters = ()
+    under: Parameters = ()
     reads: Parameters = ()
     writes: Parameters = ()
     opens: Parameters = ()
@@ -63,6 +64,8 @@ class Call:
 class Type:
     kind: Kind | None = None
     closed: bool = False
+    stateful_unless: str = ""  # an attribute
+    reads: str = ""  # the attribute that holds a path
     draws: tuple[str, ...] = ()
     when: tuple[str, ...] = ()  # attributes, none of which may be false or zero if it is to draw
 
@@ -155,7 +158,7 @@ def _generators(text: str) -> tuple[str, ...]:
     return tuple(map(_one_of(" ".join((*GENERATORS, "torch.cuda"))), text.split()))
 
 
-_PARAMETER_KEYS = "when unless source changes keeps reads writes opens mode makes_folder runs".split()
+_PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder runs".split()
 _OF_PACKAGES: dict[str, Callable[[str], Any]] = {"calls_back": lambda text: frozenset(text.split())}
 _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS, _parameters),
@@ -169,6 +172,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
 }
 _OF_TYPES: dict[str, Callable[[str], Any]] = {
     "kind": lambda word: Kind[_one_of(" ".join(kind.name.lower() for kind in Kind))(word).upper()],
+    **dict.fromkeys(("stateful_unless", "reads"), str),
     "draws": _generators,
     "when": lambda text: tuple(text.split()),
 }
