@@ -203,6 +203,14 @@ class TestMemory:
         assert "--mem-limit" in failure(kernel, "over", f"{WORKER} --mem-limit 100MiB", "y = block(200)")
 
 
+def test_a_crash_spares_an_earlier_result_on_the_gpu(kernel):
+    finish(kernel, "make", WORKER, "y = filled(3)")
+    assert "No earlier result was lost" in failure(kernel, "crash", WORKER, "y.copy_(filled(4))\nos._exit(1)")
+    kernel.fail("%gpuwait")
+
+    kernel.run("assert y.is_cuda and values(y) == [3]\ndel y")
+
+
 def test_a_sticky_error_spares_what_the_worker_shared_with_the_kernel(kernel):
     kernel.run("x = filled(1)")
     body = "size = len(x)\ntorch._assert_async(torch.tensor(False, device='cuda'))"

@@ -186,6 +186,8 @@ class Settings:
         self._applied: dict[str, str] = {}
 
     def apply(self, patches: Patches) -> None:
+        if not self._machine:
+            patches.on_undo(functools.partial(os.chdir, os.getcwd()))
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
         before = dict(os.environ)

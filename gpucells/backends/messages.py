@@ -199,6 +199,13 @@ class Export:
 
 
 @dataclass(frozen=True, slots=True)
+class MustLeaveGPU:
+    """Answered with whether a block is on a GPU, and can reach another process only through the host."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
 class Keep:
     """Hold a copy of another worker's block. Answered with False if that would crowd the GPU."""
 

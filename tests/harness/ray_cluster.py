@@ -100,6 +100,7 @@ class RayCluster:
         kernel.gates = self.gates
         try:
             kernel.run("from probe import *\nimport gpucells, os\n%load_ext gpucells")
+            kernel.run("%config GPUCells.assume_safe = ['probe', 'ray']")  # tests ask it where they are
             yield kernel
         finally:
             kernel.close()

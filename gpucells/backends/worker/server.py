@@ -86,6 +86,9 @@ class Server:
                 return self._export(request)
             case messages.OnDisk():
                 return getattr(self._files.disk, request.method)(*request.arguments)
+            case messages.MustLeaveGPU():
+                block = self._kept[request.key]
+                return block.gpu is not None and DeviceHandle.of(block) is None
             case messages.Keep():
                 return self._keep(request.cargo)
             case _ if job is not None:

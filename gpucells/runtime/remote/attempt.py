@@ -46,6 +46,7 @@ class RemoteAttempt:
 
     def run(self) -> None:
         body, courier, workers = self._body, self._courier, self._shared.remote.workers
+        shared, task = self._shared, self._task
         self._turns.clear_way(0)
         self._modules = Modules(self._shared, self._task, self._feed, courier)
         private, first = courier.pack(self._feed.copies(), private=True), courier.pack(self._feed.at_start())
@@ -54,12 +55,12 @@ class RemoteAttempt:
         dialogue = Dialogue(
             self._shared, self._randomness, self._task, worker, self._supply, self._modules, files
         )
-        stopper = Stopper(worker)
+        stopper = Stopper(worker, lambda: back_up(shared, task, worker, set()))
         self._task.usage.stream = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
         leave = self._shared.slicer.join_from(worker.tell) if worker.link.local else bool
         try:
-            back_up(self._shared, self._task, worker, courier.inputs)
+            back_up(shared, task, worker, courier.inputs)
             self._begin()
             try:
                 if private.shipment.names:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from gpucells.backends.messages import Cargo, Free, Keep
+from gpucells.backends.messages import Cargo, Free, Keep, MustLeaveGPU
 from gpucells.model.errors import VariableLost, WorkerDied
 from gpucells.model.units import size_text
 from gpucells.runtime.remote.residents import Stored
@@ -14,20 +14,29 @@ from gpucells.runtime.task import Task
 
 
 def back_up(shared: Shared, task: Task, worker: Worker, inputs: set[Stored]) -> None:
-    """Each result is copied once, until it changes."""
-    sizes = shared.remote.residents.held_by(worker)
-    exposed = [stored for stored in sizes if not any(each.is_keeper for each in stored.alive)]
-    for stored in exposed:
-        # Data does not leave its Ray node, nor a slice on which it is in use.
-        on_its_slice = stored in inputs and not worker.site.sees_our_gpus
-        with contextlib.suppress(VariableLost):  # the worker has died, as the task is about to learn
-            if not (
-                (on_its_slice or not worker.link.local) and _in_keeper(shared, worker, stored, sizes[stored])
-            ):
+    """Each result is copied once, until it changes. The task's `inputs` stay on their slice if they can."""
+    copied = {}
+    may_be_ended = task.spec.timeout or task.spec.resources.memory_limit
+    for stored, nbytes in shared.remote.residents.held_by(worker).items():
+        if any(each.is_keeper for each in stored.alive):
+            continue
+        on_its_slice = stored in inputs and worker.link.local and not worker.site.sees_our_gpus
+        with contextlib.suppress(VariableLost, WorkerDied):  # as the task is about to learn
+            if on_its_slice and worker.request(MustLeaveGPU(stored.key)):
+                if not may_be_ended:
+                    task.note(
+                        f"`{stored.name}` has no backup unless this task is stopped: CUDA IPC is missing."
+                    )
+                    continue
+                on_its_slice = False
+            if not ((on_its_slice or not worker.link.local) and _in_keeper(shared, worker, stored, nbytes)):
                 _in_kernel(stored)
-    if exposed:
-        names = ", ".join(sorted({f"`{stored.name}`" for stored in exposed}))
-        size = size_text(sum(sizes[stored] for stored in exposed))
+            copied[stored] = nbytes
+    if copied:
+        names, size = (
+            ", ".join(sorted({f"`{each.name}`" for each in copied})),
+            size_text(sum(copied.values())),
+        )
         task.note(f"It first backed up {names} ({size}), which an earlier task had left in its worker.")
 
 

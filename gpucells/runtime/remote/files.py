@@ -50,19 +50,24 @@ class Files:
     def send(self, steps: list[Claims]) -> None:
         """Before the last of these statements. A file older than the kernel is data that nodes have too."""
         with on_behalf_of(None):
-            written = self._unshared(path for step in steps for path in step.files_written) - self._watched
-            read = (path for step in steps for path in step.files_read)
-            patterns = (self._unshared(read) | written) - self._seen
+            certain = self._unshared(path for step in steps for path in step.files_written)
+            assumed = self._unshared(path for step in steps for path in step.files_assumed)
+            written = (certain | assumed) - self._watched
+            patterns = self._unshared(path for step in steps for path in step.files_read) - self._seen
             self._seen |= patterns
             ours = self._here.versions(patterns | written)
+            theirs = self._there.versions(written) if written else {}
+            self._before = theirs | self._before
             wanted = {
-                path for path, version in ours.items() if self._is_notebooks(path, version) or path in written
+                path for path, version in ours.items() if self._is_notebooks(path, version) or path in certain
             }
+            for path in assumed & ours.keys():  # a library is given it, and may add to it
+                if path not in theirs or theirs[path].nbytes != ours[path].nbytes:
+                    wanted.add(path)
             self._update(wanted | (patterns & self._copied), ours)
             for folder in filter(os.path.isdir, {*written, *map(folder_of, written)}):
                 self._there.make_folder(folder)
             self._watched |= written
-            self._before = self._there.versions(written) | self._before if written else self._before
 
     def supply(self, path: str, to_change: bool) -> None:
         """For a file that no claim named."""
@@ -77,23 +82,28 @@ class Files:
             heard = self._unshared(filter(self._is_near, self._there.all_written()))
             theirs = self._there.versions(self._watched | heard) if self._watched or heard else {}
             for path, version in theirs.items():
-                if version != self._before.get(path):
+                if version != self._before.get(path) and (path in heard or not self._is_nodes_own(path)):
                     self._copy(path, version, home=True)
             for path in (self._before.keys() - theirs.keys()) & self._same:
                 self._here.remove(path)
 
     def _update(self, wanted: set[str], ours: dict[str, Version]) -> None:
-        wanted -= self._before.keys()  # the task has it already, and may have changed it
-        theirs = self._there.versions(wanted) if wanted else {}
-        for path in wanted:
-            if path not in ours:
+        if not (wanted := wanted - self._same):
+            return
+        theirs = self._there.versions(wanted)
+        written = self._there.all_written()
+        for path in list(wanted):
+            is_watched = any(paths.may_overlap(path, pattern) for pattern in self._watched)
+            if path in written or (is_watched and theirs.get(path) != self._before.get(path)):  # by the task
+                wanted.remove(path)
+            elif path not in ours:
                 self._there.remove(path)
+                self._before.pop(path, None)
             elif ours[path] != theirs.get(path):
                 self._copy(path, ours[path], home=False)
-        if wanted:
-            self._before |= self._there.versions(wanted)
-            self._watched |= wanted
-            self._same |= wanted
+        self._before |= self._there.versions(wanted)
+        self._watched |= wanted
+        self._same |= wanted
 
     def _copy(self, path: str, version: Version, home: bool) -> None:
         ends: list[tuple[Any, str]] = [(self._there, str(self._worker.site)), (self._here, "the kernel")]
@@ -112,6 +122,16 @@ class Files:
         self._task.add_transfer(
             Transfer(paths.shown(path), version.nbytes, "network", start, end, time.time())
         )
+
+    def _is_nodes_own(self, path: str) -> bool:
+        """Only a guess matches it, and it is in a folder that only the node had, such as Ray's logs."""
+        folder = os.path.dirname(path)
+        if os.path.isdir(folder):
+            return False
+        while not os.path.isdir(os.path.dirname(folder)):
+            folder = os.path.dirname(folder)
+        is_named = any(each.startswith(folder) for each in self._watched - self._same)
+        return not is_named and any(each.startswith(folder + os.sep) for each in self._before)
 
     def _is_notebooks(self, path: str, version: Version) -> bool:
         return path in self._copied or version.modified >= _kernel_started() * 1e9

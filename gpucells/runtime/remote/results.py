@@ -47,8 +47,8 @@ def _refuse_stale(shared: Shared, outdated: list[object], rebound: dict[str, Any
             reached = shared.notebook.inspector.survey(value).everything.objects
             if kinds := [type(thing).__name__ for thing in outdated if id(thing) in reached]:
                 raise CannotPlace(
-                    f"This task changed a {kinds[0]} that `{name}` holds too. An object of that type cannot be "
-                    f"changed from a worker, so `{name}` has the old one. Run it with `--backend thread`."
+                    f"This task changed the {kinds[0]} that `{name}` holds too. A worker cannot change such "
+                    f"an object in the kernel, so `{name}` has the old one. Use `--backend thread`."
                 )
 
 

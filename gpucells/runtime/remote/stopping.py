@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from gpucells.backends.messages import Stop
 from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
+from gpucells.model.faults import start_thread, survive
 from gpucells.runtime.remote.workers import Worker
 from gpucells.runtime.state import Shared
 
 GRACE = 5.0  # seconds that a task has to stop before its worker is ended
 GRACE_FOR_RESULTS = 60.0  # more seconds, for one that has stopped and is sending back what it made
+_BEFORE_RESCUE = 1.0  # seconds
 _MOST_NAMED = 20
 
 
 class Stopper:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, rescue: Callable[[], object]) -> None:
+        """`rescue` backs up the earlier results that have no backup yet."""
         self.code_has_ended = False
+        self._rescue = rescue
         self._worker = worker
         self._lock = forks.lock()
         self._dismissed = threading.Event()
@@ -38,7 +43,11 @@ class Stopper:
             self._dismissed.set()
 
     def _escalate(self) -> None:
-        self._dismissed.wait(waited := GRACE)
+        if not self._dismissed.wait(
+            _BEFORE_RESCUE
+        ):  # on a thread of its own, since the worker may never answer
+            survive("back up results", lambda: start_thread("gpucells backup", self._rescue))
+        self._dismissed.wait((waited := GRACE) - _BEFORE_RESCUE)
         if self.code_has_ended:
             self._dismissed.wait(GRACE_FOR_RESULTS)
             waited += GRACE_FOR_RESULTS
