@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import sys
 import zlib
@@ -88,11 +87,7 @@ def shape(thing: Any) -> tuple[object, ...]:
     """What a worker takes from its own import and cannot set. It is equal in every process."""
     if issubclass(type(thing), type):
         members = vars(thing)
-        values = (
-            [repr(each.value) for each in thing if type(each.value) in SCALARS]
-            if isinstance(thing, enum.EnumType)
-            else []
-        )
+        values = [_text(each.value) for each in members.get("_member_map_", {}).values()]
         names = ("__slots__", "__dataclass_fields__", "_fields", "_member_map_")
         fields = [
             sorted(each) for name in names if isinstance(each := members.get(name), dict | list | tuple)

@@ -40,7 +40,8 @@ def _parts(thing: Any) -> dict[Any, Any] | None:
         return dict(thing)
     if issubclass(type(thing), list | tuple):
         return dict(enumerate(thing))
-    is_record = is_users(type(thing)) and type(thing).__reduce_ex__ is object.__reduce_ex__
+    cls: Any = type(thing)
+    is_record = is_users(cls) and cls.__reduce_ex__ is object.__reduce_ex__
     return dict(attributes(thing)) or None if is_record else None
 
 

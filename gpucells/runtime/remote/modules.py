@@ -97,7 +97,7 @@ class Modules:
             return None
         for dotted in self.mentions.aliases.get(name, ()):
             module, _, attribute = dotted.rpartition(".")
-            theirs = attributes(sys.modules.get(module)).get(attribute, self)
+            theirs = attributes(sys.modules.get(module)).get(attribute)
             # While tasks run, a function that draws random numbers has a stand-in.
             is_it = theirs is value or (callable(value) and libraries.is_gpucells(theirs))
             address = Address(module, (attribute,))
