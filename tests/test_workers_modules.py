@@ -10,6 +10,7 @@ pytestmark = pytest.mark.xdist_group("workers")
 SOURCE = """
 import dataclasses, enum, functools, itertools, sqlite3, threading, typing
 from os import environ
+from random import shuffle
 print('imported')
 RATE, PARAMS, LAYERS, HISTORY, HOOK = 1, {'lr': 1}, [8], [], None
 GUARDED, TICKS = {'lock': threading.Lock(), 'n': 0}, enumerate(range(3))
@@ -95,6 +96,7 @@ ANY_MODULE = {
         "m.PARAMS, p is m.PARAMS",
     ),
     "setter": ("m.set_mode('fast', depth=2)", "m.describe()", "m.describe()"),
+    "setter-given-an-object": ("m.set_mode(m.Pair(2))", "m.describe()", "m.describe()"),
     "instance": ("m.settings.verbose = True; m.settings.put('a', 1)", "vars(m.settings)", "vars(m.settings)"),
     "patched-function": (
         "old, extra = m.describe, 7\nm.describe = lambda: (old(), extra)",

@@ -166,7 +166,7 @@ def _set_by(function: Any) -> Iterator[tuple[Address, Any]]:
         module = str(scope.get("__name__"))
         if attributes(sys.modules.get(module)) is scope and _has_data(module):
             for name in _written_by_setter(function.__code__) & scope.keys():
-                if _is_setting(name, scope[name]):
+                if _is_setting(name, scope[name]) or name in _given_to(function.__code__):
                     yield Address(module, (name,)), scope[name]
 
 
@@ -179,6 +179,19 @@ def _set_by_method(address: Address, holder: Any, name: str) -> Iterator[tuple[A
         for each in _written_by_setter(code, 1) & table.keys() if code else ():
             if _is_setting(each, table[each]):
                 yield address.child(each), table[each]
+
+
+@functools.cache
+def _given_to(code: CodeType) -> frozenset[str]:
+    """The globals that it sets to an argument, which is the user's choice whatever its type."""
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    pairs = itertools.pairwise(bytecode.instructions(code))
+    stores = (
+        (one, two)
+        for one, two in pairs
+        if one.opname.startswith("LOAD_FAST") and two.opname == "STORE_GLOBAL"
+    )
+    return frozenset(store.argval for load, store in stores if load.argval in arguments)
 
 
 @functools.cache
