@@ -8,6 +8,7 @@ import inspect
 import io
 import logging
 import sys
+import weakref
 from types import ClassMethodDescriptorType
 from typing import Any
 
@@ -50,7 +51,8 @@ class LibraryCalls(Results):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.scoped = False  # the call being traced is a `with` item or a decorator
-        self.receivers = Receivers(self.inspector, self.survey)
+        tracer = weakref.proxy(self)  # a cycle would keep the cell's inputs alive until a collection
+        self.receivers = Receivers(self.inspector, lambda atom: tracer.survey(atom))
         self.library_calls: list[tuple[str, Value]] = []
 
     @abc.abstractmethod
