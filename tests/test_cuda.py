@@ -247,7 +247,7 @@ class TestThreads:
 
 def test_training_side_by_side_neither_copies_nor_stops_the_device(stand_in_kernel):
     train = """
-        %%gputask
+        %%gputask --seed 0
         model = torch.nn.Linear(64, 8, device="cuda")
         meet()
         model(X).sum().backward()

@@ -15,9 +15,10 @@ NOGPU = Path(__file__).resolve().parents[1] / "nogpu"
 INSIDE = Path(__file__).resolve().parent / "inside"
 IN_GPU_CHECK = "GPUCELLS_CHECK" in os.environ
 # The modules that stand for code which gpucells cannot see, and is told to trust.
-INSTRUMENTS = (
-    "probe ctypes card overview_probes capturing holding measuring sampling slow_backend unseen".split()
-)
+INSTRUMENTS = """
+    probe card ctypes nogpu_cupy overview_probes capturing holding leaving_open measuring sampling slow_backend
+    unseen
+""".split()
 
 
 @dataclass(frozen=True)

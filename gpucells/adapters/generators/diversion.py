@@ -14,7 +14,7 @@ from typing import Any
 from gpucells.adapters.generators import callers
 from gpucells.adapters.generators.cupy import Cupy
 from gpucells.adapters.generators.family import Dealer, Family
-from gpucells.adapters.generators.host import Numpy, Python
+from gpucells.adapters.generators.host import Numpy, Python, mentions_a_seed
 from gpucells.adapters.generators.torch import Torch, TorchFamilies, TorchFamily
 from gpucells.model import forks
 from gpucells.model.errors import describe
@@ -119,7 +119,7 @@ class Diversion:
         dealer, namespace, is_new = self._dealer, self._namespace, name not in self._loaded_before
         family: Python | Numpy | Cupy | TorchFamily
         if name == "torch":
-            self.torch_families = TorchFamilies(module, is_new)
+            self.torch_families = TorchFamilies(module, is_new, mentions_a_seed(namespace))
             family = self.torch_families.cpu
         elif name == "cupy":
             family = Cupy(dealer, module, namespace, self._lasting)

@@ -16,7 +16,7 @@ from gpucells.adapters.generators.functions import Functions
 from gpucells.model.patches import Patches
 
 
-def _mentions_a_seed(namespace: dict[str, Any]) -> bool:
+def mentions_a_seed(namespace: dict[str, Any]) -> bool:
     """In the cells that have run, which IPython keeps. The last is still running."""
     cells = namespace.get("_ih") or [""]
     so_far = [*cells[:-1], cells[-1].partition("load_ext")[0]]
@@ -52,7 +52,7 @@ class Python(_ModuleFamily):
 
     def __init__(self, dealer: Dealer, namespace: dict[str, Any]) -> None:
         super().__init__(dealer, random, vars(random)["_inst"], namespace)
-        self._seeded = _mentions_a_seed(namespace) or not twister.is_from_entropy(self.state(self.real)[1])
+        self._seeded = mentions_a_seed(namespace) or not twister.is_from_entropy(self.state(self.real)[1])
 
     def divert(self, patches: Patches) -> None:
         super().divert(patches)
@@ -83,7 +83,7 @@ class Numpy(_ModuleFamily):
         public = [name for name in dir(module.RandomState) if not name.startswith("_")]
         members = {name: staticmethod(forward(dealer, self, name)) for name in (*public, "__reduce__")}
         self._proxy = type("RandomState", (module.RandomState,), members | {"real": self.real})()
-        self._seeded = not just_imported and (_mentions_a_seed(namespace) or not self._is_as_imported())
+        self._seeded = not just_imported and (mentions_a_seed(namespace) or not self._is_as_imported())
 
     def _is_as_imported(self) -> bool:
         sequence = self._seed_sequence()

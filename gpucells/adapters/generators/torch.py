@@ -22,6 +22,7 @@ from gpucells.model import forks
 from gpucells.model.patches import Patches
 
 _KEY = "DeferredInit"
+_LEAST_ENTROPY = 2**33  # torch's own seeds have 53 bits or more, and those that libraries set fit in 32
 _swap_lock = forks.rlock()  # held for every access to a default generator
 _DRAWS_NOTHING = {"dropout_p": 0.0, "dropout": 0.0, "train": False, "training": False}
 _NEVER_DRAW = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape")  # though torch tags them so
@@ -118,19 +119,20 @@ class TorchFamily(Family):
 
 
 class TorchFamilies:
-    """A generator counts as seeded unless it was seen as torch made it: a seed can be any number."""
-
-    def __init__(self, torch: Any, just_imported: bool) -> None:
+    def __init__(self, torch: Any, just_imported: bool, may_be_seeded: bool) -> None:
+        """`may_be_seeded` says that an earlier cell mentions a seed, which can be any number."""
         real = torch.default_generator
-        self.cpu = TorchFamily(torch, real, real.initial_seed() if just_imported else None)
+        is_as_made = just_imported or not (may_be_seeded or real.initial_seed() < _LEAST_ENTROPY)
+        self.cpu = TorchFamily(torch, real, real.initial_seed() if is_as_made else None)
         self._torch = torch
         self._cuda: list[TorchFamily] = []
         self._entropy: dict[int, int] = {}
-        if just_imported and not torch.cuda.is_initialized():
+        if is_as_made:
             torch.cuda._lazy_call(self._note_entropy)  # which runs before the seeds that wait for CUDA
 
     def _note_entropy(self) -> None:
-        self._entropy.update(enumerate(each.initial_seed() for each in self._torch.cuda.default_generators))
+        seeds = enumerate(each.initial_seed() for each in self._torch.cuda.default_generators)
+        self._entropy.update((index, seed) for index, seed in seeds if seed >= _LEAST_ENTROPY)
 
     def cuda(self) -> list[TorchFamily]:
         """They exist only once it has started."""
