@@ -16,8 +16,8 @@ INSIDE = Path(__file__).resolve().parent / "inside"
 IN_GPU_CHECK = "GPUCELLS_CHECK" in os.environ
 # The modules that stand for code which gpucells cannot see, and is told to trust.
 INSTRUMENTS = """
-    probe card ctypes nogpu_cupy overview_probes capturing holding leaving_open measuring sampling slow_backend
-    unseen
+    probe card ctypes nogpu_cupy overview_probes capturing holding leaving_open measuring sampling
+    slow_backend unseen
 """.split()
 
 
