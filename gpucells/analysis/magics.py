@@ -44,6 +44,8 @@ def recognise(call: ast.Call, to_python: Callable[[str], str]) -> Magic | None:
         return Magic(how, any_name=True)
     if how not in ("system", "getoutput", "run_line_magic", "run_cell_magic"):
         return None
+    if words[:1] == ["gputask"]:  # it expands its own options, since `--map` is exempt
+        return Magic("gputask", [ast.Expr(arg) for arg in args])
     if len(words) != len(args) or not words:
         return Magic(how, any_name=True)
     if how in ("system", "getoutput"):
@@ -53,8 +55,6 @@ def recognise(call: ast.Call, to_python: Callable[[str], str]) -> Magic | None:
 
 
 def _magic(name: str, line: str, cell: str, to_python: Callable[[str], str]) -> Magic:
-    if name == "gputask":  # it expands its own options, since `--map` is exempt
-        return Magic(name)
     if name in rules.CODE_MAGICS or name == "capture":
         parts = [cell] if name == "capture" else [_OPTIONS.sub("", line), cell]
         trees = [_parse(to_python(part)) for part in parts if part.strip()]

@@ -8,6 +8,8 @@ from __future__ import annotations
 import ast
 import builtins
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.error import InputRejected
@@ -42,6 +44,7 @@ class _Running(threading.local):
 
     def __init__(self) -> None:
         self.cells: list[PlainCell | None] = []
+        self.has_submitted = False
         self.failure: errors.HiddenChange | None = None  # of the cell that has just ended
         self.expected = False  # magics such as `%time` call the transformers too
 
@@ -52,6 +55,8 @@ class Gate:
         self._runtime = runtime
         self._board = board
         self._running = _Running()
+        self._submits_by_call = False  # some cell has spelt out the magic's call, perhaps in a function
+        self._statements: weakref.WeakValueDictionary[int, ast.stmt] = weakref.WeakValueDictionary()
         visit_trees(shell, patches, self.visit)
         patches.listen(shell.events, "pre_execute", self._before)
         patches.listen(shell.events, "post_execute", self._after)
@@ -65,17 +70,21 @@ class Gate:
 
     def _before(self) -> None:
         self._running.cells.append(None)
-        self._running.expected = True
+        self._running.expected, self._running.has_submitted = True, False
 
     def _after(self) -> None:
         running = self._running
         running.expected = False
-        if running.cells and (cell := running.cells.pop()):  # widget messages end without having begun
+        if running.cells:  # widget messages end without having begun
+            self._end(running.cells.pop())
+
+    def _end(self, cell: PlainCell | None) -> None:
+        if cell:
             with stop_deferred():
                 try:
                     cell.check()
                 except errors.HiddenChange as failure:
-                    running.failure = failure.with_traceback(None)
+                    self._running.failure = failure.with_traceback(None)
                 finally:
                     cell.end()
             self._board.clear_finished()
@@ -95,11 +104,47 @@ class Gate:
         expected, running.expected = running.expected, False
         if not expected or current_task() or _only_submits(tree):
             return tree
+        statements = tree.body
+        self._submits_by_call = self._submits_by_call or "run_cell_magic" in self._typed()
+        if names := self._admit(statements, self._submits_by_call):
+            tree.body = [_through_gate(statement, names) for statement in statements]
+        if self._submits_by_call:
+            tree.body = self._statement_by_statement(statements, tree)
+        return tree
+
+    def _typed(self) -> str:
+        return str(self._shell.history_manager.input_hist_raw[-1])
+
+    def note_submitted(self) -> None:
+        """The rest of a plain cell that submits a task comes after it."""
+        self._running.has_submitted = True
+        if self.cell:
+            self.cell.settle_names()
+
+    def _statement_by_statement(self, statements: list[ast.stmt], tree: ast.Module) -> list[ast.stmt]:
+        body = tree.body[:1]
+        vars(tree)["_as_written"] = statements  # which keeps them for as long as the cell runs
+        for written, statement in zip(statements[1:], tree.body[1:], strict=True):
+            self._statements[id(written)] = written
+            call = ast.copy_location(ast.Expr(_calling("resume")(id(written))), written)
+            body += (
+                [statement] if _is_future_import(written) else [ast.fix_missing_locations(call), statement]
+            )
+        return body
+
+    def resume(self, key: int) -> None:
+        running = self._running
+        if running.cells and running.has_submitted:
+            self._end(running.cells.pop())
+            running.cells.append(None)
+            self._admit([self._statements[key]], as_written=True)
+
+    def _admit(self, statements: list[ast.stmt], as_written: bool) -> set[str]:
+        """Return the names that the statements must reach through the gate."""
+        names: set[str] = set()
         try:
             if self._runtime.busy:
-                cell, names = self._begin(tree.body)
-                if names:
-                    tree.body = [_through_gate(statement, names) for statement in tree.body]
+                cell, names = self._begin(statements, as_written)
                 self._runtime.randomness.prepare(cell.libraries)
             else:
                 self._runtime.edits.catch_up_idle()
@@ -120,14 +165,14 @@ class Gate:
                 f"This cell did not run, because gpucells could not order it ({errors.describe(error)}). "
                 "That is a bug in gpucells. Once the tasks have ended, run the cell again."
             ) from None
-        return tree
+        return names
 
-    def _begin(self, statements: list[ast.stmt]) -> tuple[PlainCell, set[str]]:
+    def _begin(self, statements: list[ast.stmt], as_written: bool) -> tuple[PlainCell, set[str]]:
         """Again if a module had to be reloaded, since the new code may conflict with other tasks."""
         edits = self._runtime.edits
         while True:
             reloads = edits.reloads
-            cell = self._running.cells[-1] = self._open(statements)
+            cell = self._running.cells[-1] = PlainCell(self._runtime.shared, statements, as_written)
             names = cell.begin()
             if not (due := edits.due(cell.cell)) and edits.reloads == reloads:
                 return cell, names
@@ -136,13 +181,10 @@ class Gate:
                 cell.end()
             edits.catch_up_plain(due)
 
-    def _open(self, statements: list[ast.stmt]) -> PlainCell:
-        return PlainCell(self._runtime.shared, statements)
-
     def wait_for(self, statements: list[ast.stmt]) -> None:
         """For code that a magic is about to evaluate itself."""
         if statements and self._runtime.busy:
-            cell = self._open(statements)
+            cell = PlainCell(self._runtime.shared, statements)
             try:
                 cell.begin()
             finally:
@@ -164,10 +206,15 @@ def _only_submits(tree: ast.Module) -> bool:
     return False
 
 
-def _through_gate(statement: ast.stmt, names: set[str]) -> ast.stmt:
-    def calling(method: str) -> Any:
-        function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
-        return lambda name: ast.Call(function, [ast.Constant(name)], [])
+def _is_future_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
 
-    statement = rewrite.redirect_loads(statement, calling("fetch"), names)
-    return rewrite.announce_deletions(statement, calling("forget"), names)
+
+def _calling(method: str) -> Callable[[str | int], ast.expr]:
+    function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
+    return lambda argument: ast.Call(function, [ast.Constant(argument)], [])
+
+
+def _through_gate(statement: ast.stmt, names: set[str]) -> ast.stmt:
+    statement = rewrite.redirect_loads(statement, _calling("fetch"), names)
+    return rewrite.announce_deletions(statement, _calling("forget"), names)

@@ -168,8 +168,7 @@ class GPUCells(Magics):
         blocking = given.wait or not session.routes_output
         blocking |= not request.keeps_late_output if self.blocking is None else self.blocking
         output = TaskOutput(session.shell, request, count, program.filename)
-        if session.gate.cell:
-            session.gate.cell.settle_names()
+        session.gate.note_submitted()
 
         def announce(task: Task) -> None:
             if blocking or task.foreground:

@@ -19,7 +19,9 @@ from gpucells.runtime.state import Shared
 
 
 class PlainCell:
-    def __init__(self, shared: Shared, statements: Sequence[ast.stmt]) -> None:
+    def __init__(self, shared: Shared, statements: Sequence[ast.stmt], as_written: bool = False) -> None:
+        """Statements that run `as_written` cannot fetch a name later, so they wait for all they may read."""
+        self._as_written = as_written
         self._shared = shared
         self._ledger = shared.ledger
         self._aside: set[str] = set()
@@ -28,6 +30,10 @@ class PlainCell:
         with shared.lock:
             self._cell = Cell(self._ledger.next_number(), "", statements, displayed={len(statements) - 1})
             shared.plain_cells[self._cell.number] = self._cell
+        if as_written:
+            self._cell.missed = {
+                node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)
+            }
 
     def begin(self) -> set[str]:
         """Wait, and return the names that the cell must read through `fetch`, and `forget` on deleting."""
@@ -50,7 +56,7 @@ class PlainCell:
         if self._shared.live:
             cell.keep_watch(cell.needs.total, self._shared.notebook.inspector)
             self._leave_slices = self._shared.slicer.join()
-        return through_gate
+        return set() if self._as_written else through_gate
 
     @property
     def cell(self) -> Cell:
