@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import itertools
+from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -77,16 +77,31 @@ def _of_collection(collection: Any) -> Hashable:
 
 
 def _of_attributes(thing: object) -> Hashable:
-    """Private ones are often caches."""
-    with contextlib.suppress(AttributeError):
-        public = {k: v for k, v in object.__getattribute__(thing, "__dict__").copy().items() if k[:1] != "_"}
-        return tuple(public), _marks(public.values())
-    return None
+    """Private ones are often caches, and so is what a descriptor such as `cached_property` stores."""
+    try:
+        state = object.__getattribute__(thing, "__dict__").copy()
+    except AttributeError:
+        return None
+    members: ChainMap[str, object] = ChainMap(*map(vars, type(thing).__mro__))  # type: ignore[arg-type]
+    recomputes = bool(state.get("_forward_pre_hooks"))  # as `weight_norm` and pruning do with a weight
+    public = {
+        name: value
+        for name, value in state.items()
+        if type(name) is str
+        and name[:1] != "_"
+        and not hasattr(type(members.get(name)), "__get__")
+        and not (recomputes and buffers.is_tensor(value))
+    }
+    return tuple(public), _marks(public.values())
 
 
 def _of_array(array: Any) -> Hashable:
     if qualified(type(array)) != "numpy.ndarray":
         return None
+    if array.dtype.names:  # by field, since a copy leaves the padding between them undefined
+        return tuple(_of_array(array[name]) for name in array.dtype.names[:_COLUMNS])
+    if array.dtype.kind == "T":  # its bytes only say where the strings are
+        return tuple(array.shape)
     return array.shape, bytes(array.flat[:: array.size // _SAMPLES | 1].tobytes())
 
 
