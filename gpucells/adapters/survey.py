@@ -227,7 +227,7 @@ class _Walk:
                 data = [
                     member for member in list(vars(thing).values()) if not hasattr(type(member), "__get__")
                 ]
-                self._follow([*data, *thing.__bases__], _Within.OPEN)
+                self._follow([*data, *thing.__bases__, cls], _Within.OPEN)
         elif self._inspector.is_own(thing):
             self._found.functions.append(thing)
         elif is_memoised(thing):

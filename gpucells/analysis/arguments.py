@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gpucells.analysis.values import (
     ANY_KEY,
+    NOTHING,
     UNKNOWN,
     Arguments,
     Atom,
@@ -21,7 +22,6 @@ from gpucells.libraries import names
 from gpucells.libraries.catalog import Callee
 from gpucells.libraries.descriptions import ALL, SELF, Call, Parameter, Parameters
 
-NOTHING: Value = frozenset()
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _USUAL_FIRST = ("input", "tensor", "x", "a")
 _SETTING = (bool, int, float, str, type(None))

@@ -1,4 +1,4 @@
-"""The third layer of the tracer: Python's own calls that move values about without looking into them."""
+"""A layer of the tracer: Python's own calls that move values about without looking into them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import abc
 import sys
 
 from gpucells.analysis import rules, texts
-from gpucells.analysis.members import NOTHING, Members, part_of
+from gpucells.analysis.items import Items
+from gpucells.analysis.members import part_of
 from gpucells.analysis.values import (
     ANY_KEY,
     ANY_SORT,
+    NOTHING,
     NUMBER,
     SHARED,
     UNKNOWN,
@@ -26,12 +28,11 @@ from gpucells.analysis.values import (
     one,
 )
 from gpucells.libraries import names
-from gpucells.model.objects import Kind
 
 _MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
 
 
-class BuiltinCalls(Members):
+class BuiltinCalls(Items):
     @abc.abstractmethod
     def import_module(self, name: str) -> Value: ...
 
@@ -53,10 +54,10 @@ class BuiltinCalls(Members):
         if name in rules.ATTRIBUTE_ACCESS:
             return self._access_attribute(name.removeprefix("builtins."), first, arguments)
         if name in rules.IMPORTERS:
-            return join(self._import_by_name(name, constant(one(atom))) for atom in first)
+            return join(self.import_by_name(name, constant(one(atom))) for atom in first)
         return self._make(name, first, arguments) or self._in_rows(name, arguments)
 
-    def _import_by_name(self, how: str, module: object) -> Value:
+    def import_by_name(self, how: str, module: object) -> Value:
         if not isinstance(module, str) or module.startswith("."):
             modules = (self.wrap(each, "") for each in list(sys.modules.values()) if names.is_module(each))
             return frozenset(atom for atom in join(modules) if isinstance(atom, Module)) | one(
@@ -72,6 +73,9 @@ class BuiltinCalls(Members):
             return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))
         if name == "collections.defaultdict" and len(arguments.positional) == 1:
             return one(self.fresh({"": NOTHING, ANY_KEY: self.call(first, Arguments())}, "container"))
+        if name == "dataclasses.field":
+            factory = arguments.get(None, "default_factory")
+            return self.call(factory, Arguments()) if factory else arguments.get(None, "default")
         if name == "functools.partial":
             return one(
                 Bound(first, Arguments(arguments.positional[1:], arguments.keywords, arguments.spread))
@@ -133,11 +137,6 @@ class BuiltinCalls(Members):
             row = self.row(map(self.elements, given))
         return self.collection(row)
 
-    def is_collection(self, atom: Atom) -> bool:
-        if isinstance(atom, Live):
-            return self.inspector.kind(atom.thing) is Kind.CONTAINER
-        return isinstance(atom, Fresh) and atom.role == "container"
-
     def call_collection(self, collection: Value, name: str, arguments: Arguments) -> Value | None:
         """A method of a list, dict or set. None if it is left to the description."""
         key = constant(arguments.get(0) or UNKNOWN)
@@ -145,8 +144,13 @@ class BuiltinCalls(Members):
         if name in rules.STORING_METHODS and arguments.positional:
             at = key if name == "setdefault" else ANY_KEY
             self.change_outside(collection, at, arguments.positional[-1])
+            for atom in collection if name == "setdefault" else ():
+                self.keep_keys(atom, arguments.positional[0])
         elif name in rules.MERGING_METHODS:
             merged = self.items(join(arguments.positional)) | join(value for _, value in arguments.keywords)
+            listed = frozenset(atom for atom in join(arguments.positional) if not self.keys_of(atom))
+            if name == "update" and (pairs := frozenset(filter(self.is_collection, self.items(listed)))):
+                merged |= self.items(pairs, 1)
             self.change_outside(collection, ANY_KEY, merged)
         elif name in rules.REMOVING_METHODS:
             self.change_outside(collection)

@@ -1,4 +1,4 @@
-"""The sixth layer of the tracer: work out what a call runs, and follow it into the user's code."""
+"""A layer of the tracer: work out what a call runs, and follow it into the user's code."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from types import FunctionType
 
 from gpucells.analysis import scopes, sources
 from gpucells.analysis.library_calls import LibraryCalls
-from gpucells.analysis.members import NOTHING, lacks, part_of
+from gpucells.analysis.members import lacks, part_of
 from gpucells.analysis.shapes import shapes
 from gpucells.analysis.values import (
     ANY_KEY,
+    NOTHING,
     UNKNOWN,
     Arguments,
     Atom,
@@ -38,7 +39,6 @@ from gpucells.libraries import names
 from gpucells.libraries.catalog import catalog
 from gpucells.model.objects import Kind, is_memoised
 
-_OF_OBJECT = ("__setattr__", "__delattr__", "__init_subclass__", "__new__", "__post_init__")
 _MOST_WITHIN = 8  # objects of one class that are told apart inside another
 
 
@@ -54,7 +54,7 @@ class _Outcome:
 class Calls(LibraryCalls):
     def __init__(self, world: World) -> None:
         super().__init__(world)
-        self._active: list[tuple[ast.AST, Arguments]] = []
+        self._active: list[tuple[Function, Arguments]] = []
         self._outcomes: dict[Hashable, _Outcome] = {}
         self._live_functions: dict[Live, list[Function]] = {}
 
@@ -69,6 +69,9 @@ class Calls(LibraryCalls):
 
     @abc.abstractmethod
     def scope_of(self, module: Module) -> Scope: ...
+
+    @abc.abstractmethod
+    def instantiate(self, cls: Atom, arguments: Arguments) -> Value: ...
 
     def call(self, callee: Value, arguments: Arguments) -> Value:
         return join(self._call(atom, arguments) for atom in callee) or UNKNOWN
@@ -108,7 +111,7 @@ class Calls(LibraryCalls):
 
     def _call_unfound(self, atom: Atom, name: str, arguments: Arguments) -> Value:
         """No class that the object is known to hold has this method."""
-        if attributes := self._attributes_within(atom, name):
+        if attributes := self._attributes_within(atom, name) | self.made_up_attribute(atom, name):
             return self.call(attributes, arguments)
         own = join(self._member_of(Part(self.fresh()), one(cls), name) for cls in list(self.own_classes))
         if own and not name.endswith("__"):
@@ -132,35 +135,6 @@ class Calls(LibraryCalls):
                 found |= join(itertools.islice(filter(None, values), _MOST_WITHIN))
         return found
 
-    def call_inherited(self, receiver: Value, name: str, arguments: Arguments) -> Value:
-        """`super().name(...)`"""
-        result = NOTHING
-        active = [node for node, _ in self._active]
-        for atom in receiver:
-            inherited = join(value for value, _ in self.definitions(self.classes_of(atom), name))
-            functions = [f for each in inherited for f in self._as_functions(each) if f.node not in active]
-            if functions:
-                result |= self.call(frozenset(functions), Arguments((one(atom),)).then(arguments))
-            elif name == "__init__":
-                self._initialise_bases(atom, arguments)
-            elif name in _OF_OBJECT and not self.receivers.methods(atom, name):
-                self.change_outside(one(atom), ANY_KEY, arguments.all())
-            else:
-                found = self.call_library_method(atom, name, arguments)
-                result |= found or self.call_by_name(atom, name, arguments)
-        return result or UNKNOWN
-
-    def _initialise_bases(self, instance: Atom, arguments: Arguments) -> None:
-        self.use(arguments.all())
-        self.keep_in(instance, ANY_KEY, arguments.all())
-        if not isinstance(instance, Fresh):
-            return
-        for base in self.receivers.sorts(instance):
-            callee = catalog.function(base)
-            # A base that is only ever subclassed needs no entry, unless it is given something.
-            if callee.calls or arguments.all() or not catalog.is_described(base):
-                self.inherit(instance, self.apply(callee, NOTHING, arguments))
-
     def _call(self, atom: Atom, arguments: Arguments) -> Value:
         self.tick()
         if isinstance(atom, Library):
@@ -179,7 +153,7 @@ class Calls(LibraryCalls):
                 Part(atom)
             )
         if self.classes_of(atom) == one(atom):
-            return self._instantiate(atom, arguments)
+            return self.instantiate(atom, arguments)
         if isinstance(atom, Part) and atom.attribute:
             return self._call_method(Part(atom.whole, sort=atom.sort), atom.attribute, arguments)
         if method := self.own_member(atom, "__call__") or self.own_member(atom, "forward"):
@@ -222,32 +196,6 @@ class Calls(LibraryCalls):
             Live(function, each.variable) for each in surveyed for function in self.survey(each).functions
         )
         return self.functions_in(held) - one(getattr(atom, "whole", atom)) | frozenset(live)
-
-    def _instantiate(self, cls: Atom, arguments: Arguments) -> Value:
-        instance = self.fresh()
-        instance.classes = one(cls)
-        self.own_classes.add(cls)
-        if initialiser := self.own_member(instance, "__init__"):
-            self.call(initialiser, arguments)
-        elif names := self._field_names(cls):
-            instance.fields.update([*zip(names, arguments.positional, strict=False), *arguments.keywords])
-            instance.settings = {str(name): value for name, value in instance.fields.items()}
-            self.keep_in(instance, ANY_KEY, arguments.spread)
-            self.call(self.own_member(instance, "__post_init__"), Arguments())
-        else:
-            self._initialise_bases(instance, arguments)
-        return one(instance)
-
-    def _field_names(self, cls: Atom) -> list[str]:
-        """Of a data class or named tuple, in the order of its constructor's parameters."""
-        names: list[str] = []
-        for base in reversed(list(self.ancestry(one(cls)))):
-            if isinstance(base, Fresh):
-                names += base.field_names
-            else:
-                members = vars(base.thing)
-                names += members.get("__dataclass_fields__") or members.get("_fields") or ()
-        return list(dict.fromkeys(names))
 
     def _as_functions(self, atom: Atom) -> list[Function]:
         if isinstance(atom, Function):
@@ -307,7 +255,7 @@ class Calls(LibraryCalls):
         return result
 
     def _follow(self, function: Function, arguments: Arguments) -> Value:
-        if self._adds_nothing(function.node, arguments):
+        if self._adds_nothing(function, arguments):
             return part_of(arguments.all()) | UNKNOWN
         closure = function.closure
         if closure and not (closure.is_live or closure.module):  # its variables change as the trace goes on
@@ -323,26 +271,28 @@ class Calls(LibraryCalls):
             known.checked = len(self.grown)
         return known.result
 
-    def _adds_nothing(self, node: ast.AST, arguments: Arguments) -> bool:
+    def _adds_nothing(self, function: Function, arguments: Arguments) -> bool:
         """Whether the function is calling itself, with nothing that it has not been given before."""
-        earlier = [given for other, given in self._active if other is node]
-        if not earlier:
-            return False
-        seen = set().union(*map(_shapes_by_place, earlier))
-        return _shapes_by_place(arguments) <= seen
+        earlier = [_shapes_by_place(*call) for call in self._active if call[0].node is function.node]
+        return bool(earlier) and _shapes_by_place(function, arguments) <= set().union(*earlier)
+
+    def is_running(self, callee: Atom) -> bool:
+        return any(function in self._as_functions(callee) for function, _ in self._active)
 
     def _trace_call(self, function: Function, arguments: Arguments) -> Value:
         node = function.node
         own, declared_global = scopes.names_of(node)
         scope = Scope(own, function.closure, declared_global=declared_global)
-        if not isinstance(node, ast.GeneratorExp):
+        if isinstance(node, ast.GeneratorExp):
+            scope.receiver = arguments.all()  # what it walks over
+        else:
             self._pass_arguments(node.args, function.defaults, arguments, scope)
-            if not any(other is node for other, _ in self._active):
+            if not any(other.node is node for other, _ in self._active):
                 fixed = scopes.fixed_parameters(node)
                 scope.constants = {
                     name: scope.names[name] for name in fixed if _is_literal(scope.names[name])
                 }
-        self._active.append((node, arguments))
+        self._active.append((function, arguments))
         was_scoped, self.scoped = self.scoped, False
         try:
             result = self.run_function(function, scope)
@@ -402,6 +352,12 @@ def _is_literal(value: Value) -> bool:
     return all(isinstance(atom, Live) and not atom.variable for atom in value)
 
 
-def _shapes_by_place(arguments: Arguments) -> set[Hashable]:
-    places = [*enumerate(arguments.positional), *arguments.keywords, (None, arguments.spread)]
+def _shapes_by_place(function: Function, arguments: Arguments) -> set[Hashable]:
+    """The function counts too: the wrappers that one decorator makes differ only in their closures."""
+    places = [
+        (-1, one(function)),
+        *enumerate(arguments.positional),
+        *arguments.keywords,
+        (None, arguments.spread),
+    ]
     return {(place, shape) for place, value in places for shape in shapes(value)}

@@ -7,7 +7,7 @@ import enum
 import functools
 import sys
 from collections.abc import Hashable, Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from gpucells.analysis import on_gpu, undescribed
@@ -118,6 +118,14 @@ class Effects(abc.ABC):
             return isinstance(atom.thing, tuple | frozenset) or not self._can_change(atom)
         return not isinstance(atom, Fresh | Part)
 
+    def mutable(self, value: Value) -> Value:
+        """A tuple counts, for what it may hold."""
+        return frozenset(
+            atom
+            for atom in value
+            if not self.is_immutable(atom) or (isinstance(atom, Live) and type(atom.thing) is tuple)
+        )
+
     def wrap(self, thing: Any, variable: str) -> Value:
         """The value that stands for a live object."""
         if stand_ins.is_diverted(thing):
@@ -183,7 +191,12 @@ class Effects(abc.ABC):
             if self.inspector.is_own(inner):
                 wrapper = getattr(function, "__globals__", {}).get("__name__", "functools")
                 unknown = () if catalog.is_described(wrapper) else [Library(f"{wrapper}.{inner.__name__}")]
-                return frozenset([Live(function if is_memoised(function) else inner, variable), *unknown])
+                variants = (
+                    Live(each, variable) for each in variants_of(function) if self.inspector.is_own(each)
+                )
+                return frozenset(
+                    [Live(function if is_memoised(function) else inner, variable), *variants, *unknown]
+                )
         if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
             return one(Live(function, variable))
         return one(Library(library_name(function)))
@@ -279,7 +292,8 @@ class Effects(abc.ABC):
         undescribed.claim_for_objects(self.claims, atom.variable, found)
         self.claims.files_written.update(found.open_files)
         self.claims.files_read.update(found.read_files)
-        given = Arguments(spread=one(Part(atom)) | UNKNOWN if found.has_data_set else UNKNOWN)
+        feeds_functions = found.has_data_set or hasattr(type(atom.thing), "__next__")
+        given = Arguments(spread=one(Part(atom)) | UNKNOWN if feeds_functions else UNKNOWN)
         for function in found.functions:
             if self.first_time("called", Live(function), given):
                 self.call(one(Live(function, atom.variable)), given)
@@ -400,6 +414,12 @@ def library_name(thing: Any) -> str:
         return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
     name = getattr(thing, "__qualname__", None) or thing.__name__
     return catalog.name_of(thing, str(module)) or f"{module}.{name}"
+
+
+def variants_of(function: Any) -> list[object]:
+    """Those that are registered with a `functools.singledispatch` function."""
+    registry = vars(function).get("registry")
+    return list(registry.values()) if type(registry) is MappingProxyType else []
 
 
 def _home_of(settings: object) -> str | None:

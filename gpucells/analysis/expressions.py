@@ -1,4 +1,4 @@
-"""The ninth layer of the tracer: evaluate expressions to values."""
+"""A layer of the tracer: evaluate expressions to values."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ import re
 from collections.abc import Hashable
 
 from gpucells.analysis import magics, outside, scopes, texts
-from gpucells.analysis.members import NOTHING, part_of
+from gpucells.analysis.members import part_of
+from gpucells.analysis.protocols import operator_name
 from gpucells.analysis.values import (
     ANY_KEY,
+    NOTHING,
     NUMBER,
     UNKNOWN,
     Arguments,
     Atom,
     Fresh,
     Function,
+    Library,
     Live,
     Part,
     Scope,
@@ -28,6 +31,7 @@ from gpucells.analysis.values import (
 from gpucells.analysis.variables import Variables
 from gpucells.libraries import names
 
+_NOT_LITERAL = ast.Call | ast.Attribute | ast.Subscript
 _QUERY_VARIABLE = re.compile(r"@([A-Za-z_]\w*)")
 
 
@@ -40,6 +44,8 @@ class Expressions(Variables):
             return UNKNOWN
         self.tick()
         result: Value = getattr(self, f"_evaluate_{type(node).__name__}", self._operate)(node)
+        if isinstance(node, _NOT_LITERAL) and (known := constant(result)) is not ANY_KEY:
+            return one(Live(known, "a value"))  # None, or what unseen code has put there, is possible too
         return result or UNKNOWN
 
     def _operate(self, node: ast.expr) -> Value:
@@ -75,12 +81,18 @@ class Expressions(Variables):
         return self.load(node.id)
 
     def _evaluate_Attribute(self, node: ast.Attribute) -> Value:
+        match node.value:
+            case ast.Call(func=ast.Name(id="super")) if self.scope.receiver:
+                return self.inherited_attribute(self.scope.receiver, node.attr)
         return self.attribute(self.evaluate(node.value), node.attr)
 
     def _evaluate_Subscript(self, node: ast.Subscript) -> Value:
         value, key = self.evaluate(node.value), self.test(node.slice)
+        if value == one(Library("sys.modules")):
+            return self.import_by_name("importlib", constant(key))
         if not isinstance(node.slice, ast.Slice):
-            return self.items(value, constant(key))
+            by_object = self.operate("getitem", value, key) if self.mutable(key) else NOTHING
+            return self.items(value, constant(key)) | by_object
         return join(
             self.collection(self.items(one(atom))) if self.is_collection(atom) else self.items(one(atom))
             for atom in value
@@ -149,13 +161,19 @@ class Expressions(Variables):
         operand = self.test(node.operand)
         if isinstance(node.op, ast.USub) and isinstance(number := constant(operand), int):
             return one(Live(-number))
-        return part_of(operand) if isinstance(node.op, ast.UAdd) else self._computed(operand) or NUMBER
+        usual = part_of(operand) if isinstance(node.op, ast.UAdd) else self._computed(operand) or NUMBER
+        return usual | self.operate(operator_name(node.op), operand)
 
     def _evaluate_BinOp(self, node: ast.BinOp) -> Value:
         return self.combine(node.op, self.evaluate(node.left), self.evaluate(node.right))
 
     def combine(self, operator: ast.operator, left: Value, right: Value) -> Value:
         self.use(left | right)
+        name = operator_name(operator)
+        special = self.operate(name, left, right) | self.operate(f"r{name}", right, left)
+        return special | self._combine_as_usual(operator, left, right)
+
+    def _combine_as_usual(self, operator: ast.operator, left: Value, right: Value) -> Value:
         if texts.has_text(left | right):
             if isinstance(operator, ast.Add):
                 return texts.combine(texts.concatenate, left, right)
@@ -203,7 +221,8 @@ class Expressions(Variables):
             if key is None:
                 self.keep_in(result, ANY_KEY, self.items(self.evaluate(value)))
             else:
-                self.keep_in(result, constant(self.test(key)), self.evaluate(value))
+                self.keep_keys(result, keys := self.test(key))
+                self.keep_in(result, constant(keys), self.evaluate(value))
         return one(result)
 
     def _evaluate_Lambda(self, node: ast.Lambda) -> Value:
@@ -229,11 +248,12 @@ class Expressions(Variables):
         self.scope = Scope(scopes.names_of(node)[0], outer, inline=True)
         try:
             result = self.fresh({ANY_KEY: self.comprehend(node, source)}, "container")
+            if isinstance(node, ast.DictComp):
+                result.fields[""] = NOTHING
+                self.keep_keys(result, self.test(node.key))
         finally:
             self.scope = outer
-        if isinstance(node, ast.DictComp):
-            result.fields[""] = NOTHING
-        elif isinstance(node, ast.GeneratorExp):
+        if isinstance(node, ast.GeneratorExp):
             function = Function(node, self._enclosing())
             result.made_from = source | one(function)  # for another cell that advances it
             self.first_time("called", function)
@@ -248,10 +268,7 @@ class Expressions(Variables):
             )
             for condition in generator.ifs:
                 self.test(condition)
-        if isinstance(node, ast.DictComp):
-            self.test(node.key)
-            return self.evaluate(node.value)
-        return self.evaluate(node.elt)
+        return self.evaluate(node.value if isinstance(node, ast.DictComp) else node.elt)
 
     def _evaluate_Call(self, node: ast.Call) -> Value:
         if magic := magics.recognise(node, self.world.notebook.to_python):
@@ -332,21 +349,23 @@ class Expressions(Variables):
             case ast.Attribute(value=owner, attr=name):
                 self.set_attribute(self.evaluate(owner), name, value)
             case ast.Subscript(value=owner, slice=key):
-                self.set_item(self.evaluate(owner), constant(self.test(key)), value)
+                self.set_item(self.evaluate(owner), self.test(key), value)
 
     def _unpacked(self, value: Value, position: Hashable) -> Value:
         sequences = frozenset(filter(_is_sequence, value))
         by_position = self.items(sequences, position) if sequences else NOTHING
         return by_position | self.elements(value - sequences) if value - sequences else by_position
 
-    def set_item(self, holder: Value, key: Hashable, value: Value | None) -> None:
+    def set_item(self, holder: Value, key: Value, value: Value | None) -> None:
+        """With None, delete it."""
         for atom in holder:
-            if method := self.own_member(atom, "__setitem__"):
-                self.call(method, Arguments((UNKNOWN, value or UNKNOWN)))
+            if method := self.own_member(atom, "__setitem__" if value else "__delitem__"):
+                self.call(method, Arguments((key, value or UNKNOWN)))
                 continue
+            self.keep_keys(atom, key)
             if value and not self.is_collection(atom):
                 self.use(value)  # an array copies it in
-            self.change_outside(one(atom), key, value)
+            self.change_outside(one(atom), constant(key), value)
 
 
 def _is_number(value: Value) -> bool:

@@ -1,4 +1,4 @@
-"""The fifth layer of the tracer: calls into code that it does not follow, judged by descriptions."""
+"""A layer of the tracer: calls into code that it does not follow, judged by descriptions."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from typing import Any
 from gpucells.analysis import on_gpu, outside, texts, undescribed
 from gpucells.analysis.arguments import Given, may_be
 from gpucells.analysis.effects import Aspect
-from gpucells.analysis.members import ITEM, NOTHING, part_of
+from gpucells.analysis.items import ITEM
+from gpucells.analysis.members import part_of
 from gpucells.analysis.receivers import Receivers
 from gpucells.analysis.results import Results, views
 from gpucells.analysis.values import (
     ANY_KEY,
     ANY_SORT,
+    NOTHING,
     UNKNOWN,
     Arguments,
     Atom,
@@ -164,6 +166,8 @@ class LibraryCalls(Results):
         self.claims.may_use_gpu |= not undescribed.is_on_host(callee.name)
         self.library_calls.append((callee.name, arguments.all() | receiver))
         from_callbacks = self._hand_over(arguments, receiver)
+        if not any(call.returns == "layers" for call in callee.calls):
+            from_callbacks |= self._call_objects(arguments.all(), receiver)
         if callee.name in catalog.caught:
             self.change(arguments.all() | receiver, by=callee.name)
         calls = [call for call in callee.calls if given.applies(call)]
@@ -259,6 +263,30 @@ class LibraryCalls(Results):
         self.use(results)
         return results
 
+    def _call_objects(self, given: Value, receiver: Value) -> Value:
+        """The user's objects may be called with the other arguments, as by `map`, or fitted to them."""
+        plain = (atom for atom in given if not self.classes_of(atom))
+        data = frozenset(atom for atom in plain if any(map(self._can_change, reachable(one(atom)))))
+        if not data:
+            return NOTHING
+        callees = frozenset(atom for atom in given if self.classes_of(atom) == one(atom))
+        for atom in filter(self.is_instance, given):
+            callees |= self.own_member(atom, "__call__") or self.own_member(atom, "forward")
+        for atom in reachable(given | receiver):
+            within = self.instances_in(atom) if isinstance(atom, Live) and self._can_change(atom) else ()
+            for classes, instances in [(atom.classes, one(atom))] if isinstance(atom, Fresh) else within:
+                methods = (
+                    each for name, each in self.methods(classes).items() if catalog.is_called_back(name)
+                )
+                if found := join(methods):
+                    callees |= one(Bound(found, Arguments((instances,))))
+        was_scoped, self.scoped = self.scoped, False
+        results = join(
+            self.call(one(callee), Arguments(spread=part_of(data) | UNKNOWN)) for callee in callees
+        )
+        self.scoped = was_scoped
+        return results
+
     def _is_callback(self, atom: Atom) -> bool:
         if isinstance(atom, Part) and atom.attribute:
             callees = self.receivers.methods(Part(atom.whole), atom.attribute)
@@ -285,15 +313,12 @@ class LibraryCalls(Results):
             self._expose(atom, what, is_receiver=atom in receiver)
         for atom in receiver:
             if isinstance(atom, Live | Fresh):
-                self.keep_in(atom, ANY_KEY, frozenset(filter(self._is_mutable, arguments.all())))
+                self.keep_in(atom, ANY_KEY, self.mutable(arguments.all()))
         result = self.made_from(everything)
         result.sorts = frozenset([name if _is_class_name(name) else package] if package else [])
-        if kept := frozenset(filter(self._is_mutable, held)):
+        if kept := self.mutable(held):
             result.fields[ANY_KEY] = kept
         return one(result)
-
-    def _is_mutable(self, atom: Atom) -> bool:
-        return not self.is_immutable(atom) or (isinstance(atom, Live) and type(atom.thing) is tuple)
 
     def _expose(self, atom: Atom, what: str, is_receiver: bool) -> None:
         """Undescribed code may call any method of the user's, and touch any path."""
@@ -306,6 +331,12 @@ class LibraryCalls(Results):
                 paths.update(each for each in atom.thing[:64] if type(each) is str)
             for cls, instances in self.instances_in(atom):
                 self.call_each(self.methods(cls), instances)
+            found = self.survey(atom)
+            for each in found.classes:
+                if not any(each in other.__mro__ for other in found.instances):
+                    self._expose_class(one(Live(each, atom.variable)))
+        elif isinstance(atom, Fresh) and atom.role == "class":
+            self._expose_class(one(atom))
         elif isinstance(atom, Module):
             self.set_module_attribute(atom, ANY_KEY, UNKNOWN)
         elif isinstance(atom, Fresh) and atom.classes and atom.role != "class":
@@ -313,6 +344,10 @@ class LibraryCalls(Results):
         elif not is_receiver and _may_be_any_text(atom):
             paths = {WILDCARD}
         undescribed.claim_paths(self.claims, paths, what)
+
+    def _expose_class(self, cls: Value) -> None:
+        if self.first_time("exposed class", cls):
+            self.call_each(self.methods(cls), self.call(cls, Arguments(spread=UNKNOWN)))
 
 
 def _may_be_any_text(atom: Atom) -> bool:

@@ -1,4 +1,4 @@
-"""The seventh layer of the tracer: imports, and the globals of the user's own modules."""
+"""A layer of the tracer: imports, and the globals of the user's own modules."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from gpucells.analysis import scopes, sources
-from gpucells.analysis.calls import Calls
-from gpucells.analysis.members import NOTHING, matching
+from gpucells.analysis.protocols import Protocols
 from gpucells.analysis.values import (
     ANY_KEY,
+    NOTHING,
     UNBOUND,
     UNKNOWN,
+    Arguments,
     Fresh,
     Library,
     Live,
@@ -24,6 +25,7 @@ from gpucells.analysis.values import (
     Scope,
     Value,
     join,
+    matching,
     one,
     serials,
 )
@@ -42,7 +44,7 @@ def _global(module: str, name: Hashable) -> _Global:
     return _Global()
 
 
-class OwnModules(Calls):
+class OwnModules(Protocols):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self.unimported: set[str] = set()
@@ -61,6 +63,8 @@ class OwnModules(Calls):
             self.unimported.add(name)
         if sources.find(name, self.inspector) is None:
             return one(Library(name))
+        if package := name.rpartition(".")[0]:
+            self.import_module(package)
         self.scope_of(Module(name))
         return one(Module(name))
 
@@ -113,9 +117,15 @@ class OwnModules(Calls):
         self.claims.states.setdefault(module, "")
 
     def module_attribute(self, module: Module, name: Hashable) -> Value:
-        found = self.module_global(self.scope_of(module), name)
+        if name == "__dict__":
+            return one(module)
+        found = self.module_global(scope := self.scope_of(module), name)
         if not found and isinstance(name, str) and sources.find(f"{module.name}.{name}", self.inspector):
             return self.import_module(f"{module.name}.{name}")
+        if (not found or name is ANY_KEY) and (
+            hook := self.functions_in(self.module_global(scope, "__getattr__"))
+        ):
+            found |= self.call(hook, Arguments((UNKNOWN if name is ANY_KEY else one(Live(name)),)))
         return found or UNKNOWN
 
     def module_global(self, scope: Scope, name: Hashable) -> Value:

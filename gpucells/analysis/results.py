@@ -1,14 +1,14 @@
-"""The fourth layer of the tracer: what a described call returns."""
+"""A layer of the tracer: what a described call returns."""
 
 from __future__ import annotations
 
 from gpucells.analysis import texts
 from gpucells.analysis.arguments import Given
 from gpucells.analysis.builtin_calls import BuiltinCalls
-from gpucells.analysis.members import NOTHING
 from gpucells.analysis.values import (
     ANY_KEY,
     ANY_SORT,
+    NOTHING,
     NUMBER,
     UNKNOWN,
     Atom,

@@ -5,6 +5,8 @@ Each round of a loop makes new objects, so values never repeat. Their shapes do:
 
 from __future__ import annotations
 
+import ast
+import functools
 from collections.abc import Hashable
 
 from gpucells.analysis.values import Atom, Bound, Fresh, Function, Live, Part, Text, Value, join
@@ -35,9 +37,22 @@ def _opened(atom: Atom, older_than: int) -> tuple[Hashable, Value]:
     if isinstance(atom, Part) and isinstance(atom.whole, Fresh):
         return (Part, atom.attribute), frozenset([atom.whole])
     if isinstance(atom, Function):
-        return atom.node, join(atom.defaults.values())
+        return (atom.node, atom.closure if atom.closure and atom.closure.is_live else None), _held_by(atom)
     if isinstance(atom, Bound):
         return Bound, atom.callee | atom.arguments.all()
     if isinstance(atom, Live) and type(atom.thing) in (int, float, bool):
         return (Live, atom.thing), frozenset()  # negating makes a new object each time
     return Text if isinstance(atom, Text) else atom, frozenset()
+
+
+def _held_by(function: Function) -> Value:
+    held, scope = list(function.defaults.values()), function.closure
+    while scope and not (scope.module or scope.is_live):
+        held += [scope.names[name] for name in _mentioned(function.node) if name in scope.names]
+        scope = scope.parent
+    return join(held)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentioned(node: ast.AST) -> frozenset[str]:
+    return frozenset(each.id for each in ast.walk(node) if isinstance(each, ast.Name))

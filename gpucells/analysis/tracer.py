@@ -2,8 +2,8 @@
 
 The tracer is an interpreter whose values are sets of possibilities (`values`). It follows calls into
 the user's own functions, classes and modules, and judges library calls by their descriptions. It is
-built in layers, each a subclass of the one before: effects, members, builtin_calls, results,
-library_calls, calls, own_modules, variables, expressions, and the statements here.
+built in layers, each a subclass of the one before: effects, classes, members, items, builtin_calls,
+results, library_calls, calls, protocols, own_modules, variables, expressions, and the statements here.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from gpucells.analysis import outside, rules, scopes, texts
 from gpucells.analysis.expressions import Expressions
 from gpucells.analysis.members import part_of
+from gpucells.analysis.protocols import METACLASS, operator_name
 from gpucells.analysis.shapes import Shape, shapes
 from gpucells.analysis.values import (
     ANY_KEY,
@@ -28,7 +29,6 @@ from gpucells.analysis.values import (
     Live,
     Scope,
     Value,
-    constant,
     join,
     one,
     serials,
@@ -129,8 +129,10 @@ class _Tracer(Expressions):
         outer, self.scope = self.scope, scope
         try:
             if isinstance(function.node, ast.GeneratorExp):
-                return self.comprehend(function.node, UNKNOWN)
+                return self.comprehend(function.node, scope.receiver or UNKNOWN)
             self.run(scopes.body_of(function.node))
+            for name, value in scope.at_returns:  # for the closures that outlive the call
+                scope.names[name] = scope.names.get(name, UNBOUND) | value
             return frozenset(scope.results) or UNKNOWN
         finally:
             self.scope = outer
@@ -158,6 +160,7 @@ class _Tracer(Expressions):
 
     def _run_Return(self, node: ast.Return) -> bool:
         self.scope.results |= self.evaluate(node.value)
+        self.scope.at_returns.update(self.scope.names.items())
         return True
 
     def _run_Assign(self, node: ast.Assign) -> None:
@@ -203,7 +206,9 @@ class _Tracer(Expressions):
             self.change_outside(collections, ANY_KEY, self.items(operand))
         self.change_outside(mutable - collections)
         self.use(mutable - collections)
-        self.assign(target, mutable | self.combine(node.op, old - mutable or UNKNOWN, operand))
+        special = self.operate(f"i{operator_name(node.op)}", mutable, operand)
+        special |= self.operate(operator_name(node.op), mutable, operand)
+        self.assign(target, mutable | special | self.combine(node.op, old - mutable or UNKNOWN, operand))
 
     def _run_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
@@ -214,7 +219,7 @@ class _Tracer(Expressions):
                 case ast.Tuple(elts=elements) | ast.List(elts=elements):
                     self._run_Delete(ast.Delete(elements))
                 case ast.Subscript(value=owner, slice=key):
-                    self.set_item(self.evaluate(owner), constant(self.test(key)), None)
+                    self.set_item(self.evaluate(owner), self.test(key), None)
                 case ast.Attribute(value=owner, attr=name):
                     self.set_attribute(self.evaluate(owner), name, None)
 
@@ -395,7 +400,10 @@ class _Tracer(Expressions):
             named = self.evaluate(node.func) if isinstance(node, ast.Call) else decorator
             library = next((atom for atom in named if isinstance(atom, Library)), None)
             if isinstance(node, ast.Attribute) and node.attr in ("setter", "deleter"):
+                self.scope.names[f"{ast.unparse(node.value).rpartition('.')[2]}.{node.attr}"] = value
                 value = self.evaluate(node.value)  # the property that it extends
+            elif self._add_variant(node.func if isinstance(node, ast.Call) else node, value):
+                continue
             elif library is None:
                 value = self.call(decorator, Arguments((value,)))
             else:
@@ -405,6 +413,15 @@ class _Tracer(Expressions):
                     if isinstance(atom, Function) and name in rules.METHOD_DECORATORS:
                         atom.decorated = name
         return value
+
+    def _add_variant(self, decorator: ast.expr, function: Value) -> bool:
+        """After `@f.register`, calling `f` may run this function."""
+        match decorator:
+            case ast.Attribute(value=ast.Name(id=name), attr="register"):
+                if any(isinstance(atom, Function) for atom in self.load(name)):
+                    self.bind(name, self.load(name) | function)
+                    return True
+        return False
 
     def _decorate_by_library(self, value: Value, library: Library, decorator: Value) -> Value:
         """The function is still followed, as if it were called directly."""
@@ -438,6 +455,10 @@ class _Tracer(Expressions):
         cls.field_names = tuple(line.target.id for line in annotated if isinstance(line.target, ast.Name))
         named = (name for line in annotated for name in scopes.annotation_names(line))
         cls.annotation_names = frozenset(named) - scopes.type_parameters(node)
+        options = {str(keyword.arg): header[keyword.value] for keyword in node.keywords}
+        if metaclass := options.pop("metaclass", None):
+            cls.fields[METACLASS] = metaclass
+        self.announce(cls, Arguments(keywords=tuple(options.items())))
         self.bind(node.name, self._decorate(one(cls), node.decorator_list))
 
 

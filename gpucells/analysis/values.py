@@ -19,6 +19,8 @@ Value = frozenset[Atom]
 ANY_KEY = object()  # an item or attribute whose key is not known
 ANY_SORT = "<any>"  # of an object that may be of any class, as an unpickled one
 SHARED = object()  # the key under which a shallow copy has the contents of its original
+KEYS = object()  # the key under which a dict has those of its keys that can change
+NOTHING: Value = frozenset()
 serials = itertools.count(1)
 
 
@@ -102,6 +104,7 @@ class Scope:
     cells: dict[str, Live] = field(default_factory=dict)  # a live function's closure
     assigned: list[tuple[str, Value]] = field(default_factory=list)  # every assignment, in order
     results: set[Atom] = field(default_factory=set)  # returned
+    at_returns: set[tuple[str, Value]] = field(default_factory=set)  # what its variables held then
     yields: set[Atom] = field(default_factory=set)
     receiver: Value | None = None  # the first argument, for `super()`
     declared_global: set[str] = field(default_factory=set)
@@ -164,6 +167,11 @@ def one(atom: Atom) -> Value:
 
 def join(values: Iterable[Value]) -> Value:
     return frozenset().union(*values)
+
+
+def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:
+    pairs = (pair for table in tables for pair in list(table.items()))
+    return join(value for at, value in pairs if at is not KEYS and (ANY_KEY in (key, at) or at == key))
 
 
 def constant(value: Value) -> Hashable:

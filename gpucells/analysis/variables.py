@@ -1,4 +1,4 @@
-"""The eighth layer of the tracer: which variable a name means, and what it holds at that point."""
+"""A layer of the tracer: which variable a name means, and what it holds at that point."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from types import CellType, FunctionType
 from typing import cast
 
 from gpucells.analysis import scopes, sources
-from gpucells.analysis.members import NOTHING, matching
 from gpucells.analysis.own_modules import OwnModules
 from gpucells.analysis.values import (
     ANY_KEY,
+    NOTHING,
     UNBOUND,
     UNKNOWN,
     Atom,
@@ -23,6 +23,7 @@ from gpucells.analysis.values import (
     Scope,
     Value,
     join,
+    matching,
     one,
 )
 from gpucells.analysis.world import World
