@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from gpucells.adapters.settings import set_variables
 from gpucells.backends.messages import Close, Failed, Finish, Finished
 from gpucells.backends.mirror import EDITS, RESULT, TravelError
 from gpucells.execution.namespace import ABSENT, store
@@ -30,11 +31,25 @@ def bring_home(shared: Shared, task: Task, courier: Courier, dialogue: Dialogue)
     task.usage.processor += finished.processor
     if finished.trail and task.body and task.body.surroundings.trail:
         task.body.surroundings.trail.absorb(finished.trail)
+    dialogue.worker.is_spent = finished.is_spent
+    set_variables(finished.environment)
     courier.companions.import_here(values)
     _bind(shared, task, values, finished.replaced)
     dialogue.hand_on_generators(finished)
     dialogue.ask(Close())
     _tell_what_stayed_behind(task, finished)
+    _refuse_stale(shared, courier.outdated(finished), values)
+
+
+def _refuse_stale(shared: Shared, outdated: list[object], rebound: dict[str, Any]) -> None:
+    for name, value in shared.ledger.namespace.copy().items() if outdated else ():
+        if name not in rebound and not name.startswith("_") and name != "Out":
+            reached = shared.notebook.inspector.survey(value).everything.objects
+            if kinds := [type(thing).__name__ for thing in outdated if id(thing) in reached]:
+                raise CannotPlace(
+                    f"This task changed the {kinds[0]} that `{name}` holds too. A worker cannot change such "
+                    f"an object in the kernel, so `{name}` has the old one. Use `--backend thread`."
+                )
 
 
 def _fetch(task: Task, courier: Courier, dialogue: Dialogue) -> tuple[Finished, dict[str, Any]]:
