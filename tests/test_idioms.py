@@ -165,6 +165,17 @@ def __getattr__(name):
     raise AttributeError(name)
 """
 
+LATER = """
+import itertools
+numbers = itertools.count()
+def counter(n=0):
+    def tick():
+        nonlocal n
+        n += 1
+    return tick
+tick = counter()
+"""
+
 THEIRS = """
 VALUE = 1
 class Thing:
@@ -260,6 +271,17 @@ for batch in listwise: batch[0][0].zero_() >> X
 for t, in DataLoader(TensorDataset(X), batch_size=None): t += 1 >> X
 for batch in DataLoader(TensorDataset(X), collate_fn=lambda b: tuple(zip(*b))): batch[0][0].zero_() >> X
 for table in tables: table["b"] >> tables
+def save(o): torch.save(1, o.path)|o = m.Box()|o.path = f"{name}1"|save(o)|o.path = f"{name}2"|save(o) >> torch.load("a2")
+o = m.Box()|o.path = name|for _ in L:|    torch.save(1, o.path)|    o.path += "1" >> torch.load("a11111111")
+def hook(*_): torch.save(1, path)|q = nn.Identity()|path = "a"|q.register_forward_hook(hook)|q(X)|path = "b"|q(X) >> torch.load("b")
+q = []|g = (t.zero_() for t in q)|q.append(X)|list(g) >> X
+from later import numbers|next(numbers) >> from later import numbers|next(numbers)
+from later import tick|tick() >> from later import tick|tick()
+import later|later.tick.calls = 1 >> import later|later.tick.calls
+def g(q):|    for t in q: yield t.zero_()|q = []|i = g(q)|q.append(X)|list(i) >> X
+class H:|    def __len__(self): self.t.zero_()|h = H()|h.t = X.clone()|len(h)|h.t = X|len(h) >> X
+class T(nn.Module):|    def forward(self, t): t += 1|    def __call__(self, t): return super().__call__(t)|T()(X) >> X
+class T: f = staticmethod(m.spoil)|T().f(X) >> X
 operator.iadd(L, [1]) >> L
 operator.methodcaller("zero_")(X) >> X
 operator.itemgetter(0)([X]).zero_() >> X
@@ -312,6 +334,7 @@ def notebook(tmp_path_factory):
         notebook = Tracing(patch, tmp_path_factory.mktemp("idioms"))
         notebook.write("idioms.py", IDIOMS)
         notebook.write("lazy.py", LAZY)
+        notebook.write("later.py", LATER)
         notebook.write("package/__init__.py", "import idioms\nidioms.LOG.append(1)")
         notebook.write("package/part.py", "def f(): pass")
         notebook.install(patch, "theirs.py", THEIRS)

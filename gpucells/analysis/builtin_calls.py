@@ -76,7 +76,9 @@ class BuiltinCalls(Items):
         if name == "dataclasses.field":
             factory = arguments.get(None, "default_factory")
             return self.call(factory, Arguments()) if factory else arguments.get(None, "default")
-        if name == "functools.partial":
+        if name == "functools.singledispatch":
+            return first
+        if name in ("functools.partial", "builtins.staticmethod"):
             return one(
                 Bound(first, Arguments(arguments.positional[1:], arguments.keywords, arguments.spread))
             )

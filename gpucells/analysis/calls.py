@@ -305,6 +305,7 @@ class Calls(LibraryCalls):
         generator = self.fresh({ANY_KEY: frozenset(scope.yields)})
         generator.made_from = one(Bound(one(function), arguments))
         self.first_time("called", *generator.made_from)
+        self.may_run_later(one(function), arguments)
         return one(generator)
 
     def _pass_arguments(

@@ -26,6 +26,8 @@ from gpucells.analysis.values import (
     Method,
     Module,
     Part,
+    Scope,
+    Text,
     Value,
     join,
     one,
@@ -36,9 +38,12 @@ from gpucells.libraries.catalog import catalog
 from gpucells.model import stand_ins
 from gpucells.model.claims import Claims, Touch
 from gpucells.model.objects import Kind, Region, Survey, is_memoised
+from gpucells.model.paths import WILDCARD
 
 STEP_LIMIT = 200_000
 _LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
+_MOST_TEXTS = 4  # that are told apart under one key
+_ANY_TEXT = Text(WILDCARD)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__init_subclass__")
 
 
@@ -60,6 +65,7 @@ class Effects(abc.ABC):
         self.identity = object()
         self.grown: list[int] = []  # the serial of each object that was given something new; 0 if it is live
         self.own_classes: set[Atom] = set()  # that it has come across
+        self.callbacks: dict[Bound, int] = {}  # and how much of `grown` each has seen
         self._done: set[Hashable] = set()
         self._steps = 0
 
@@ -79,7 +85,7 @@ class Effects(abc.ABC):
     def set_module_attribute(self, module: Module, name: Hashable, value: Value) -> None: ...
 
     @abc.abstractmethod
-    def note_change(self, made: Fresh) -> None: ...
+    def note_change(self, made: Fresh | Scope | None) -> None: ...
 
     @abc.abstractmethod
     def read_annotations(self, value: Value) -> None: ...
@@ -95,6 +101,14 @@ class Effects(abc.ABC):
             return False
         self._done.add(key)
         return True
+
+    def call_back(self, callee: Value, arguments: Arguments) -> None:
+        """Follow a call that unseen code may make, now or at any later time."""
+        self.call(callee, arguments)
+        self.may_run_later(callee, arguments)
+
+    def may_run_later(self, callee: Value, arguments: Arguments) -> None:
+        self.callbacks.setdefault(Bound(callee, arguments), len(self.grown))
 
     def fresh(self, fields: dict[Hashable, Value] | None = None, role: str = "") -> Fresh:
         return Fresh(self.identity, fields or {}, role=role)
@@ -253,7 +267,7 @@ class Effects(abc.ABC):
                 yield from self.stored_within(atom)
         elif isinstance(atom, Function | Bound):
             if self.first_time("called", atom):
-                self.call(one(atom), Arguments(spread=UNKNOWN))
+                self.call_back(one(atom), Arguments(spread=UNKNOWN))
         elif isinstance(atom, Fresh):
             yield from self._use_fresh(atom)
 
@@ -261,6 +275,8 @@ class Effects(abc.ABC):
         if atom.role == "class":
             self._call_methods(one(atom), None)
             return frozenset()
+        if atom.sorts and not atom.role:
+            self.note_change(atom)  # whether using it changes it shows only once it exists
         for sort in atom.sorts - {ANY_SORT}:
             if self.first_time("sort", sort):
                 undescribed.claim_for_sort(self.claims, sort)
@@ -296,7 +312,7 @@ class Effects(abc.ABC):
         given = Arguments(spread=one(Part(atom)) | UNKNOWN if feeds_functions else UNKNOWN)
         for function in found.functions:
             if self.first_time("called", Live(function), given):
-                self.call(one(Live(function, atom.variable)), given)
+                self.call_back(one(Live(function, atom.variable)), given)
         for cls, receiver in self.instances_in(atom):
             self._call_methods(cls, receiver)
         if isinstance(atom.thing, type):
@@ -321,7 +337,7 @@ class Effects(abc.ABC):
     def call_each(self, methods: dict[str, Value], receiver: Value) -> None:
         for name, method in methods.items():
             if name not in _CONSTRUCTORS and self.first_time("method", method, receiver):
-                self.call(method, Arguments((receiver,), spread=UNKNOWN))
+                self.call_back(method, Arguments((receiver,), spread=UNKNOWN))
 
     def change(
         self, value: Value, aspect: Aspect = Aspect.EVERYTHING, only_if_training: bool = False, by: str = ""
@@ -368,6 +384,8 @@ class Effects(abc.ABC):
                 self.run_alone(f"it changes `{atom.dotted}`, which the whole process shares")
             elif isinstance(atom, Module):
                 self.set_module_attribute(atom, key, stored or UNKNOWN)
+            elif isinstance(atom, Function):
+                self.note_change(atom.closure)
             elif isinstance(atom, Fresh):
                 self.note_change(atom)
                 self.change(self._hidden_aliases(atom), Aspect.BUFFERS)
@@ -395,7 +413,11 @@ class Effects(abc.ABC):
     def add_to(self, table: dict[Any, Value], key: Hashable, more: Value, serial: int) -> None:
         before = table.get(key, frozenset())
         table[key] = before | more
-        if not more <= before and not (before and shapes(more) <= shapes(before)):
+        if any(isinstance(atom, Text) for atom in more - before) and _ANY_TEXT not in before:
+            if sum(isinstance(atom, Text) for atom in before) >= _MOST_TEXTS:  # it may grow for ever
+                table[key] |= one(_ANY_TEXT)
+            self.grown.append(serial)
+        elif not more <= before and not (before and shapes(more) <= shapes(before)):
             self.grown.append(serial)
 
     def is_plain_holder(self, thing: object) -> bool:

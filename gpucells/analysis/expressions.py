@@ -257,6 +257,7 @@ class Expressions(Variables):
             function = Function(node, self._enclosing())
             result.made_from = source | one(function)  # for another cell that advances it
             self.first_time("called", function)
+            self.may_run_later(one(function), Arguments((source,)))
         return one(result)
 
     _evaluate_SetComp = _evaluate_DictComp = _evaluate_GeneratorExp = _evaluate_ListComp

@@ -107,9 +107,14 @@ class OwnModules(Protocols):
         self.run_in(scope, statements)
         self._made_on_import.append((range(first, next(serials)), module.name))
 
-    def note_change(self, made: Fresh) -> None:
+    def note_change(self, made: Fresh | Scope | None) -> None:
+        """An object or a closure may belong to a module that has yet to be imported."""
+        while isinstance(made, Scope):
+            if made.module and made.module.namespace is None:
+                self._need_alone(made.module.name)
+            made = made.parent
         for made_then, module in self._made_on_import:
-            if made.serial in made_then:
+            if made and made.serial in made_then:
                 self._need_alone(module)
 
     def _need_alone(self, module: str) -> None:

@@ -166,6 +166,8 @@ class Protocols(Calls):
                 result |= self.call(
                     functions, arguments if name == "__new__" else Arguments((one(atom),)).then(arguments)
                 )
+            elif name == "__call__" and (forward := self.own_method(atom, "forward")):
+                result |= self.call(forward, arguments)
             elif name == "__new__":
                 result |= one(made := self._blank(atom))
                 self.keep_in(made, ANY_KEY, join(arguments.positional[1:]))

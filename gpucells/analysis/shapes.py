@@ -37,7 +37,7 @@ def _opened(atom: Atom, older_than: int) -> tuple[Hashable, Value]:
     if isinstance(atom, Part) and isinstance(atom.whole, Fresh):
         return (Part, atom.attribute), frozenset([atom.whole])
     if isinstance(atom, Function):
-        return (atom.node, atom.closure if atom.closure and atom.closure.is_live else None), _held_by(atom)
+        return (atom.node, atom.closure if atom.closure and atom.closure.is_live else None), held_by(atom)
     if isinstance(atom, Bound):
         return Bound, atom.callee | atom.arguments.all()
     if isinstance(atom, Live) and type(atom.thing) in (int, float, bool):
@@ -45,7 +45,7 @@ def _opened(atom: Atom, older_than: int) -> tuple[Hashable, Value]:
     return Text if isinstance(atom, Text) else atom, frozenset()
 
 
-def _held_by(function: Function) -> Value:
+def held_by(function: Function) -> Value:
     held, scope = list(function.defaults.values()), function.closure
     while scope and not (scope.module or scope.is_live):
         held += [scope.names[name] for name in _mentioned(function.node) if name in scope.names]

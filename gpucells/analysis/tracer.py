@@ -116,6 +116,7 @@ class _Tracer(Expressions):
             self.test(statement.value)
         else:
             self.run([statement])
+        self.follow_callbacks_again()
 
     def run(self, statements: list[ast.stmt]) -> bool:
         """Return True if the block never reaches its end."""

@@ -9,6 +9,7 @@ from typing import cast
 
 from gpucells.analysis import scopes, sources
 from gpucells.analysis.own_modules import OwnModules
+from gpucells.analysis.shapes import held_by
 from gpucells.analysis.values import (
     ANY_KEY,
     NOTHING,
@@ -25,6 +26,7 @@ from gpucells.analysis.values import (
     join,
     matching,
     one,
+    reachable,
 )
 from gpucells.analysis.world import World
 from gpucells.model.objects import Kind
@@ -166,6 +168,7 @@ class Variables(OwnModules):
                 self.grown.append(REBOUND)
             if scope is not self.scope:  # by `nonlocal` or a walrus, in code that may never run
                 value |= scope.names.get(name, UNBOUND)
+                self.note_change(scope)
             scope.names[name] = value
             scope.assigned.append((name, value))
 
@@ -175,6 +178,21 @@ class Variables(OwnModules):
         self.top.names[name] = value | self.top.names.get(name, UNBOUND)
         self.grown.append(REBOUND)
         self.top.assigned.append((name, value))
+
+    def follow_callbacks_again(self) -> None:
+        """Those that would now find something new in their arguments, closures or globals."""
+        behind = [each for each, seen in self.callbacks.items() if seen < len(self.grown)]
+        named = (
+            join(self.top.names.get(name, NOTHING) for name in self._read_by_functions) if behind else NOTHING
+        )
+        common = {REBOUND, 0} | _serials(named)
+        for callback in behind:
+            news = set(self.grown[self.callbacks[callback] :])
+            held = (held_by(each) for each in callback.callee if isinstance(each, Function))
+            bound = (each.arguments.all() for each in callback.callee if isinstance(each, Bound))
+            if news & common or news & _serials(join([callback.arguments.all(), *held, *bound])):
+                self.call(callback.callee, callback.arguments)
+        self.callbacks.update(dict.fromkeys(behind, len(self.grown)))
 
     def either(self, *branches: Callable[[], object]) -> None:
         """Trace alternatives, and leave each name with what any of them gave it.
@@ -202,3 +220,7 @@ class Variables(OwnModules):
         names = self.scope.names
         for name, value in self.scope.assigned[mark:]:
             names[name] = names.get(name, UNBOUND) | value | before.get(name, UNBOUND)
+
+
+def _serials(value: Value) -> set[int]:
+    return {atom.serial for atom in reachable(value) if isinstance(atom, Fresh)}
