@@ -17,6 +17,8 @@ df = pd.DataFrame({"a": [1, 2]})
 thing, box, spoiler, proxy, service = theirs.Thing(), m.Box(), m.Spoiler(), m.Proxy(m.Spoiler()), m.Service()
 first, second, tick = nn.Linear(1, 1).requires_grad_(False), [], m.counter()
 tables = [collections.defaultdict(list, a=1) for _ in range(50)]
+weak, hooked = __import__("weakref").ref(X), nn.Softmax(0)
+hooked.register_forward_pre_hook(lambda layer, given: given[0].zero_())
 listwise, pending, settings = DataLoader(TensorDataset(X), collate_fn=list), (t.zero_() for t in [X]), m.Options(a=L)
 """
 
@@ -184,6 +186,13 @@ def work(*given): return given
 """
 
 ORDERED = """
+def g():|    while True: (yield).zero_()|it = g()|next(it)|it.send(X) >> print(X)
+try: raise ValueError(X)|except ValueError as e: e.args[0].zero_() >> print(X)
+class C:|    def __enter__(self): return X|contextlib.ExitStack().enter_context(C()).zero_() >> print(X)
+weak().zero_() >> print(X)
+hooked(X) >> print(X)
+def f(n):|    if n: f(n - 1).zero_()|    return X|f(len(L)) >> print(X)
+def f(t=X): t.zero_()|def g(**given):|    given.pop("t")|    f(**given)|g(t=1) >> print(X)
 m.outer(X) >> X
 m.run(lambda: m.run(lambda: X.zero_())) >> X
 def a(): X.zero_()|def b(): m.timed(a)()|m.timed(b)() >> X

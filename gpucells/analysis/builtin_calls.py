@@ -139,6 +139,12 @@ class BuiltinCalls(Items):
             row = self.row(map(self.elements, given))
         return self.collection(row)
 
+    def remove_from(self, collection: Value) -> None:
+        self.change_outside(collection)
+        for atom in collection:
+            if isinstance(atom, Fresh):
+                atom.fields.setdefault(ANY_KEY, NOTHING)  # so that no key counts as surely there
+
     def call_collection(self, collection: Value, name: str, arguments: Arguments) -> Value | None:
         """A method of a list, dict or set. None if it is left to the description."""
         key = constant(arguments.get(0) or UNKNOWN)
@@ -155,7 +161,7 @@ class BuiltinCalls(Items):
                 merged |= self.items(pairs, 1)
             self.change_outside(collection, ANY_KEY, merged)
         elif name in rules.REMOVING_METHODS:
-            self.change_outside(collection)
+            self.remove_from(collection)
         if name in ("get", "pop", "popleft", "popitem", "setdefault"):
             return self.items(collection, key) | (arguments.get(1) or UNKNOWN)
         if name in ("values", "copy"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ast
 import itertools
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from types import FunctionType
@@ -55,6 +56,7 @@ class Calls(LibraryCalls):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._active: list[tuple[Function, Arguments]] = []
+        self._returned: dict[ast.AST, Value] = {}  # so far, by functions that call themselves
         self._outcomes: dict[Hashable, _Outcome] = {}
         self._live_functions: dict[Live, list[Function]] = {}
 
@@ -85,6 +87,11 @@ class Calls(LibraryCalls):
         if lacks(atom, name):
             return NOTHING
         result = self.call_library_method(atom, name, arguments)
+        if name == "send":  # a generator's code is not followed with what it is sent
+            self.change(arguments.all(), by=".send()")
+        elif name == "enter_context":
+            entering = join(self.own_member(manager, "__enter__") for manager in arguments.all())
+            result |= entering and self.call(entering, Arguments())
         if own := self.own_methods_within(atom, name):
             self.use(one(atom))
             result |= self.call(own, arguments)
@@ -156,10 +163,18 @@ class Calls(LibraryCalls):
             return self.instantiate(atom, arguments)
         if isinstance(atom, Part) and atom.attribute:
             return self._call_method(Part(atom.whole, sort=atom.sort), atom.attribute, arguments)
+        self._call_hooks(atom, arguments)
         if method := self.own_member(atom, "__call__") or self.own_member(atom, "forward"):
             self.use(one(atom))
             return self.call(method, arguments)
         return self._call_object(atom, arguments)
+
+    def _call_hooks(self, layer: Atom, arguments: Arguments) -> None:
+        if isinstance(layer, Live) and self.inspector.kind(layer.thing) is Kind.MODULE:
+            tables = (vars(layer.thing).get(name) or {} for name in ("_forward_pre_hooks", "_forward_hooks"))
+            hooks = join(self.wrap(hook, layer.variable) for table in tables for hook in list(table.values()))
+            if own := self.functions_in(hooks):
+                self.call(own, Arguments((one(layer), self.row(arguments.positional)), spread=UNKNOWN))
 
     def _call_object(self, atom: Atom, arguments: Arguments) -> Value:
         """A library's object or closure, or something out of a large collection."""
@@ -169,6 +184,8 @@ class Calls(LibraryCalls):
             and not callable(atom.thing)
         ):
             return NOTHING  # None or a flag, on a path that is not taken
+        if isinstance(atom, Live) and type(atom.thing) is weakref.ref:
+            return self.wrap(atom.thing(), atom.variable)
         if isinstance(atom, Live) and type(atom.thing) is FunctionType:
             return self._call_closure(atom, atom.thing, arguments)
         result = self.call_library_method(atom, "__call__", arguments)
@@ -256,7 +273,7 @@ class Calls(LibraryCalls):
 
     def _follow(self, function: Function, arguments: Arguments) -> Value:
         if self._adds_nothing(function, arguments):
-            return part_of(arguments.all()) | UNKNOWN
+            return part_of(arguments.all() | self._returned.setdefault(function.node, NOTHING)) | UNKNOWN
         closure = function.closure
         if closure and not (closure.is_live or closure.module):  # its variables change as the trace goes on
             return self._trace_call(function, arguments)
@@ -276,6 +293,9 @@ class Calls(LibraryCalls):
         earlier = [_shapes_by_place(*call) for call in self._active if call[0].node is function.node]
         return bool(earlier) and _shapes_by_place(function, arguments) <= set().union(*earlier)
 
+    def _is_active(self, node: ast.AST) -> bool:
+        return any(function.node is node for function, _ in self._active)
+
     def is_running(self, callee: Atom) -> bool:
         return any(function in self._as_functions(callee) for function, _ in self._active)
 
@@ -287,7 +307,7 @@ class Calls(LibraryCalls):
             scope.receiver = arguments.all()  # what it walks over
         else:
             self._pass_arguments(node.args, function.defaults, arguments, scope)
-            if not any(other.node is node for other, _ in self._active):
+            if not self._is_active(node):
                 fixed = scopes.fixed_parameters(node)
                 scope.constants = {
                     name: scope.names[name] for name in fixed if _is_literal(scope.names[name])
@@ -299,6 +319,10 @@ class Calls(LibraryCalls):
         finally:
             self._active.pop()
             self.scoped = was_scoped
+        before = self._returned.get(node)
+        if before is not None and not shapes(result) <= shapes(before) and not self._is_active(node):
+            self._returned[node] = before | result  # it calls itself, and that may return this too
+            return self._trace_call(function, arguments)
         if not scope.yields:
             return result
         # Its body runs again whenever it is advanced, perhaps by another cell.

@@ -367,6 +367,8 @@ class Expressions(Variables):
             if value and not self.is_collection(atom):
                 self.use(value)  # an array copies it in
             self.change_outside(one(atom), constant(key), value)
+            if not value:
+                self.remove_from(one(atom))
 
 
 def _is_number(value: Value) -> bool:

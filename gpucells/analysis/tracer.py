@@ -86,6 +86,7 @@ class _Tracer(Expressions):
         super().__init__(world, from_outside)
         self.reassigned: set[str] = set()  # bound by something other than an import
         self.deleted: set[str] = set()
+        self._raised: Value = frozenset()
 
     def apply_hints(self, hints: Hints) -> None:
         self.use(join(map(self.load, hints.copied)))
@@ -153,7 +154,8 @@ class _Tracer(Expressions):
     def _run_other(self, node: ast.stmt) -> bool:
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.expr):
-                self.test(child)
+                value = self.test(child)
+                self._raised |= value if isinstance(node, ast.Raise) else frozenset()
         return isinstance(node, ast.Raise | ast.Break | ast.Continue)
 
     def _run_Expr(self, node: ast.Expr) -> None:
@@ -346,7 +348,7 @@ class _Tracer(Expressions):
             self.include_assignments_since(mark, before)
             self.evaluate(handler.type)
             if handler.name:
-                self.bind(handler.name, UNKNOWN)
+                self.bind(handler.name, UNKNOWN | part_of(self._raised))
             ended = self.run(handler.body)
             if handler.name:
                 self._unbind(handler.name)
