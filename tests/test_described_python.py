@@ -153,7 +153,8 @@ def test_functions_of_values(trial):
         locals open setattr super type vars zip"""
     trial.functions("builtins", OBJECTS, skip=f"{not_here} *Warning [B-J]*Error")
     trial.functions("itertools functools", OBJECTS, skip="product zip_longest partial update_wrapper wraps")
-    trial.functions("bisect collections copy dataclasses heapq operator pprint random types weakref", OBJECTS)
+    trial.functions("bisect collections copy dataclasses heapq operator pprint random types", OBJECTS)
+    trial.functions("weakref", OBJECTS, skip="finalize")  # which would call the samples at exit
     trial.functions("csv json pickle", [*STREAMS, "rows()", "'[[1]]'"], skip="partial")
     trial.functions("base64 binascii hashlib struct zlib", BUFFERS)
     trial.functions(

@@ -1,0 +1,1 @@
+"""A small research code base, for tests of which cells overlap."""
