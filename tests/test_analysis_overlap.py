@@ -92,10 +92,7 @@ Spoil.apply(X, y)
         (SPOILER, "columns"),
         ("nn.ModuleDict(dict(act=nn.ReLU(True))).act(X)", "X"),
         ("{**settings, 'seed': 1}['rates'].append(1)", "settings"),
-        (
-            "box = []\nprint(box)\nbox.append(train_loader)\nprint(box)\nbox[0].dataset.indices.pop()",
-            "train_loader",
-        ),
+        ("box = []\nprint(box)\nbox.append(trainer_a)\nprint(box)", "trainer_a"),
         ("(X.view(-1) if y else X.clone()).flatten().zero_()", "X"),
     ],
 )

@@ -1,3 +1,4 @@
+# ruff: noqa: N812, C408
 from pathlib import Path
 
 import numpy as np

@@ -1,3 +1,4 @@
+# ruff: noqa: N806, N812, C408
 import inspect
 import math
 from dataclasses import dataclass

@@ -1,3 +1,4 @@
+# ruff: noqa: N812, RUF007
 import torch
 import torch.nn.functional as F
 from torch import nn
