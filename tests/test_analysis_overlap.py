@@ -1,5 +1,6 @@
 """Cells as researchers write them, over the modules in samples/lab: each must overlap with its twin."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -62,7 +63,8 @@ def tracing(tmp_path_factory):
 
 
 @pytest.mark.parametrize("title", CELLS)
-def test_twins_overlap(tracing, title):
+def test_twins_overlap(tracing, title, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # pytest's would be a stream that both write to
     first, second = (CELLS[title].replace("$", twin) for twin in "ab")
     claims = tracing.claims(first)
     assert not claims.undescribed
