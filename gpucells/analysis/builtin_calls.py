@@ -28,6 +28,7 @@ from gpucells.analysis.values import (
     one,
 )
 from gpucells.libraries import names
+from gpucells.model.paths import WILDCARD
 
 _MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
 
@@ -69,8 +70,12 @@ class BuiltinCalls(Items):
         if name == "builtins.range":
             self.use(arguments.all())
             return self.collection(NUMBER)
-        if name == "builtins.dict" and not (arguments.positional or arguments.spread):
-            return one(self.fresh({"": NOTHING, **dict(arguments.keywords)}, "container"))
+        if name == "builtins.dict" and not arguments.spread and all(map(self.entries, arguments.positional)):
+            result = self.new_dict()
+            for other in arguments.positional:
+                self.merge_into(result, other)
+            result.fields.update(arguments.keywords)
+            return one(result)
         if name == "collections.defaultdict" and len(arguments.positional) == 1:
             return one(self.fresh({"": NOTHING, ANY_KEY: self.call(first, Arguments())}, "container"))
         if name == "dataclasses.field":
@@ -112,10 +117,12 @@ class BuiltinCalls(Items):
         if how == "getattr" and all(isinstance(name, str) for name in keys):
             return join(self.attribute(holder, str(name)) for name in keys) | (arguments.get(2) or NOTHING)
         self.use(holder)
-        found = join(map(self._any_attribute, holder)) | (arguments.get(2) or NOTHING)
+        starts = tuple(each.partition(WILDCARD)[0] for each in texts.patterns(arguments.get(1) or UNKNOWN))
+        found = join(self._any_attribute(atom, starts) for atom in holder) | (arguments.get(2) or NOTHING)
         return found if how == "getattr" else part_of(holder)
 
-    def _any_attribute(self, atom: Atom) -> Value:
+    def _any_attribute(self, atom: Atom, starts: tuple[str, ...]) -> Value:
+        """Its name is known to begin with one of `starts`."""
         if isinstance(atom, Module):
             return self.module_attribute(atom, ANY_KEY)
         if isinstance(atom, Library):
@@ -124,7 +131,8 @@ class BuiltinCalls(Items):
             found = [name for name, thing in members if callable(thing) and not name.startswith("_")]
             few = found if 0 < len(found) <= _MOST_MEMBERS else ["<any>"]
             return frozenset(Library(f"{atom.dotted}.{name}") for name in few)
-        methods = join(self.own_member(atom, name) for name in self.methods(self.classes_of(atom)))
+        named = (name for name in self.methods(self.classes_of(atom)) if name.startswith(starts))
+        methods = join(self.own_member(atom, name) for name in named)
         return part_of(one(atom)) | methods
 
     def _in_rows(self, name: str, arguments: Arguments) -> Value | None:

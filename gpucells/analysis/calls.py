@@ -37,7 +37,7 @@ from gpucells.analysis.values import (
 )
 from gpucells.analysis.world import World
 from gpucells.libraries import names
-from gpucells.libraries.catalog import catalog
+from gpucells.libraries.catalog import Callee, catalog
 from gpucells.model.objects import Kind, is_memoised
 
 _MOST_WITHIN = 8  # objects of one class that are told apart inside another
@@ -79,13 +79,25 @@ class Calls(LibraryCalls):
         return join(self._call(atom, arguments) for atom in callee) or UNKNOWN
 
     def call_method(self, receiver: Value, name: str, arguments: Arguments) -> Value:
-        return join(self._call_method(atom, name, arguments) for atom in receiver)
+        """Results of libraries are called together, or each step of a chain would multiply them."""
+        alike: dict[tuple[str, ...], tuple[list[Callee], set[Atom]]] = {}
+        found = NOTHING
+        for atom in receiver:
+            is_like = len(receiver) > 1 and _is_result(atom) and name not in ("__call__", "forward")
+            callees = self.receivers.methods(atom, name) if is_like else []
+            if callees and not self.own_methods_within(atom, name):
+                alike.setdefault(tuple(each.name for each in callees), (callees, set()))[1].add(atom)
+            else:
+                found |= self._call_method(atom, name, arguments)
+        return found | join(self._apply_any(c, frozenset(atoms), arguments) for c, atoms in alike.values())
 
     def _call_method(self, atom: Atom, name: str, arguments: Arguments) -> Value:
         if known := self.known_attribute(atom, name):
             return self.call(known, arguments)
         if lacks(atom, name):
             return NOTHING
+        if name == "apply" and self._is_autograd_function(atom):
+            return self._apply_autograd_function(atom, arguments)
         result = self.call_library_method(atom, name, arguments)
         if name == "send":  # a generator's code is not followed with what it is sent
             self.change(arguments.all(), by=".send()")
@@ -96,6 +108,27 @@ class Calls(LibraryCalls):
             self.use(one(atom))
             result |= self.call(own, arguments)
         return result or self._call_unfound(atom, name, arguments)
+
+    def _is_autograd_function(self, atom: Atom) -> bool:
+        if self.classes_of(atom) != one(atom):
+            return False
+        bases = list(self._library_bases(one(atom)))
+        return bool(bases) and all(base is names.resolve("torch.autograd.Function") for base in bases)
+
+    def _apply_autograd_function(self, cls: Atom, arguments: Arguments) -> Value:
+        """torch calls its static methods, with a context that belongs to this call."""
+        context = self.fresh()
+        context.sorts = frozenset(["torch.autograd.function.FunctionCtx"])
+        first, setup = Arguments((one(context),)), self.own_member(cls, "setup_context")
+        self.use(arguments.all())
+        result = self.call(self.own_member(cls, "forward"), arguments if setup else first.then(arguments))
+        self.call(setup, Arguments((one(context), self.collection(arguments.all()), result)))
+        self.call(self.own_member(cls, "vmap"), Arguments(spread=arguments.all()))
+        gradient = self.fresh()
+        gradient.sorts = frozenset(["torch.Tensor"])
+        later = join(self.own_member(cls, name) for name in ("backward", "vjp", "jvp"))
+        self.call(later, Arguments(first.positional, spread=one(gradient)))
+        return result
 
     def own_methods_within(self, atom: Atom, name: str) -> Value:
         """A part of an object, or a shallow copy, may be an instance of any class that is in there."""
@@ -356,6 +389,15 @@ def _is_plain(atom: Atom) -> bool:
     """A library's result that holds nothing, such as a new tensor. One is as good as another."""
     return isinstance(atom, Fresh) and not (
         atom.fields or atom.classes or atom.role or atom.copy_of or atom.settings
+    )
+
+
+def _is_result(atom: Atom) -> bool:
+    """A part, or a library's object of which no attribute is known."""
+    if not isinstance(atom, Fresh):
+        return isinstance(atom, Part)
+    return atom.fields.keys() <= {ANY_KEY} and not (
+        atom.classes or atom.role or atom.copy_of or atom.settings
     )
 
 

@@ -6,6 +6,7 @@ import abc
 import enum
 import functools
 import sys
+import time
 from collections.abc import Hashable, Iterator
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -41,6 +42,8 @@ from gpucells.model.objects import Kind, Region, Survey, is_memoised
 from gpucells.model.paths import WILDCARD
 
 STEP_LIMIT = 200_000
+TIME_LIMIT = 5.0  # seconds of this thread's, since a step over large values can be slow
+_MOST_INSTANCES = 64  # of one class that are told apart, as the blocks of a model
 _LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
 _MOST_TEXTS = 4  # that are told apart under one key
 _ANY_TEXT = Text(WILDCARD)
@@ -67,7 +70,9 @@ class Effects(abc.ABC):
         self.own_classes: set[Atom] = set()  # that it has come across
         self.callbacks: dict[Bound, int] = {}  # and how much of `grown` each has seen
         self._done: set[Hashable] = set()
+        self._used: set[Atom] = set()  # with all that they hold, until one is given something new
         self._steps = 0
+        self._deadline = time.thread_time() + TIME_LIMIT
 
     @abc.abstractmethod
     def call(self, callee: Value, arguments: Arguments) -> Value: ...
@@ -92,7 +97,7 @@ class Effects(abc.ABC):
 
     def tick(self) -> None:
         self._steps += 1
-        if self._steps > STEP_LIMIT:
+        if self._steps > STEP_LIMIT or (not self._steps % 256 and time.thread_time() > self._deadline):
             raise Unanalysable("it reaches too much code to follow")
 
     def first_time(self, *key: Hashable) -> bool:
@@ -244,13 +249,18 @@ class Effects(abc.ABC):
 
     def use(self, value: Value) -> None:
         """Hand a value to code that cannot be seen, which may read all of it and call what it holds."""
-        pending, seen = list(value), set(value)
+        pending, seen = list(value - self._used), set(value)
+        used = self._used
         while pending:
             self.tick()
-            more = set(self._use(pending.pop())) - seen
+            used.add(atom := pending.pop())
+            more = set(self._use(atom)) - self._used - seen
             seen |= more
             pending += more
         self.read_annotations(frozenset(seen))
+
+    def forget_uses(self) -> None:
+        self._used = set()  # a new one, which a walk that has begun does not add to
 
     def _use(self, atom: Atom) -> Iterator[Atom]:
         if isinstance(atom, Part):
@@ -258,6 +268,7 @@ class Effects(abc.ABC):
         elif isinstance(atom, Method):
             yield atom.receiver
         elif isinstance(atom, Module):
+            self.forget_uses()  # its variables are set in other ways
             yield from filter(self._is_data, self.module_attribute(atom, ANY_KEY))
         elif isinstance(atom, Library):
             self.claims.packages.add(names.package_of(atom.dotted))
@@ -321,7 +332,8 @@ class Effects(abc.ABC):
     def instances_in(self, atom: Live) -> Iterator[tuple[Value, Value]]:
         """Each class of the user's, and its instances. Many are stood for by the object that holds them."""
         for cls, instances in self.survey(atom).instances.items():
-            few = frozenset(Live(each, atom.variable) for each in instances) if len(instances) <= 8 else None
+            is_few = len(instances) <= _MOST_INSTANCES
+            few = frozenset(Live(each, atom.variable) for each in instances) if is_few else None
             yield one(Live(cls, atom.variable)), few or one(Part(atom))
 
     def _call_methods(self, classes: Value, receiver: Value | None) -> None:
@@ -408,6 +420,9 @@ class Effects(abc.ABC):
         else:
             return  # what is assigned into an array is copied, not kept
         if stored:
+            is_new = not stored <= fields.get(key, frozenset())
+            if is_new and (isinstance(holder, Live) or holder in self._used):
+                self.forget_uses()
             self.add_to(fields, key, stored, holder.serial if isinstance(holder, Fresh) else 0)
 
     def add_to(self, table: dict[Any, Value], key: Hashable, more: Value, serial: int) -> None:

@@ -216,13 +216,15 @@ class Expressions(Variables):
     _evaluate_Set = _evaluate_List
 
     def _evaluate_Dict(self, node: ast.Dict) -> Value:
-        result = self.fresh({"": NOTHING}, "container")  # a string key marks it as a dict
+        result = self.new_dict()
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
-                self.keep_in(result, ANY_KEY, self.items(self.evaluate(value)))
-            else:
-                self.keep_keys(result, keys := self.test(key))
-                self.keep_in(result, constant(keys), self.evaluate(value))
+                self.merge_into(result, self.evaluate(value))
+                continue
+            self.keep_keys(result, keys := self.test(key))
+            if (at := constant(keys)) is not ANY_KEY:
+                result.fields[at] = NOTHING  # it replaces what `**` gave
+            self.keep_in(result, at, self.evaluate(value))
         return one(result)
 
     def _evaluate_Lambda(self, node: ast.Lambda) -> Value:
@@ -310,13 +312,15 @@ class Expressions(Variables):
             value = self.evaluate(keyword.value)
             if keyword.arg is not None:
                 keywords.append((keyword.arg, value))
-            elif (fields := _known_fields(value, str) or self._live_keywords(value)) is None:
+            elif (fields := self._known_keywords(value)) is None:
                 spread |= self.items(value)
             else:
                 keywords += [(str(key), held) for key, held in fields.items() if held]
         return Arguments(tuple(positional), tuple(keywords), spread)
 
-    def _live_keywords(self, value: Value) -> dict[Hashable, Value] | None:
+    def _known_keywords(self, value: Value) -> dict[Hashable, Value] | None:
+        if (fields := _known_fields(value, str)) is not None:
+            return fields
         (atom, *others) = value
         if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
             return None

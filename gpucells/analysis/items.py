@@ -36,6 +36,7 @@ from gpucells.model.objects import Kind, Region
 
 _FEW = 32  # the items of a larger collection are not told apart
 _MOST_CLASSES = 1000  # unless it is a registry of classes, whose constructors have to be followed
+_MOST_ENTRIES = 256  # of a dict that is copied key by key
 _LAYERS = {"torch.Sequential": "_modules", "torchvision.Compose": "transforms"}
 _LAYERS |= dict.fromkeys(("torch.OptimizedModule", "torch.DataParallel", "torch.AveragedModel"), "_modules")
 _OF_MODULES = ("torch.Sequential", "torch.ModuleList", "torch.ModuleDict")
@@ -193,6 +194,26 @@ class Items(Members):
         if isinstance(atom, Live):
             return self.inspector.kind(atom.thing) is Kind.CONTAINER
         return isinstance(atom, Fresh) and atom.role == "container"
+
+    def entries(self, value: Value) -> dict[Hashable, Value] | None:
+        """The items of what is surely one dict, by key as far as that is known."""
+        (atom, *others) = value
+        if not others and isinstance(atom, Fresh) and atom.role == "container" and "" in atom.fields:
+            return atom.fields
+        if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
+            return None
+        items = list(atom.thing.items()) if len(atom.thing) <= _MOST_ENTRIES else None
+        if items is None or any(type(key) is not str for key, _ in items):
+            return None
+        self.glance(atom)
+        return {key: self.wrap(each, atom.variable) for key, each in items}
+
+    def new_dict(self) -> Fresh:
+        return self.fresh({"": NOTHING}, "container")  # a string key marks it as a dict
+
+    def merge_into(self, result: Fresh, other: Value) -> None:
+        for key, held in list((self.entries(other) or {ANY_KEY: self.items(other)}).items()):
+            self.keep_in(result, key, held)
 
     def collection(self, items: Value) -> Value:
         return one(self.fresh({ANY_KEY: items}, "container"))

@@ -117,6 +117,7 @@ class LibraryCalls(Results):
                 if each.role == "layers":
                     instance.role = each.role
                     instance.fields.update(each.fields)
+                    self.forget_uses()
 
     def call_library_method(self, receiver: Atom, name: str, arguments: Arguments) -> Value:
         """Nothing if no library is known to give the object such a method."""

@@ -28,6 +28,7 @@ from gpucells.analysis.values import (
     Text,
     Value,
     join,
+    matching,
     one,
     reachable,
 )
@@ -38,6 +39,12 @@ from gpucells.model import paths
 from gpucells.model.objects import Kind
 
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
+_ITEMS_AS_ATTRIBUTES = {"torch.nn.ModuleDict", "torch.nn.ParameterDict", "torch.nn.Sequential"}
+
+
+def _has_items_as_attributes(made: Fresh, name: str) -> bool:
+    classes = [names.resolve(sort) for sort in made.sorts & _ITEMS_AS_ATTRIBUTES if made.role]
+    return bool(classes) and name != "training" and not any(hasattr(cls, name) for cls in classes)
 
 
 def part_of(value: Value) -> Value:
@@ -98,7 +105,12 @@ class Members(Classes):
 
     def _fresh_attribute(self, atom: Fresh, name: str) -> Value:
         named = NOTHING if atom.role in ("class", "container") else atom.fields.get(name, NOTHING)
+        if _has_items_as_attributes(atom, name):
+            return matching([atom.fields], ANY_KEY if atom.role == "layers" else name)
         member = NOTHING if named and name in atom.settings else self.own_member(atom, name)
+        hows = {how for _, how in self._nearest(atom.classes, name)} if atom.copy_of else None
+        if hows == {"property"}:  # it has been worked out for the copy
+            return named | member
         for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
             if SHARED not in atom.fields:
                 named |= self.copied(self.known_attribute(source, name))
@@ -184,6 +196,8 @@ class Members(Classes):
             return texts.combine(texts.parent, one(atom))
         if texts.is_text(atom):
             return self._of_text(atom, name)
+        if name in ("__name__", "__qualname__") and self.classes_of(atom) == one(atom):
+            return UNKNOWN
         self.use(one(atom))
         whole = atom.whole if isinstance(atom, Part) else atom
         if name in rules.METADATA:

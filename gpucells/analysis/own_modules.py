@@ -105,6 +105,7 @@ class OwnModules(Protocols):
         scope.constants["__name__"] = scope.names["__name__"]
         first = next(serials)
         self.run_in(scope, statements)
+        self.forget_uses()  # from now on, using what it made counts
         self._made_on_import.append((range(first, next(serials)), module.name))
 
     def note_change(self, made: Fresh | Scope | None) -> None:

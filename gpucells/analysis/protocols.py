@@ -103,6 +103,7 @@ class Protocols(Calls):
         if initialiser := join(self.own_member(each, "__init__") for each in made):
             self.call(initialiser, arguments)
         elif fields := self._field_names(cls):
+            self.forget_uses()  # `__new__` may have seen it empty
             instance.fields.update([*zip(fields, arguments.positional, strict=False), *arguments.keywords])
             for name, factory in self._default_factories(cls):
                 if name not in instance.fields:

@@ -72,7 +72,11 @@ class Results(BuiltinCalls):
             made.role = "container"
             if given.receiver or arguments.all():  # or it starts empty
                 is_mapping = constructs and hasattr(callee.thing, "keys")
-                held |= (self.items if is_mapping else self.elements)(source or UNKNOWN)
+                if is_mapping and source == arguments.all() and (entries := self.entries(source)):
+                    made.fields.update(entries)
+                    held |= entries.get(ANY_KEY, NOTHING)
+                else:
+                    held |= (self.items if is_mapping else self.elements)(source or UNKNOWN)
             if made.sorts == {names.PYTHON}:
                 made.sorts = frozenset()
         elif how == "layers":

@@ -75,13 +75,21 @@ def fill_placeholders(template: str) -> str:
     return _PLACEHOLDER.sub(WILDCARD, template)
 
 
+def fill_in(template: str, *values: str) -> str:
+    """Where every placeholder is a bare `{}`."""
+    pieces = template.split("{}")
+    if len(pieces) > len(values) + 1 or {"{", "}", WILDCARD} & set("".join(pieces)):
+        return fill_placeholders(template)
+    return "".join(piece + value for piece, value in zip(pieces[:-1], values, strict=False)) + pieces[-1]
+
+
 def parent(path: str) -> str:
     return WILDCARD if WILDCARD in os.path.basename(path) else os.path.dirname(path) or "."
 
 
 METHODS: dict[str, Callable[..., str]] = {
     "joinpath": join_path,
-    "format": lambda template, *_: fill_placeholders(template),
+    "format": fill_in,
     "with_suffix": lambda path, suffix=WILDCARD, *_: os.path.splitext(path)[0] + suffix,
     "with_name": lambda path, name=WILDCARD, *_: join_path(parent(path), name),
     **dict.fromkeys(("resolve", "absolute", "expanduser", "as_posix"), lambda path, *_: path),
