@@ -114,7 +114,7 @@ class Classes(Effects):
             name: method
             for name, method in methods.items()
             if (name.endswith("__") and name not in _OF_ASSIGNMENTS)
-            or catalog.is_called_back(name)
+            or name in catalog.called_back(names.PYTHON)
             or (any(hasattr(base, name) for base in bases) and name not in _OF_ASSIGNMENTS)
             or any(how in _PROPERTIES for _, how in self.definitions(classes, name))
         }

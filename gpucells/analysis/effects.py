@@ -71,6 +71,7 @@ class Effects(abc.ABC):
         self.callbacks: dict[Bound, int] = {}  # and how much of `grown` each has seen
         self._done: set[Hashable] = set()
         self._used: set[Atom] = set()  # with all that they hold, until one is given something new
+        self._covered: dict[str, set[int]] = {}  # by variable: the ids of layers and weights in use
         self._steps = 0
         self._deadline = time.thread_time() + TIME_LIMIT
 
@@ -300,9 +301,11 @@ class Effects(abc.ABC):
         return isinstance(atom, Fresh) and atom.role != "class"
 
     def _use_live(self, atom: Live) -> None:
-        if not self.first_time("use", atom):
+        covered = self._covered.setdefault(atom.variable, set())
+        if id(atom.thing) in covered or not self.first_time("use", atom):
             return
         found = self.survey(atom)
+        covered.update(found.modules.objects)  # or each layer of a model would be walked again
         if found.everything:
             self.claims.uses.append(Touch(atom.variable, found.everything))
         if found.stateful:

@@ -147,6 +147,7 @@ class LibraryCalls(Results):
 
     def _apply_any(self, callees: list[Callee], receiver: Value, arguments: Arguments) -> Value:
         if len(callees) > 1:
+            callees = [each for each in callees if not inspect.isgetsetdescriptor(each.thing)] or callees
             callees = [each for each in callees if self._given(each, receiver, arguments).fits] or callees
             # Or `.set()` and `.start()` of an unknown object would always be the rare ones that block.
             callees = [each for each in callees if not any(map(_blocks, each.calls))] or callees
@@ -170,7 +171,7 @@ class LibraryCalls(Results):
         self.library_calls.append((callee.name, arguments.all() | receiver))
         from_callbacks = self._hand_over(arguments, receiver)
         if not any(call.returns == "layers" for call in callee.calls):
-            from_callbacks |= self._call_objects(arguments.all(), receiver)
+            from_callbacks |= self._call_objects(arguments.all(), receiver, names.described_in(callee.name))
         if callee.name in catalog.caught:
             self.change(arguments.all() | receiver, by=callee.name)
         calls = [call for call in callee.calls if given.applies(call)]
@@ -266,21 +267,20 @@ class LibraryCalls(Results):
         self.use(results)
         return results
 
-    def _call_objects(self, given: Value, receiver: Value) -> Value:
+    def _call_objects(self, given: Value, receiver: Value, package: str) -> Value:
         """The user's objects may be called with the other arguments, as by `map`, or fitted to them."""
         plain = (atom for atom in given if not self.classes_of(atom))
         data = frozenset(atom for atom in plain if any(map(self._can_change, reachable(one(atom)))))
-        if not data:
+        wanted = catalog.called_back(package) | catalog.called_back(names.PYTHON)
+        if not data and package == names.PYTHON:
             return NOTHING
-        callees = frozenset(atom for atom in given if self.classes_of(atom) == one(atom))
-        for atom in filter(self.is_instance, given):
+        callees = frozenset(atom for atom in given if data and self.classes_of(atom) == one(atom))
+        for atom in filter(self.is_instance, given if data else ()):
             callees |= self.own_member(atom, "__call__") or self.own_member(atom, "forward")
         for atom in reachable(given | receiver):
             within = self.instances_in(atom) if isinstance(atom, Live) and self._can_change(atom) else ()
             for classes, instances in [(atom.classes, one(atom))] if isinstance(atom, Fresh) else within:
-                methods = (
-                    each for name, each in self.methods(classes).items() if catalog.is_called_back(name)
-                )
+                methods = (each for name, each in self.methods(classes).items() if name in wanted)
                 if found := join(methods):
                     callees |= one(Bound(found, Arguments((instances,))))
         was_scoped, self.scoped = self.scoped, False

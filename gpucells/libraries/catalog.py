@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,8 @@ class Catalog:
         self._added: dict[str, Description] = {}
         self._indexes: dict[str, _Index] = {}
         self._named: dict[tuple[str, str | None], list[Callee]] = {}
-        self._named_when = 0, 0
+        self._methods: dict[tuple[int, str], tuple[weakref.ref[type], Callee]] = {}
+        self._known_when = 0, 0
 
     def configure(self, safe: Iterable[str] = (), added: Iterable[Description] = ()) -> None:
         self._safe = tuple(f"{name}." for name in safe)
@@ -109,7 +111,20 @@ class Catalog:
 
     def method(self, cls: type, name: str) -> Callee:
         """An entry covers the overrides of its own package, and no other's."""
+        self._forget_if_outdated()
         definer = next((base for base in cls.__mro__ if name in vars(base)), None)
+        known = self._methods.get((id(cls), name))
+        if known and known[0]() is cls and known[1].thing is (vars(definer)[name] if definer else MISSING):
+            return known[1]
+        callee = self._method(cls, name, definer)
+        self._methods[id(cls), name] = weakref.ref(cls), callee
+        return callee
+
+    def _forget_if_outdated(self) -> None:
+        if self._known_when != (now := (self.revision, len(sys.modules))):
+            self._named, self._methods, self._known_when = {}, {}, now
+
+    def _method(self, cls: type, name: str, definer: type | None) -> Callee:
         thing, module = vars(definer)[name] if definer else MISSING, str((definer or cls).__module__)
         label = f"{names.qualified(cls if cls.__module__ == module else definer or cls)}.{name}"
         if self.is_assumed_safe(module):
@@ -132,8 +147,7 @@ class Catalog:
     def methods_named(self, name: str, package: str | None = None) -> list[Callee]:
         """For an object whose class is not known. The classes that are described stand for it."""
         key = name, package and names.described_in(package)
-        if self._named_when != (now := (self.revision, len(sys.modules))):
-            self._named, self._named_when = {}, now
+        self._forget_if_outdated()
         if (found := self._named.get(key)) is None:
             chosen = self.in_use() if package is None else filter(None, [self.description(package)])
             found = self._named[key] = self._methods_named(name, chosen, package is None)
@@ -157,9 +171,10 @@ class Catalog:
                     found.append(Callee(f"{owner}.{name}", calls, thing, True))
         return found
 
-    def is_called_back(self, name: str) -> bool:
-        """Whether described code may call a method of this name on any object that it is given."""
-        return any(name in description.calls_back for description in self.in_use())
+    def called_back(self, package: str) -> frozenset[str]:
+        """The methods that its code may call on any object that it is given."""
+        found = self._added.get(package) or (_shipped(package) if package in _SHIPPED else None)
+        return found.calls_back if found else frozenset()
 
     # Types
 

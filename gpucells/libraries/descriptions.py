@@ -78,10 +78,11 @@ class Members:
     patterns: list[tuple[str, Call]] = field(default_factory=list)
 
     def find(self, name: str) -> list[Call]:
-        """A name overrides patterns, and a pattern overrides `*`. No pattern covers a private name."""
-        if name in self.named or name.startswith("_"):
-            return self.named.get(name, [])
-        matching = [(text, call) for text, call in self.patterns if fnmatch.fnmatchcase(name, text)]
+        """A name overrides patterns, and a pattern overrides `*`. Private names need a `_` in front."""
+        if name in self.named:
+            return self.named[name]
+        patterns = (pair for pair in self.patterns if pair[0].startswith("_") or not name.startswith("_"))
+        matching = [(text, call) for text, call in patterns if fnmatch.fnmatchcase(name, text)]
         return [call for text, call in matching if text != ALL] or [call for _, call in matching]
 
 
