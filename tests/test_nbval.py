@@ -154,11 +154,11 @@ def load():
     [("", ["--nbval"], "PASSED"), ("", CONCURRENT, "FAILED"), ("--after writer", CONCURRENT, "PASSED")],
     ids=["missed in turn", "caught", "mended"],
 )
-def test_a_missing_hint(tmp_path, save, run_pytest, hint, options, outcome):
-    (tmp_path / "store.py").write_text(STORE)
+def test_a_wrong_promise(tmp_path, save, run_pytest, hint, options, outcome):
+    (tmp_path / "unseen.py").write_text(STORE)
     (tmp_path / "stored").write_text("stale")
     save(
-        f"{SETUP}\nimport store",
+        f"{SETUP}\nimport unseen as store",
         "%%gputask writer\nstore.save('fresh')",
         cell(f"%%gputask reader {hint}\nprint(store.load())", prints="fresh\n"),
     )
