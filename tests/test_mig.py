@@ -114,16 +114,16 @@ class TestBudgets:
 
     def test_running_out_names_the_slice_and_its_holders(self, kernel):
         kernel.run("here, sent = block(700), filled(1)")
-        finish(kernel, "make", "--mig 3g.20gb", "x = block(9000)\nseen = values(sent)")
-        error = failure(kernel, "a", "--mig 3g.20gb", "mine = block(1000)\nmore = block(12000)")
+        finish(kernel, "make", "--mig 3g.20gb", "x = block(1500)\nseen = values(sent)")
+        error = failure(kernel, "a", "--mig 3g.20gb", "mine = block(1000)\nmore = block(18000)")
 
         assert error.partition("\n\nMemory on ")[2].splitlines() == [
             f"{uuid(kernel, '3g.20gb')} is held by:",
             "  this task: 1000 MiB",
-            "  `x`: 8.8 GiB",
+            "  `x`: 1.5 GiB",
             "  copies that workers keep of variables, until those change or are deleted: 4 MiB",
-            "  CUDA itself and other processes: 272 MiB",
-            "This task needs at least 12.7 GiB. Waiting would not help: use less, as with a smaller batch, "
+            "  CUDA itself and other processes: 528 MiB",  # two workers: one keeps backups
+            "This task needs at least 18.6 GiB. Waiting would not help: use less, as with a smaller batch, "
             "or delete variables.",
         ]
 
@@ -136,7 +136,7 @@ class TestData:
             finish(kernel, name, "--mig 2g.10gb", "seen = x.is_cuda, x[-1].item()")
             assert kernel.look("seen") == (True, 7)
 
-        assert large_copies(kernel) == [("D2H", False), ("H2D", False)]
+        assert large_copies(kernel) == [("D2H", False), ("H2D", False), ("D2D", False)]  # and a backup
         assert (transfers(kernel, "first"), transfers(kernel, "second")) == ([("x", 4, "host")], [])
 
     def test_a_change_on_one_slice_reaches_the_others(self, kernel):
@@ -185,7 +185,7 @@ def test_the_story_of_a_task_on_a_slice(kernel):
 
     assert f" s in a worker on {name}." in story
     assert f"It copied 4 MiB of `x` from cuda:0 to a worker on {name}, through host memory." in story
-    assert "It peaked at 4 MiB" in story
+    assert "It peaked at 4.1 MiB" in story  # with its input's checksum
     assert "Its Python and GPU work ran for" in story
     assert "The GPU had finished" not in story
 
@@ -196,7 +196,7 @@ def test_a_sticky_error_fails_only_its_task_and_the_worker_is_replaced(kernel):
     body = "torch._assert_async(torch.tensor(False, device='cuda'))"
     error = failure(kernel, "broken", "--mig 3g.20gb", body)
     assert "device-side assert" in error
-    assert "Lost with it: `lost`." in error
+    assert "No earlier result was lost" in error
 
     kernel.gates.open("bystander")
     assert kernel.outcome("bystander") == "done"
