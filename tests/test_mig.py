@@ -191,7 +191,7 @@ def test_the_story_of_a_task_on_a_slice(kernel):
 
 
 def test_a_sticky_error_fails_only_its_task_and_the_worker_is_replaced(kernel):
-    _, first = place(kernel, "--mig 3g.20gb", "lost = filled(1)")
+    _, first = place(kernel, "--mig 3g.20gb", "earlier = filled(1)")
     hold(kernel, "bystander", "--mig 2g.10gb", "kept = filled(2)")
     body = "torch._assert_async(torch.tensor(False, device='cuda'))"
     error = failure(kernel, "broken", "--mig 3g.20gb", body)
@@ -204,5 +204,5 @@ def test_a_sticky_error_fails_only_its_task_and_the_worker_is_replaced(kernel):
     profile, second = place(kernel, "--mig 3g.20gb", "seen = values(kept)")
     assert (profile, kernel.look("seen")) == ("3g.20gb", [2])
     assert second != first
-    assert "`lost` was lost" in kernel.fail("values(lost)").error
+    kernel.run("assert values(earlier) == [1]")
     kernel.run("assert values(filled(3)) == [3]")

@@ -37,7 +37,12 @@ def check(shared: Shared, cell: Cell, has_items: bool = False) -> tuple[str | No
         catalog.caught.update(suspects)
         if not labels:
             return cell.spoilt, reasons.hidden_change(variables, [], suspects, cell.hints.readonly)
-        cells = list(dict.fromkeys([_label(cell), *labels]))
+        ours = _label(cell)
+        theirs = (
+            f"another {each.partition(' ')[2]}" if each == ours and each[0] == "a" else each
+            for each in labels
+        )
+        cells = [ours, *dict.fromkeys(theirs)]
         message = reasons.hidden_change(variables, cells, suspects, cell.hints.readonly)
         for other in affected:
             other.spoilt = other.spoilt or message

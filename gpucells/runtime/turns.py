@@ -65,9 +65,11 @@ class Turns:
                 obstacles = self._obstacles(wanted, set())
                 if not self.block_on(obstacles):
                     break
+            # Later cells are free to change what it waits for without having claimed it.
+            claimed = [touch for touch in wanted.uses if touch in cell.needs.total.uses]
         if self._body.lanes or self._task.foreground:
             self._follow_on_the_gpu(obstacles, wanted)
-        self._watch(wanted)
+        self._watch(Claims(uses=claimed))
 
     def _watch(self, wanted: Claims) -> None:
         if not self._task.foreground:
