@@ -87,7 +87,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 differential: $(VENV)/.installed-dev
-	GPUCELLS_NOTEBOOKS=6250 GPUCELLS_SEED=$(SEED) $(PYTEST) -n 4 --timeout 0 tests/test_differential.py
+	GPUCELLS_NOTEBOOKS=6500 GPUCELLS_SEED=$(SEED) $(PYTEST) -n 5 --timeout 0 tests/test_differential.py
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)

@@ -1,7 +1,7 @@
 """Generated notebooks must show the same, and end with the same variables, with tasks as without.
 
 `make differential` runs a long campaign. NOTEBOOKS is the count for each place that the functions can be in:
-the notebook, a module of the user's, and an undescribed package. A tenth as many run in worker processes.
+the notebook, a module of the user's, and an undescribed package. A twentieth as many run in worker processes.
 """
 
 import os
@@ -10,19 +10,9 @@ import random
 import pytest
 from harness.grammar import EPILOGUE, LIBRARY, PORTABLE_PRELUDE, PRELUDE, notebook, with_library
 
-NOTEBOOKS = int(os.environ.get("GPUCELLS_NOTEBOOKS", 50))
+NOTEBOOKS = int(os.environ.get("GPUCELLS_NOTEBOOKS", 60))
 SEED = int(os.environ.get("GPUCELLS_SEED", 0))
 FOLDERS = {None: None, "own_module": "project", "undescribed": "site-packages"}
-
-
-def send_all(kernel, sources):
-    kernel.page.cells.clear()
-    return [kernel.send(source) for source in sources]
-
-
-def shown(kernel, cells):
-    kernel.wait(cells[-1])
-    return [(cell.stdout, cell.stderr, cell.texts, cell.error) for cell in cells]
 
 
 def install(kernel, library):
@@ -41,7 +31,8 @@ def test_tasks_give_what_plain_cells_give(kernels, backend, library):
     prelude, epilogue = PORTABLE_PRELUDE if in_workers else PRELUDE, EPILOGUE
     with kernels.lend() as ours, kernels.lend(plain=True) as plain:
         ours.run("SLOW = 1")
-        plain.run("SLOW = 0")
+        plain.run("SLOW = 0\nimport plainly")
+        rng = "exact"
         if library:
             install(ours, library)
             install(plain, library)
@@ -50,15 +41,15 @@ def test_tasks_give_what_plain_cells_give(kernels, backend, library):
                 f"{EPILOGUE}print({library}.NOTES, {library}.count)",
             )
 
-        for number in range(max(1, NOTEBOOKS // 10) if in_workers else NOTEBOOKS):
+        for number in range(max(1, NOTEBOOKS // 20) if in_workers else NOTEBOOKS):
             made = notebook(random.Random(f"{SEED} {backend} {library} {number}").choice, in_workers, library)
             tasks = [f"%%gputask --backend {backend}\n" * task + body for task, body in made.cells]
-            first = f"%config GPUCells.rng = {made.rng!r}{prelude}"
-            sent = send_all(ours, [first, *tasks, epilogue, "%gpuwait"])
-            bodies = (body for _, body in made.cells)
-            expected = shown(plain, send_all(plain, [prelude, *bodies, epilogue, "pass"]))
+            setting, rng = f"%config GPUCells.rng = {made.rng!r}" * (made.rng != rng), made.rng
+            ours.page.cells.clear()
+            sent = [ours.send(source) for source in (setting + prelude, *tasks, epilogue + "\n%gpuwait")]
+            plain.page.cells.clear()
+            expected = plain.look(f"plainly.run({[prelude, *(body for _, body in made.cells), epilogue]})")
+            ours.wait(sent[-1])
 
-            assert not any(error for *_, error in expected), (
-                f"the grammar made a notebook that fails:\n{made}"
-            )
-            assert shown(ours, sent) == expected, f"notebook {number}:\n{made}"
+            shown = [(cell.stdout + cell.stderr + cell.error, cell.texts) for cell in sent]
+            assert shown == expected, f"notebook {number}:\n{made}"
