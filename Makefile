@@ -87,7 +87,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 differential: $(VENV)/.installed-dev
-	GPUCELLS_NOTEBOOKS=6500 GPUCELLS_SEED=$(SEED) $(PYTEST) -n 5 --timeout 0 tests/test_differential.py
+	printf '%s 6700 $(SEED)\n' notebook own_module undescribed | xargs -L 1 -P 3 $(BIN)/python tests/campaign.py
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)

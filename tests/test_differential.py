@@ -1,7 +1,7 @@
 """Generated notebooks must show the same, and end with the same variables, with tasks as without.
 
-`make differential` runs a long campaign. NOTEBOOKS is the count for each place that the functions can be in:
-the notebook, a module of the user's, and an undescribed package. A twentieth as many run in worker processes.
+NOTEBOOKS is the count for each place that the functions can be in: the notebook, a module of the user's, and an
+undescribed package. A twentieth as many run in worker processes. `make differential` runs many more.
 """
 
 import os

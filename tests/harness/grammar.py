@@ -270,7 +270,9 @@ def _library():
     sources, calls = [_IMPORTS, definitions, _WITH_STATE], {kind: [] for kind in templates}
     for kind, forms in templates.items():
         moved = (
-            _moved(form, f"{kind.lower()}_{at}") for at, form in enumerate(forms) if "import" not in form
+            _moved(form, f"{kind.lower()}_{at}")
+            for at, form in enumerate(forms)
+            if not re.search("import|print", form)
         )
         for source, call in filter(None, moved):
             sources.append(source)
