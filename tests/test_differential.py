@@ -1,6 +1,6 @@
 """Generated notebooks must show the same, and end with the same variables, with tasks as without.
 
-NOTEBOOKS is the count for each place that the functions can be in: the notebook, a module of the user's, and an
+NOTEBOOKS is the count for each place that the functions can be in: the notebook, a module of the user, and an
 undescribed package. A twentieth as many run in worker processes. `make differential` runs many more.
 """
 
