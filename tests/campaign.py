@@ -54,7 +54,7 @@ def run(shell, cells, as_tasks):
 
 def main(place, count, seed):
     library = None if place == "notebook" else place
-    shell, began = start(library), time.monotonic()
+    shell, began, wrong = start(library), time.monotonic(), 0
     prelude = with_library(PRELUDE, library) if library else PRELUDE
     epilogue = EPILOGUE + (f"print({library}.NOTES, {library}.count)" if library else "")
     for number in range(1, int(count) + 1):
@@ -63,14 +63,17 @@ def main(place, count, seed):
         cells = [(False, prelude), *made.cells, (False, epilogue)]
         try:
             shown = run(shell, cells, as_tasks=True)
-            assert shown == (expected := run(shell, cells, as_tasks=False)), f"\n{shown}\n{expected}"
         except Exception as error:
-            error.add_note(f"notebook {number}:\n{made}")
-            raise
+            shown = error
+            shell.run_cell("%gpuwait")
+        if shown != (expected := run(shell, cells, as_tasks=False)):
+            wrong += 1
+            print(f"Notebook {number} gave\n{shown!r}\nand not\n{expected!r}\n{made}")
         if not number % 500 or number == int(count):
-            print(f"{place}: {number} equal, in {time.monotonic() - began:.0f} s", flush=True)
+            print(f"{place}: {wrong} of {number} differ, in {time.monotonic() - began:.0f} s", flush=True)
+    return bool(wrong)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        main(*sys.argv[1:])
+        sys.exit(main(*sys.argv[1:]))

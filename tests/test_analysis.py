@@ -210,6 +210,11 @@ mapped[0] = 1 >> np.load("mapped.npy") >> WRITES_FILE mapped.npy
 np.save("mapped.npy", A) >> mapped[1:].sum() >> WRITES_FILE mapped.npy
 log.warning("a") >> open("run.log").read() >> WRITES_FILE run.log
 logging.getLogger("traced").info("a") >> open("run.log").read() >> WRITES_FILE run.log
+os.makedirs("new", exist_ok=True) >> open("new/a", "w") >> FOLDER new
+shutil.rmtree("parts") >> os.makedirs("parts", exist_ok=True) >> FOLDER parts
+os.mkdir("new") >> os.mkdir("new") >> WRITES_FILE new
+torch.backends.cudnn.benchmark = True >> 1 >> ALONE
+os.environ["TRACED"] = str(2) >> 1 >> ALONE
 Path("a").replace("b") >> open("b") >> WRITES_FILE b
 """
 
@@ -256,6 +261,8 @@ np.save("other.npy", A) >> glob.glob("result_*.npy")
 print(sorted(L, key=abs), max(map(str, L)), math.sqrt(sum(L)), time.time(), file=sys.stderr)
 c = collections.defaultdict(list)|c["a"].append(X)|collections.Counter(L).most_common(1)
 print(os.environ["PATH"].split(":")[0].lower(), torch.__version__.split("."), sys.argv[0])
+os.makedirs("new", exist_ok=True)|np.save("new/a.npy", A) >> Path("new").mkdir(exist_ok=True)|np.save("new/b.npy", A)
+torch.backends.cudnn.benchmark = False|os.environ["TRACED"] = str(1)
 logging.getLogger("other").info("a") >> print(X)
 """
 
@@ -307,6 +314,7 @@ def notebook(tmp_path_factory):
         )
         notebook.install(patch, "theirs.py", THEIRS)
         notebook.install(patch, "other.py", THEIRS)
+        patch.setenv("TRACED", "1")
         notebook.run(PRELUDE)
         yield notebook
         notebook.close()

@@ -88,12 +88,12 @@ def test_a_task_alone_or_beside_a_sleeper_takes_no_turns(kernel):
     [
         "meet()",
         "barrier.wait(30)",
-        "flags.append(1)\n    while len(flags) < 2 * step + 2: pass",
+        "flags.put(1)\n    while flags.qsize() < 2 * step + 2: pass",
     ],
     ids=["polling", "blocking", "spinning"],
 )
 def test_tasks_that_take_turns_still_meet(kernel, meeting):
-    kernel.run("barrier, flags = threading.Barrier(2), []")
+    kernel.run("import queue\nbarrier, flags = threading.Barrier(2), queue.SimpleQueue()")
     for core, name in enumerate("ab"):
         kernel.run(
             f"%%gputask {name} --readonly barrier,flags\nfight({core})\nfor step in range(5):\n    {meeting}"

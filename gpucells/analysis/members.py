@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import cast
 
-from gpucells.analysis import rules, texts
+from gpucells.analysis import outside, rules, texts
 from gpucells.analysis.classes import Classes, is_field_getter
 from gpucells.analysis.effects import Aspect
 from gpucells.analysis.values import (
@@ -163,6 +163,8 @@ class Members(Classes):
 
     def set_attribute(self, holder: Value, name: Hashable, value: Value | None) -> None:
         for atom in holder:
+            if isinstance(atom, Library) and outside.is_set_already(atom.dotted, name, value):
+                continue
             self.run_setters(atom, one(Live(name)) if isinstance(name, str) else UNKNOWN, value)
             classes = self.classes_of(atom)
             definitions = self.definitions(classes, name) if isinstance(name, str) else ()

@@ -7,6 +7,7 @@ import os
 from gpucells.analysis import rules, texts
 from gpucells.analysis.arguments import Given
 from gpucells.analysis.values import ANY_KEY, UNKNOWN, Live, Value, constant, one
+from gpucells.libraries import names
 from gpucells.libraries.descriptions import Call
 from gpucells.model import paths
 from gpucells.model.claims import Claims
@@ -35,9 +36,10 @@ def _claim_files(claims: Claims, call: Call, given: Given) -> None:
         claims.files_written.update(paths.normalise(f"{p}.{paths.WILDCARD}") for p in bare)
     if call.opens:
         _claim_open(claims, given.paths(call.opens), given.all_of(call.mode) or _default_mode(call))
-    # Making a folder that is there changes nothing, and many cells begin with it.
-    folders = map(paths.normalise, texts.paths(given.paths(call.makes_folder)))
-    claims.files_written.update(folder for folder in folders if not os.path.isdir(folder))
+    folders = set(map(paths.normalise, texts.paths(given.paths(call.makes_folder))))
+    claims.folders |= folders
+    if constant(given.named.get("exist_ok", UNKNOWN)) is not True:  # then only one cell can succeed
+        claims.files_written.update(folder for folder in folders if not os.path.isdir(folder))
     if call.runs:
         command = constant(given.all_of(call.runs) or UNKNOWN)
         claim_for_command(claims, command if isinstance(command, str) else None)
@@ -73,3 +75,14 @@ def read(claims: Claims, path: Value) -> None:
 
 def write(claims: Claims, path: Value) -> None:
     claims.files_written.update(map(paths.normalise, texts.paths(path)))
+
+
+def is_set_already(holder: str, key: object, value: Value | None) -> bool:
+    """Whether a library's attribute or an environment variable would get the value that it has."""
+    thing, new = names.resolve(holder), constant(value or UNKNOWN)
+    if thing is os.environ:
+        return texts.patterns(value or UNKNOWN) == {os.environ.get(key) if isinstance(key, str) else None}
+    if thing is names.MISSING or new is ANY_KEY or not isinstance(key, str):
+        return False
+    now = getattr(thing, key, names.MISSING)
+    return type(now) is type(new) and now == new

@@ -31,6 +31,7 @@ class Claims:
     changes: list[Touch] = field(default_factory=list)
     files_read: set[str] = field(default_factory=set)
     files_written: set[str] = field(default_factory=set)
+    folders: set[str] = field(default_factory=set)  # that it makes unless they are there
     files_assumed: dict[str, str] = field(default_factory=dict)  # perhaps written, by this undescribed call
     packages: set[str] = field(default_factory=set)  # that it uses
     states: dict[str, str] = field(default_factory=dict)  # packages and the like that it needs to itself; why
@@ -58,6 +59,7 @@ class Claims:
         self.files_read |= other.files_read
         self.files_written |= other.files_written
         self.files_assumed = other.files_assumed | self.files_assumed
+        self.folders |= other.folders
         self.packages |= other.packages
         self.states = other.states | self.states
         self.modules |= other.modules
@@ -91,6 +93,7 @@ class Cause(enum.Enum):
     WRITES_FILE = enum.auto()
     READS_FILE = enum.auto()
     MAY_MAKE_FILE = enum.auto()  # runs undescribed code, and this one reads a file that is not there
+    FOLDER = enum.auto()  # makes a folder that this one uses, or the other way round
     STATE = enum.auto()  # uses a package or other state that one of the two needs to itself
     PYPLOT = enum.auto()
     ANY_NAME = enum.auto()
@@ -134,11 +137,24 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
         if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
             yield Conflict(Cause.USES, ours.variable, ours.assumed, ours.by)
     yield from _files(Cause.READS_FILE, written, dict.fromkeys(earlier.files_read, ""))
+    yield from _over_folders(later, earlier)
+    yield from _over_folders(earlier, later)
     yield from _over_unseen_code(later, earlier)
     if later.pyplot and earlier.pyplot:
         yield Conflict(Cause.PYPLOT)
     if reason := later.alone or earlier.alone:
         yield Conflict(Cause.ALONE, reason)
+
+
+def _over_folders(one: Claims, maker: Claims) -> Iterator[Conflict]:
+    """It does not matter which of two cells is the first to make one."""
+    for folder in sorted(maker.folders):
+        inside = os.path.join(folder, "")
+        replaces = (each for each in one.files_written if not each.startswith(inside))
+        is_needed = not os.path.isdir(folder) and not any(f"{f}/".startswith(inside) for f in one.folders)
+        uses = one.files_read | one.files_written if is_needed else ()
+        if any(paths.may_overlap(folder, pattern) for pattern in (*replaces, *uses)):
+            yield Conflict(Cause.FOLDER, paths.shown(folder))
 
 
 def _over_unseen_code(later: Claims, earlier: Claims) -> Iterator[Conflict]:

@@ -255,7 +255,9 @@ class Turns:
         private.pop(TEMPORARY, None)
         if cell.survivors is not None:
             private = {name: value for name, value in private.items() if name in cell.survivors}
-        private = {k: v for k, v in private.items() if k in cell.claims.binds or real.get(k, ABSENT) is not v}
+        # An import of what a name already held was not claimed, so later cells have not waited for it.
+        binds, version = cell.claims.binds, self._ledger.version
+        private = {k: v for k, v in private.items() if k in binds or version(cell, k).value is not v}
         body.step = len(body.program.statements)
         while private:
             self._ledger.refresh(cell)
