@@ -9,7 +9,7 @@ from typing import Any
 from gpucells.libraries import names
 from gpucells.libraries.catalog import catalog
 from gpucells.libraries.descriptions import Type
-from gpucells.model import origins
+from gpucells.model import modules
 from gpucells.model.objects import Kind
 
 _NEUTRAL_BASES = {"builtins.object", "typing.Generic", "typing.Protocol", "abc.ABC"}
@@ -40,7 +40,7 @@ def is_followed(namespace: dict[str, Any]) -> bool:
 
 
 def is_followed_file(name: str, file: str) -> bool:
-    if not (file.endswith(".py") and origins.is_own_file(file)) or catalog.is_assumed_safe(name):
+    if not (file.endswith(".py") and modules.is_own_file(file)) or catalog.is_assumed_safe(name):
         return False
     # A file of the user's can have the name of a standard module that is not imported.
     return names.described_in(name) == names.PYTHON or catalog.description(name) is None

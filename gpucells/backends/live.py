@@ -15,8 +15,8 @@ from gpucells.backends.modules.code import attributes, inside, is_users
 from gpucells.backends.modules.libraries import is_gpucells
 from gpucells.backends.modules.members import Address
 from gpucells.backends.pickling import Packer, is_importable
+from gpucells.model.modules import is_own_file
 from gpucells.model.objects import is_memoised
-from gpucells.model.origins import is_own_file
 
 displaced: dict[Address, object] = {}  # in a worker: what the kernel's patches have taken the place of
 

@@ -21,10 +21,14 @@ def is_installed(path: str) -> bool:
     return path.startswith(_installed()) or f"{os.sep}site-packages{os.sep}" in path
 
 
+def is_own_file(path: str) -> bool:
+    return os.path.isabs(path) and not is_installed(path)
+
+
 def own_file(module: object) -> str | None:
     """Its file, unless that belongs to Python or to an installed package."""
     path = object.__getattribute__(module, "__dict__").get("__file__") if _is_module(module) else None
-    return path if isinstance(path, str) and os.path.isabs(path) and not is_installed(path) else None
+    return path if isinstance(path, str) and is_own_file(path) else None
 
 
 def _is_module(thing: object) -> bool:

@@ -11,7 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpucells.backends.pickling import cell_contents
-from gpucells.model.origins import is_own_file
+from gpucells.model.modules import is_own_file
 
 # Python's own ways of making a member out of functions, and where each keeps them.
 BINDERS: dict[type, tuple[str, ...]] = {
