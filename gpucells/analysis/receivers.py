@@ -95,7 +95,8 @@ def _of_unresolved(sort: str, name: str) -> list[Callee]:
     """A package, or a class that has yet to be imported."""
     named = catalog.methods_named(name, sort)
     own = [each for each in named if each.name.rpartition(".")[0] == sort]
-    return own or ([] if name == "__call__" else named)  # which callable it is cannot be guessed
+    sure = [each for each in named if not each.is_guess]
+    return own or ([] if name == "__call__" else sure or named)  # which callable it is cannot be guessed
 
 
 def _of_packages(sorts: Iterable[str], name: str) -> list[Callee]:

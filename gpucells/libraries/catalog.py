@@ -30,6 +30,7 @@ class Callee:
     calls: tuple[Call, ...]  # all of them apply. With none, it is not described
     thing: Any = MISSING
     is_method: bool = False
+    is_guess: bool = False  # `*` covers it, and the class is not there to say whether it has such a method
 
 
 @dataclass(slots=True)
@@ -168,7 +169,9 @@ class Catalog:
                 if thing is MISSING and only_by_default and (anywhere or cls is not MISSING):
                     continue
                 if (calls := _answered(entries, name, thing, True)) is not None:
-                    found.append(Callee(f"{owner}.{name}", calls, thing, True))
+                    found.append(
+                        Callee(f"{owner}.{name}", calls, thing, True, thing is MISSING and only_by_default)
+                    )
         return found
 
     def called_back(self, package: str) -> frozenset[str]:

@@ -45,7 +45,8 @@ class PlainCell:
             running = [other.claims for other in ledger.open.values() if not other.exited]
             doubtful = cell.needs.doubtful - cell.needs.total.reads
             # Whether the cell binds a name shows in nothing but its being there afterwards.
-            for name in cell.needs.total.binds - cell.needs.total.reads:
+            # One that can read any name has waited for every task, and must find them all.
+            for name in () if cell.claims.any_name else cell.needs.total.binds - cell.needs.total.reads:
                 contested = any(name in claims.binds for claims in running) or ledger.wrecks.may_bind(name)
                 if (contested or name in doubtful) and not any(name in claims.globals for claims in running):
                     ledger.aside[name] = ledger.namespace.pop(name, ABSENT)
