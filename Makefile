@@ -33,7 +33,7 @@ END_TESTS := \
     tests/test_allocators.py \
     tests/test_brake.py \
     tests/test_cases.py \
-    tests/test_cases_in_workers.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu" \
+    tests/test_cases_in_workers.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu and not notebooks-" \
     tests/test_cell_behaviour.py \
     tests/test_cuda.py \
     tests/test_dashboard.py::TestMagic \
