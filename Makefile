@@ -5,7 +5,7 @@
 # make test-oldest  part of the tests on Python 3.12, torch 2.11 and Colab's Jupyter (tests/versions)
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
 # make quick        lint and the tests not marked slow
-# make differential 20,000 generated notebooks against their plain runs; choose others with SEED=2
+# make differential 21,000 generated notebooks against their plain runs; choose others with SEED=2
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make gpu-check    the tests and the benchmark on a real GPU (docs/hardware.md); choose some with PARTS=ipc
 # make format       apply ruff's fixes and formatting
@@ -87,7 +87,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 differential: $(VENV)/.installed-dev
-	printf '%s 6700 $(SEED)\n' notebook own_module undescribed | xargs -L 1 -P 3 $(BIN)/python tests/campaign.py
+	for part in $$(seq 7); do printf "%s 1000 $(SEED).$$part\n" notebook own_module undescribed; done \
+	    | xargs -L 1 -P 4 $(BIN)/python tests/campaign.py
 
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)

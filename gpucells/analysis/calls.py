@@ -291,6 +291,9 @@ class Calls(LibraryCalls):
             self.module_attribute(module, name) if module else self.load_global(name) for name in reads
         )
         cells = frozenset(Live(cell, variable) for cell in function.__closure__ or ())
+        if sources.only_reads(function.__code__):
+            self.use(read := arguments.all() | named | cells)
+            return part_of(read) | UNKNOWN
         what = f"{function.__qualname__}, whose source cannot be found,"
         for atom in named:
             if isinstance(atom, Library) and not catalog.is_described(atom.dotted):

@@ -7,6 +7,7 @@ import functools
 import importlib.machinery
 import linecache
 import os
+import re
 import sys
 import tokenize
 from types import CodeType, FunctionType
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from gpucells.model import bytecode
 from gpucells.model.objects import Inspector
 
+_MAY_CHANGE = re.compile(r"CALL(_KW|_FUNCTION_EX)?|IMPORT_.*|(STORE|DELETE)_(ATTR|DEREF|GLOBAL|SLICE|SUBSCR)")
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp
 _Index = dict[tuple[str, int], list[Definition]]
 
@@ -135,6 +137,14 @@ def outline(code: CodeType) -> tuple[set[str], set[str], set[str]]:
         elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
             strings.add(step.argval)
     return reads, writes, strings
+
+
+def only_reads(code: CodeType) -> bool:
+    """Whether it neither calls nor changes anything, as is usual for the value of a type alias."""
+    return not any(
+        _MAY_CHANGE.fullmatch(step.opname) or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
+        for step in bytecode.instructions(code)
+    )
 
 
 def annotate_of(member: object) -> object:
