@@ -131,6 +131,11 @@ class PlainCell:
         cell, ledger = self._cell, self._ledger
         ledger.refresh(cell)
         assert cell.needs is not None
+        # A name that it also reads for certain stays in the namespace, so no fetch will report a miss.
+        while read := (cell.needs.doubtful & cell.needs.total.reads) - cell.missed:
+            cell.missed |= read
+            cell.sketched = True
+            ledger.refresh(cell)
         wanted = cell.needs.total
         wanted.pyplot &= cell.claims.pyplot
         if found := ledger.wreck_in_the_way(cell, wanted):
