@@ -58,7 +58,7 @@ def test_the_child_frees_no_event_of_another_thread_or_of_the_garbage(fresh_gpu_
 def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
     (gpu_kernel.folder / "holding.py").write_text(
         textwrap.dedent("""
-            import gpucells, os, posix, signal, sys, threading
+            import gpucells, os, signal, sys, threading
             from gpucells.ipython import extension
             from gpucells.model.context import current_task
 
@@ -71,7 +71,7 @@ def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
                         done.wait()
                 threading.Thread(target=hold).start()
                 held.wait()
-                if child := posix.fork():  # `os.fork` would first wait for the lock
+                if child := os.fork.__wrapped__():  # past the wait for random numbers, which takes the lock
                     done.set()
                     return os.waitpid(child, 0)[1]
                 signal.alarm(30)
