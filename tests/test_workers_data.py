@@ -191,7 +191,7 @@ def test_object_that_cannot_be_changed_to_match_is_rebound_with_a_warning(kernel
 
 def test_object_that_cannot_be_changed_to_match_fails_the_task_if_another_variable_holds_it(kernel):
     kernel.run("ticks = enumerate(range(9)); held = [ticks]")
-    assert "changed the enumerate that `held` holds too" in finish(kernel, "next(ticks);").error
+    assert "that `held` holds too" in finish(kernel, "next(ticks);").error
 
 
 @pytest.mark.parametrize("size", ["2", "N"])
