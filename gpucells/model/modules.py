@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import site
 import sysconfig
 from types import ModuleType
 
 
-@functools.cache
 def _installed() -> tuple[str, ...]:
     folders = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
     folders |= {*site.getsitepackages(), site.getusersitepackages()}
@@ -17,8 +15,11 @@ def _installed() -> tuple[str, ...]:
     return tuple(os.path.join(path(folder), "") for folder in folders for path in (str, os.path.realpath))
 
 
+_INSTALLED = _installed()  # now, since sysconfig imports modules, and import hooks ask about each
+
+
 def is_installed(path: str) -> bool:
-    return path.startswith(_installed()) or f"{os.sep}site-packages{os.sep}" in path
+    return path.startswith(_INSTALLED) or f"{os.sep}site-packages{os.sep}" in path
 
 
 def is_own_file(path: str) -> bool:
