@@ -140,6 +140,7 @@ class LibraryCalls(Results):
         whole = receiver.whole if isinstance(receiver, Part) else receiver
         is_anything = isinstance(whole, Fresh) and ANY_SORT in whole.sorts
         callees = [] if name == "__call__" or is_anything else catalog.methods_named(name)
+        callees = list(filter(_is_worth_guessing, callees)) or callees
         result = self._apply_any(callees, one(receiver), arguments)
         return result or self.call_undescribed(
             f".{name}()" if name != "__call__" else "", "", one(receiver), arguments
@@ -369,6 +370,12 @@ def _is_class_name(name: str) -> bool:
 
 def _is_kept(stream: Any) -> bool:
     return isinstance(stream, io.StringIO) or isinstance(getattr(stream, "name", None), str)
+
+
+def _is_worth_guessing(callee: Callee) -> bool:
+    """Or `.copy()` would make any object a PIL image, of which most uses are undescribed."""
+    has_effects = any(c.changes or c.reads or c.writes or c.opens or c.draws for c in callee.calls)
+    return has_effects or catalog.is_described(callee.name)
 
 
 def _blocks(call: Call) -> bool:
