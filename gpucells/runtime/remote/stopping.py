@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 
-from gpucells.backends.messages import Stop
+from gpucells.backends.messages import Free, Stop
 from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
+from gpucells.model.errors import WorkerDied
 from gpucells.model.faults import start_thread, survive
 from gpucells.runtime.remote.workers import Worker
 from gpucells.runtime.state import Shared
@@ -57,7 +59,11 @@ class Stopper:
 
 
 def obituary(shared: Shared, worker: Worker) -> str:
-    names = sorted({stored.name for stored in shared.remote.residents.held_only_by(worker)})
+    residents = shared.remote.residents
+    for other in {each for stored in residents.held_by(worker) for each in stored.alive if each.is_keeper}:
+        with contextlib.suppress(WorkerDied):  # it may have gone down with the same node, so far unnoticed
+            other.request(Free(""))
+    names = sorted({stored.name for stored in residents.held_only_by(worker)})
     listed = ", ".join(f"`{name}`" for name in names[:_MOST_NAMED])
     more = " and more" if names[_MOST_NAMED:] else ""
     lost = f"Lost with it: {listed}{more}." if names else "No earlier result was lost with it."
