@@ -88,12 +88,12 @@ def test_a_task_alone_or_beside_a_sleeper_takes_no_turns(kernel):
     [
         "meet()",
         "barrier.wait(30)",
-        "flags.put(1)\n    while flags.qsize() < 2 * step + 2: pass",
+        "flags.release()\n    while flags._value < 2 * step + 2: pass",
     ],
     ids=["polling", "blocking", "spinning"],
 )
 def test_tasks_that_take_turns_still_meet(kernel, meeting):
-    kernel.run("import queue\nbarrier, flags = threading.Barrier(2), queue.SimpleQueue()")
+    kernel.run("barrier, flags = threading.Barrier(2), threading.Semaphore(0)")
     for core, name in enumerate("ab"):
         kernel.run(
             f"%%gputask {name} --readonly barrier,flags\nfight({core})\nfor step in range(5):\n    {meeting}"
