@@ -7,7 +7,7 @@ import time
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from gpucells.ipython import extension
+from gpucells.jupyter import extension
 
 LAUNCH_BOUND = """%%gputask --wait
 x = torch.ones(8, device=device)

@@ -19,12 +19,12 @@ __version__ = "0.1.0"
 
 
 def load_ipython_extension(shell: object) -> None:
-    from gpucells.ipython import extension
+    from gpucells.jupyter import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
-    from gpucells.ipython import extension
+    from gpucells.jupyter import extension
 
     extension.unload()

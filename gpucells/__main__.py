@@ -1,6 +1,6 @@
 """`python -m gpucells` is the `gpucells` command."""
 
-from gpucells.runners.cli import main
+from gpucells.headless.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -14,11 +14,11 @@ from gpucells.model.snapshots import TaskInfo
 if TYPE_CHECKING:
     import torch
 
-    from gpucells.ipython.session import Session
+    from gpucells.jupyter.session import Session
 
 
 def _loaded() -> Session | None:
-    return getattr(sys.modules.get("gpucells.ipython.extension"), "session", None)
+    return getattr(sys.modules.get("gpucells.jupyter.extension"), "session", None)
 
 
 def _session() -> Session:
@@ -42,7 +42,7 @@ def devices() -> tuple[DeviceInfo, ...]:
     """Every GPU, each followed by its MIG slices. A figure that is unknown is None. It never starts CUDA."""
     if session := _loaded():
         return session.runtime.shielded(session.runtime.shared.inventory.devices)
-    from gpucells.adapters.inventory import Inventory
+    from gpucells.cuda.devices.inventory import Inventory
 
     with contextlib.closing(Inventory()) as inventory:
         return inventory.devices()

@@ -7,7 +7,7 @@
 import pytest
 from harness.tracing import Tracing
 
-from gpucells.libraries.catalog import catalog
+from gpucells.analysis.libraries.catalog import catalog
 
 PRELUDE = """
 import asyncio, collections, copy, dataclasses, functools, glob, itertools, json, logging, math, os, pickle

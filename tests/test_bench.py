@@ -6,8 +6,8 @@ import sys
 import pytest
 from harness.machines import CPU, REAL_GPU
 
-from gpucells.runners.bench import report
-from gpucells.runners.bench.notebook import SWEEPS, WAYS
+from gpucells.headless.bench import report
+from gpucells.headless.bench.notebook import SWEEPS, WAYS
 
 
 def bench(machine, folder, *options):

@@ -7,7 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
-from gpucells.execution.brake import Brake, brakes_work
+from gpucells.gil.suspend import Brake, brakes_work
 from gpucells.model.errors import Interruption
 
 

@@ -15,8 +15,8 @@ from harness.outputs import Page
 from gpucells.model.devices import DeviceInfo
 from gpucells.model.overview import DeviceView, Need, Overview, Pause, RunView
 from gpucells.model.snapshots import Holding, State, TaskInfo, Transfer
-from gpucells.views import graph, history, memory, tasks, timeline, wording
-from gpucells.views.report import report
+from gpucells.status import graph, history, memory, tasks, timeline, wording
+from gpucells.status.report import report
 
 GIB = 1 << 30
 VIEW = "application/vnd.jupyter.widget-view+json"
@@ -295,7 +295,9 @@ class Board:
 
     @contextlib.contextmanager
     def impatient(self):
-        self.kernel.run("from gpucells.ipython import audience as a\nusual = a.ASK_EVERY, a.PATIENCE")
+        self.kernel.run(
+            "from gpucells.jupyter.dashboard import viewers as a\nusual = a.ASK_EVERY, a.PATIENCE"
+        )
         self.kernel.run("a.ASK_EVERY = a.PATIENCE = 0")
         try:
             yield
@@ -348,7 +350,7 @@ class TestMagic:
         with kernels.lend(CPU, fresh=True) as kernel:
             board = Board(kernel)
             # The lines' own thread would usually win the race.
-            kernel.run("from gpucells.ipython import status\nstatus._GATHER = 3600")
+            kernel.run("from gpucells.jupyter import status_lines\nstatus_lines._GATHER = 3600")
             board.open()
             cell = kernel.run("%%gputask job\ngate()")
             assert cell.displays

@@ -6,9 +6,9 @@ import itertools
 import pytest
 from harness.described import Trial, misspelt
 
-from gpucells.libraries import names
-from gpucells.libraries.catalog import catalog
-from gpucells.libraries.descriptions import read
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.catalog import catalog
+from gpucells.analysis.libraries.descriptions import read
 
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")

@@ -7,7 +7,7 @@ import warnings
 import pytest
 from harness.described import Trial, misspelt
 
-from gpucells.libraries.catalog import catalog
+from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model.objects import Kind
 
 np = pytest.importorskip("numpy")

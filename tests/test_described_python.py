@@ -13,7 +13,7 @@ import zipfile
 import pytest
 from harness.described import Trial, misspelt
 
-from gpucells.libraries.catalog import catalog
+from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model.objects import Kind
 
 

@@ -235,8 +235,8 @@ class TestShares:
 
 class TestMultiprocessors:
     def test_tasks_get_disjoint_groups_of_one_split(self, kernel, patch):
-        kernel.run("from gpucells.adapters import green")
-        patch("'gpucells.adapters.green.call', wraps=green.call")
+        kernel.run("from gpucells.cuda import green")
+        patch("'gpucells.cuda.green.call', wraps=green.call")
         hold(kernel, "a", "--sms 53")
         hold(kernel, "b", "--sms 54")
         made = "[{id(g) for g in c.args[1]} for c in green.call.mock_calls if 'GenerateDesc' in c.args[0]]"
@@ -260,7 +260,7 @@ class TestMultiprocessors:
     @pytest.mark.parametrize(
         ("breakage", "message"),
         [
-            ("'gpucells.adapters.green.driver', side_effect=ImportError", "needs the package cuda-bindings"),
+            ("'gpucells.cuda.green.driver', side_effect=ImportError", "needs the package cuda-bindings"),
             ("'cuda.bindings.driver.cuDeviceGetDevResource', return_value=(801, None)", "green contexts"),
             ("'cuda.bindings.driver.cuDevSmResourceSplitByCount', return_value=(0, [], 0, 0)", "be split"),
         ],

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
-from gpucells.adapters.estimators import Estimators
-from gpucells.model.patches import Patches
+from gpucells.isolation.estimators import Estimators
+from gpucells.patching.patches import Patches
 
 
 def test_blas_gets_its_threads_back_when_the_last_of_two_fits_ends():

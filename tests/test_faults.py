@@ -4,7 +4,7 @@ import pytest
 
 BREAK = """
 from unittest import mock
-from gpucells.ipython import extension
+from gpucells.jupyter import extension
 session = extension.session
 shared = session.runtime.shared
 def break_(target, error=ValueError("injected")):
@@ -115,8 +115,8 @@ def test_no_cell_stays_held_after_an_error_in_the_time_slicer(kernel):
         kernel,
         BREAK + "for name, fake in [('look', lambda players, _: (dict.fromkeys(players, 1), 1e9)),"
         "                   ('find_rivals', lambda players: (players, 0))]:\n"
-        "    break_('gpucells.runtime.slices.' + name, fake)\n"
-        "patch = break_('gpucells.runtime.slices.Slicer._judge')",
+        "    break_('gpucells.gil.turns.' + name, fake)\n"
+        "patch = break_('gpucells.gil.turns.Slicer._judge')",
     )
     kernel.run("%%gputask --map i=range(2) --collect y\ngate()\nmeet()\ny = i")
     until_injected(kernel)

@@ -59,7 +59,7 @@ def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
     (gpu_kernel.folder / "holding.py").write_text(
         textwrap.dedent("""
             import gpucells, os, signal, sys, threading
-            from gpucells.ipython import extension
+            from gpucells.jupyter import extension
             from gpucells.model.context import current_task
 
             def fork():

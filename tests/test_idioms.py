@@ -4,7 +4,7 @@
 import pytest
 from harness.tracing import Tracing
 
-from gpucells.adapters.fingerprints import Watch
+from gpucells.analysis.objects.changes import Watch
 
 PRELUDE = """
 import asyncio, collections, concurrent.futures, contextlib, copy, dataclasses, functools, importlib, operator, random, sys, threading

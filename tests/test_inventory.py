@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 from harness.machines import stand_in
 
-from gpucells.adapters.inventory import Inventory
-from gpucells.adapters.nvml import Driver
+from gpucells.cuda.devices.inventory import Inventory
+from gpucells.cuda.devices.nvml import Driver
+from gpucells.headless import cli, doctor
 from gpucells.model.devices import DeviceInfo, profile_in
-from gpucells.runners import cli, doctor
 
 MIB = 1 << 20
 MIXED = "4096,8192,1g.5gb+-+2g.10gb+1g.5gb"  # listed as GPU, GPU, MIG GPU, and three slices
@@ -83,7 +83,7 @@ PRELUDE = "\n".join(
     [
         "import os, sys",
         "from dataclasses import replace",
-        "from gpucells.adapters.inventory import Inventory",
+        "from gpucells.cuda.devices.inventory import Inventory",
         f"MIB = {MIB}",
         inspect.getsource(failing),
         inspect.getsource(survive_each_failure),

@@ -119,7 +119,7 @@ def test_a_copy_is_private(kernel):
 
 def test_without_ipc_data_goes_through_the_host(kernel):
     kernel.run("from unittest import mock\nx = filled(1)")
-    kernel.run("_ = mock.patch('gpucells.adapters.green.driver', side_effect=ImportError).start()")
+    kernel.run("_ = mock.patch('gpucells.cuda.green.driver', side_effect=ImportError).start()")
     finish(kernel, "a", WORKER, "seen = values(x)")
     kernel.look("mock.patch.stopall()")
 

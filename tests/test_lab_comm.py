@@ -8,9 +8,9 @@ from harness.kernel import Kernel
 from harness.outputs import OutputArea
 from nbformat import from_dict
 
-from gpucells.ipython.lab_schema import VERSION
-from gpucells.ipython.replay import MOST_PER_CELL
-from gpucells.runners.kernels import next_message
+from gpucells.headless.kernels import next_message
+from gpucells.jupyter.lab.schema import VERSION
+from gpucells.jupyter.output.replay import MOST_PER_CELL
 
 SAMPLING = "any(each.name == 'gpucells sampler' for each in __import__('threading').enumerate())"
 RECORDING = "'send' in vars(get_ipython().kernel.session)"
@@ -116,7 +116,7 @@ def test_the_marker_outlasts_a_front_end_that_closes_it_but_not_unloading(kernel
 
 def test_nothing_is_recorded_or_sampled_if_no_page_answers(fresh_kernel):
     kernel, extension = fresh_kernel, Extension(fresh_kernel)
-    kernel.run("import gpucells.ipython.lab as lab\nlab.GRACE = 0\n%reload_ext gpucells")
+    kernel.run("import gpucells.jupyter.lab.comm as lab\nlab.GRACE = 0\n%reload_ext gpucells")
     kernel.run("%%gputask --wait\nprint(1)")
     assert (kernel.look(RECORDING), kernel.look(SAMPLING)) == (False, False)
     assert extension.heard("state") == []
@@ -160,7 +160,7 @@ def test_a_request_does_not_divert_what_a_plain_cells_thread_prints(kernel, conn
 @pytest.mark.parametrize("ending", ["leave", "silence"])
 def test_sampling_ends_with_the_last_lease(fresh_kernel, ending):
     kernel, extension = fresh_kernel, Extension(fresh_kernel)
-    kernel.run("import gpucells.ipython.lab as lab\nlab.LEASE = 1000")
+    kernel.run("import gpucells.jupyter.lab.comm as lab\nlab.LEASE = 1000")
     extension.hello()
     extension.send("watch", page="other")
     extension.send("leave")
@@ -173,7 +173,7 @@ def test_sampling_ends_with_the_last_lease(fresh_kernel, ending):
 @pytest.mark.parametrize("kind", ["hello", "watch"])
 def test_a_lease_ends_with_the_subshell_that_asked_for_it(fresh_kernel, kind):
     kernel, extension = fresh_kernel, Extension(fresh_kernel)
-    kernel.run("import gpucells.ipython.lab as lab\nlab.LEASE = 1000")
+    kernel.run("import gpucells.jupyter.lab.comm as lab\nlab.LEASE = 1000")
     subshell = extension.create_subshell()
     extension.send(kind, subshell)
     kernel.until(lambda: len(extension.heard("state")) > 1, "a second sample")
@@ -238,7 +238,7 @@ def test_a_progress_bar_does_not_fill_the_replay(kernel, connected):
 
 def test_finished_cells_make_room_before_running_ones(fresh_kernel):
     kernel, extension = fresh_kernel, Extension(fresh_kernel)
-    kernel.run("import gpucells.ipython.replay as replay\nreplay.MOST_IN_ALL = 25_000")
+    kernel.run("import gpucells.jupyter.output.replay as replay\nreplay.MOST_IN_ALL = 25_000")
     extension.hello()
     kernel.run("%%gputask\ngate()", cell_id="running")
     for cell_id in "abc":

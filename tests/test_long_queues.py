@@ -80,7 +80,7 @@ def test_tasks_that_never_draw_leave_no_chain_of_generators(fresh_kernel, rng):
     queue(kernel, *["pass"] * LENGTH)
     kernel.until(lambda: kernel.look("all(task.state == 'done' for task in gpucells.tasks())"), "the tasks")
 
-    kept = "sum(type(each).__module__ == 'gpucells.runtime.streams' for each in gc.get_objects())"
+    kept = "sum(type(each).__module__ == 'gpucells.rng.sequence' for each in gc.get_objects())"
     assert 0 < kernel.look(kept) < LENGTH  # each task is dealt four
 
 

@@ -151,7 +151,7 @@ class TestPeaks:
         """Each sample finds the log full. The block comes from the cache, and so leaves no other trace."""
         source = """
             import threading
-            from gpucells.ipython import extension
+            from gpucells.jupyter import extension
             from gpucells.model.context import current_task
 
             def peaks_lost(block):

@@ -73,7 +73,7 @@ def run_pytest(tmp_path):
 @pytest.fixture
 def short_timeout(tmp_path):
     """The first task's imports are made while the kernel starts, where no cell's clock is running."""
-    (tmp_path / "startup.py").write_text("import torch, gpucells.ipython.extension")
+    (tmp_path / "startup.py").write_text("import torch, gpucells.jupyter.extension")
     return "--nbval-cell-timeout=5"
 
 
@@ -280,7 +280,7 @@ def test_other_suites_import_nothing_heavy(tmp_path, run_pytest):
     (tmp_path / "test_other.py").write_text(
         "import sys\n"
         "def test_imports():\n"
-        "    assert 'gpucells.runners.pytest_plugin' in sys.modules\n"
+        "    assert 'gpucells.headless.pytest_plugin' in sys.modules\n"
         "    assert not {'nbval', 'IPython', 'torch', 'zmq'} & sys.modules.keys()"
     )
 

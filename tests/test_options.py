@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpucells.ipython import options, words
+from gpucells.jupyter.magics import options, words
 from gpucells.model.errors import BadRequest
 
 

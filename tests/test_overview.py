@@ -7,14 +7,14 @@ import time
 import pytest
 from harness.machines import marks, stand_in
 
+from gpucells.cuda.memory.variables import Census
 from gpucells.model.overview import MOST_FINISHED, MOST_VARIABLES
-from gpucells.runtime.census import Census
-from gpucells.runtime.pace import Pace
+from gpucells.model.throttle import Pace
 
 TWO_GPUS = stand_in("4096,4096")
 PARTS = ("task_bytes", "variable_bytes", "cache_bytes", "other_bytes")
 PROBES = "__import__('overview_probes')"
-RUNTIME = "__import__('gpucells').ipython.extension.session.runtime"
+RUNTIME = "__import__('gpucells').jupyter.extension.session.runtime"
 TOOLS = """
     import torch
     def block(mib, device="cuda"):
@@ -189,7 +189,8 @@ class TestSampler:
 
     def test_a_change_of_state_brings_a_sample_before_the_interval(self, kernel):
         kernel.run(
-            "import gpucells.ipython.sampler as sampler\nusual, sampler._INTERVAL = sampler._INTERVAL, 600"
+            "from gpucells.jupyter.dashboard import sampler\n"
+            "usual, sampler._INTERVAL = sampler._INTERVAL, 600"
         )
         try:
             hold(kernel, "a")

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gpucells.adapters.generators.twister import is_from_entropy
+from gpucells.rng.libraries.twister import is_from_entropy
 
 IMPORTS = "import random, time, numpy as np, torch"
 SEED = "random.seed({0}); np.random.seed({0}); torch.manual_seed({0});"

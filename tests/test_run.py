@@ -12,8 +12,8 @@ import pytest
 from harness.projects import COMMAND, LOAD, Project, notebook_of, shown, tagged
 from nbformat import v3, v4
 
-from gpucells.runners import notebooks, parameters
-from gpucells.runners.cli import main
+from gpucells.headless import notebooks, parameters
+from gpucells.headless.cli import main
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import pytest
 
+from gpucells.scheduler.capacity import Resource, Shortage
 from gpucells.scheduler.machine import MOST_THREADS, Scheduler
 from gpucells.scheduler.messages import (
     AskToStop,
@@ -20,11 +21,10 @@ from gpucells.scheduler.messages import (
     Nudged,
     Requested,
     Resume,
-    Seat,
+    Slot,
     Submitted,
 )
 from gpucells.scheduler.queue import LOOKAHEAD, PATIENCE
-from gpucells.scheduler.room import Resource, Shortage
 
 WHOLE, HALF, SMALL = Fraction(1), Fraction(1, 2), Fraction(1, 100)
 GIB = 2**30
@@ -33,7 +33,7 @@ HIGH, LOW = 1, -1
 
 
 def demand(share=SMALL, gib=0, on=(FIRST,), sms=Fraction(0), priority=0):
-    return Demand(share, (Seat(on, int(gib * GIB), sms),), priority)
+    return Demand(share, (Slot(on, int(gib * GIB), sms),), priority)
 
 
 class Machine(Scheduler):
@@ -181,10 +181,10 @@ def test_a_task_on_two_gpus_takes_both_or_neither(gpus):
 
 def test_any_device_means_the_cheapest_that_fits_and_then_the_least_busy(gpus):
     def place(task, *costs):
-        seats = tuple(Seat((device,), cost=cost) for device, cost in zip((FIRST, SECOND), costs, strict=True))
+        slots = tuple(Slot((device,), cost=cost) for device, cost in zip((FIRST, SECOND), costs, strict=True))
         gpus.tell(Submitted(task, None))
-        (resume,) = gpus.handle(Requested(task, Demand(Fraction(1, 3), seats)))
-        return resume.seat.devices[0]
+        (resume,) = gpus.handle(Requested(task, Demand(Fraction(1, 3), slots)))
+        return resume.slot.devices[0]
 
     assert [place(1, 0, 0), place(2, 0, 0)] == [FIRST, SECOND]
     assert [place(3, 9, 0), place(4, 9, 0), place(5, 9, 0)] == [SECOND, SECOND, FIRST]
@@ -276,7 +276,7 @@ def test_a_task_that_may_block_leaves_room_for_an_earlier_one(gpus, large, small
 
 
 def test_a_task_that_may_block_leaves_room_for_an_earlier_one_that_has_yet_to_ask(gpus):
-    assert gpus.tell(Submitted(1, None, expects=demand(gib=6).seats)) == [1]
+    assert gpus.tell(Submitted(1, None, expects=demand(gib=6).slots)) == [1]
 
     assert gpus.submit(2, may_block=True, gib=6) == []
     assert gpus.reason(2).resource is Resource.EARLIER

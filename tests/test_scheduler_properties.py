@@ -22,7 +22,7 @@ from gpucells.scheduler.messages import (
     Nudged,
     Requested,
     Resume,
-    Seat,
+    Slot,
     Submitted,
 )
 from gpucells.scheduler.needs import Needs
@@ -40,7 +40,7 @@ class Task:
     event: Submitted
     state: str = "new"  # then: running, asking (for room), blocked, draining, gone
     declared: bool = False  # the scheduler knows its demand
-    seat: Seat | None = None
+    slot: Slot | None = None
     has_share: bool = False
     spent: int = 0
     cancelled: bool = False
@@ -64,12 +64,12 @@ class Simulation:
     # The books
 
     def on(self, device):
-        return [task for task in self.live.values() if task.seat and device in task.seat.devices]
+        return [task for task in self.live.values() if task.slot and device in task.slot.devices]
 
     def free(self, device, part):
         if part == "sms":
-            return 1 - sum(task.seat.sms for task in self.on(device))
-        held = sum(max(task.seat.memory, task.spent) for task in self.on(device))
+            return 1 - sum(task.slot.sms for task in self.on(device))
+        held = sum(max(task.slot.memory, task.spent) for task in self.on(device))
         return MEMORY - self.variables[device] - held
 
     def has_exited(self, number):
@@ -93,35 +93,35 @@ class Simulation:
 
     # The properties
 
-    def check_room(self, task, seat):
-        assert seat == task.seat if task.seat else seat in task.demand.seats
+    def check_room(self, task, slot):
+        assert slot == task.slot if task.slot else slot in task.demand.slots
         if self.most_parallel:
             assert sum(other.has_share for other in self.live.values()) < self.most_parallel, (
                 "over max_parallel"
             )
-        for device in seat.devices:
+        for device in slot.devices:
             others = [other for other in self.on(device) if other is not task]
             shares = sum(other.demand.share for other in others if other.has_share)
             assert shares + task.demand.share <= 1, "over-committed shares"
-            for part in () if task.seat else ("memory", "sms"):
-                if getattr(seat, part):
-                    self.check_reservation(task, device, part, getattr(seat, part), others)
+            for part in () if task.slot else ("memory", "sms"):
+                if getattr(slot, part):
+                    self.check_reservation(task, device, part, getattr(slot, part), others)
 
     def check_reservation(self, task, device, part, amount, others):
         left = self.free(device, part) - amount
         # It may go over only if waiting is hopeless: all who hold room there may be waiting for it.
         for other in others if left < 0 else ():
-            if other.seat.memory or other.seat.sms or (other.has_share and other.demand.share):
+            if other.slot.memory or other.slot.sms or (other.has_share and other.demand.share):
                 assert other.state == "blocked", f"over-committed {part}"
                 assert other.rank > task.rank, f"over-committed {part}"
         for other in self.live.values() if task.event.may_block else ():
-            needs_room = other.declared and not other.seat and not self.has_exited(other.number)
+            needs_room = other.declared and not other.slot and not self.has_exited(other.number)
             if needs_room and other.rank < task.rank and other is not task.parent and not other.cancelled:
-                for theirs in other.demand.seats:
+                for theirs in other.demand.slots:
                     if device in theirs.devices:
                         assert getattr(theirs, part) <= max(0, left), f"took {part} from an earlier task"
 
-    def check_overtaking(self, task, seat):
+    def check_overtaking(self, task, slot):
         """The oldest task that lacks only a share is passed a bounded number of times."""
         ready = (each for each in self.live.values() if self.is_ready(each))
         oldest = min(ready, key=lambda each: each.rank, default=None)
@@ -129,15 +129,15 @@ class Simulation:
             self.oldest, self.overtaken = oldest, 0
         if oldest in (None, task) or oldest.items_left is not None or not oldest.declared:
             return
-        seats = [oldest.seat] if oldest.seat else oldest.demand.seats
+        slots = [oldest.slot] if oldest.slot else oldest.demand.slots
         may_lack_thread = oldest.state == "new" and self.count > machine.MOST_THREADS
-        if not may_lack_thread and not any(each.memory or each.sms for each in seats):
-            self.overtaken += any(set(each.devices) & set(seat.devices) for each in seats)
+        if not may_lack_thread and not any(each.memory or each.sms for each in slots):
+            self.overtaken += any(set(each.devices) & set(slot.devices) for each in slots)
             assert self.overtaken <= PATIENCE, "starved by overtaking"
 
     def tell(self, event, books=lambda: None):
         """As in the runtime, a measurement comes before the event."""
-        spent = {task.number: task.spent for task in self.live.values() if task.seat}
+        spent = {task.number: task.spent for task in self.live.values() if task.slot}
         available = {
             device: MEMORY - self.variables[device] - sum(task.spent for task in self.on(device))
             for device in self.devices
@@ -154,14 +154,14 @@ class Simulation:
                 case Launch():
                     assert task.state == "new"
                     assert self.is_ready(task)
-                    self.admit(task, instruction.seat)
+                    self.admit(task, instruction.slot)
                 case Resume() if event == CancelRequested(task.number):
                     assert task.state in ("blocked", "asking")
                     task.state = "running"
                 case Resume():
                     assert task.state != "new"
                     assert self.is_ready(task)
-                    self.admit(task, instruction.seat)
+                    self.admit(task, instruction.slot)
                 case AskToStop():
                     assert task.state in ("running", "blocked", "asking")
                 case Discard():
@@ -171,12 +171,12 @@ class Simulation:
             assert self.is_ready(self.live[number])
             assert shortage.at_once >= 1
 
-    def admit(self, task, seat):
-        assert (seat is not None) == (task.declared and task.items_left is None)
-        if seat:
-            self.check_room(task, seat)
-            self.check_overtaking(task, seat)
-            task.seat, task.has_share = seat, True
+    def admit(self, task, slot):
+        assert (slot is not None) == (task.declared and task.items_left is None)
+        if slot:
+            self.check_room(task, slot)
+            self.check_overtaking(task, slot)
+            task.slot, task.has_share = slot, True
         task.state = "running"
 
     # The runtime's part
@@ -188,7 +188,7 @@ class Simulation:
             share, groups = Fraction(1), [tuple(devices[:2])]
         memory, sms = choice([0, 0, 0, 1, 3, 6, 10, MEMORY]), Fraction(choice([0] * 8 + [1, 2, 3]), 4)
         return Demand(
-            share, tuple(Seat(group, memory, sms, choice([0, 1])) for group in groups), choice([-1, 0, 0, 1])
+            share, tuple(Slot(group, memory, sms, choice([0, 1])) for group in groups), choice([-1, 0, 0, 1])
         )
 
     def some_before(self, rank):
@@ -198,7 +198,7 @@ class Simulation:
     def submit(self, demand, parent=None, items=None, independent=False):
         number = self.count = self.count + 1
         rank = (parent.number, number) if parent else (number, 0)
-        declared = items is None and len(demand.seats) == 1
+        declared = items is None and len(demand.slots) == 1
         event = Submitted(number, demand if declared else None, parent=parent and parent.number)
         if not independent:
             event = replace(event, may_block=self.random.random() < 0.5)
@@ -219,7 +219,7 @@ class Simulation:
     def request(self, task, demand):
         def books():
             vars(task).update(
-                state="asking", demand=demand, declared=True, seat=None, has_share=False, spent=0
+                state="asking", demand=demand, declared=True, slot=None, has_share=False, spent=0
             )
             if task.parent:
                 task.parent.declared = True
@@ -245,19 +245,19 @@ class Simulation:
         if task.state == "draining":
             self.tell(Drained(task.number), lambda: self.live.pop(task.number))
         elif roll < 0.1:
-            if task.seat and task.seat.memory:
-                task.spent = self.random.randint(0, task.seat.memory + 1)
+            if task.slot and task.slot.memory:
+                task.spent = self.random.randint(0, task.slot.memory + 1)
             self.nudge(task)
         elif on and (task.event.may_block or roll < 0.2):  # some waits cannot be foreseen
             self.change(task, Blocked(task.number, on), state="blocked", blockers=on, has_share=False)
         elif task.items_left and not task.cancelled:
             task.items_left -= 1
             self.submit(task.demand, parent=task)
-        elif task.items_left is None and not task.cancelled and not task.seat:
+        elif task.items_left is None and not task.cancelled and not task.slot:
             self.request(task, task.demand)
-        elif task.seat and not task.cancelled and not task.parent and roll > 0.92:
+        elif task.slot and not task.cancelled and not task.parent and roll > 0.92:
             share = self.random.choice([task.demand.share, Fraction(1)])
-            self.request(task, replace(task.demand, seats=(task.seat,), share=share))
+            self.request(task, replace(task.demand, slots=(task.slot,), share=share))
         else:
             self.change(task, BodyExited(task.number), state="draining")
 
@@ -287,7 +287,7 @@ class Simulation:
         while any(task.rank[0] <= last for task in self.live.values()):
             assert (steps := steps - 1), "starved under pressure"
             for device in self.devices:
-                small = Demand(Fraction(1, 100), (Seat((device,), memory=1),), priority=1)
+                small = Demand(Fraction(1, 100), (Slot((device,), memory=1),), priority=1)
                 while sum(t.rank[0] > last and t.demand == small for t in self.live.values()) < 2:
                     self.submit(small, independent=True)
             task = min(self.movable(), key=lambda task: task.rank[0] > last)

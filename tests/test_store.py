@@ -11,7 +11,7 @@ import pytest
 from harness.kernel import Kernel
 from stored import notebook
 
-from gpucells.runners.cli import main
+from gpucells.headless.cli import main
 from gpucells.store import entry
 from gpucells.store.entry import FORMAT, Part, Unreadable
 from gpucells.store.folder import CHECKPOINTS, RESULTS, Store

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpucells.adapters.survey import WALK_LIMIT, LiveInspector
+from gpucells.analysis.objects.survey import WALK_LIMIT, LiveInspector
 
 
 @pytest.fixture

@@ -311,7 +311,13 @@ print(os.getpid(), child.pid)
 
 def test_loading_imports_nothing_for_workers(fresh_kernel):
     fresh_kernel.run("%%gputask --wait\nx = 1")
-    heavy = ("torch", "ray", "cloudpickle", "gpucells.backends.process", "gpucells.backends.worker")
+    heavy = (
+        "torch",
+        "ray",
+        "cloudpickle",
+        "gpucells.workers.transports.process",
+        "gpucells.workers.worker_side",
+    )
     assert fresh_kernel.look(f"[name for name in {heavy} if name in __import__('sys').modules]") == []
     assert not psutil.Process(fresh_kernel.look("__import__('os').getpid()")).children()
 

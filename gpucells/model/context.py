@@ -50,7 +50,7 @@ class Progress(Protocol):
 
 
 @dataclass(slots=True)
-class Trail:
+class AccessLog:
     """What a task has been seen to use. A file comes with its stamp from before that."""
 
     read: dict[str, object] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Trail:
     packages: set[str] = field(default_factory=set)  # loaded in its workers
     asked: dict[str, str | None] = field(default_factory=dict)  # first answers, or None if a library asked
 
-    def absorb(self, later: Trail) -> None:
+    def absorb(self, later: AccessLog) -> None:
         for ours, theirs in ((self.read, later.read), (self.written, later.written)):
             for path, stamp in theirs.items():
                 ours.setdefault(path, stamp)
@@ -75,7 +75,7 @@ class CellStreams:
 
 
 @dataclass(eq=False, slots=True)
-class Surroundings:
+class TaskContext:
     """What patched libraries need to know about a task."""
 
     number: int  # in the order of submission
@@ -89,7 +89,7 @@ class Surroundings:
     streams: CellStreams = field(default_factory=CellStreams)
     generators: Any = None
     checkpoint: Callable[[], Progress] | None = None
-    trail: Trail | None = None
+    access_log: AccessLog | None = None
     has_several_gpus: bool = False
     ended: bool = False
 
@@ -109,29 +109,29 @@ class Surroundings:
         self.ended = True
         self.thread_setups = []
         self.figures, self.streams = OrderedDict(), CellStreams()
-        self.meter = self.generators = self.checkpoint = self.trail = None
+        self.meter = self.generators = self.checkpoint = self.access_log = None
 
 
-_current: ContextVar[Surroundings | None] = ContextVar("gpucells_task", default=None)
+_current: ContextVar[TaskContext | None] = ContextVar("gpucells_task", default=None)
 
 
-def current_task() -> Surroundings | None:
+def current_task() -> TaskContext | None:
     task = _current.get()
     return None if task is None or task.ended else task
 
 
-def background_task() -> Surroundings | None:
+def background_task() -> TaskContext | None:
     """Not in a forked child, where the task's thread is the main one."""
     task = current_task()
     return None if task is None or task.foreground or forks.in_child() else task
 
 
 # Also once it has ended: a thread that it left behind still prints to its cell.
-originating_task: Callable[[], Surroundings | None] = _current.get
+originating_task: Callable[[], TaskContext | None] = _current.get
 
 
 @contextlib.contextmanager
-def on_behalf_of(task: Surroundings | None) -> Iterator[None]:
+def on_behalf_of(task: TaskContext | None) -> Iterator[None]:
     token = _current.set(task)
     try:
         yield

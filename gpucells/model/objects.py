@@ -57,7 +57,7 @@ class Region:
         kept = [span for span in self.spans if span not in spans]
         return Region(objects, kept, self.types if objects else set(), self.unwalked - other.unwalked)
 
-    def hollow(self) -> Region:
+    def ids_only(self) -> Region:
         """The same ids and addresses, keeping nothing alive."""
         return Region(dict.fromkeys(self.objects), self.spans, self.types, self.unwalked)
 

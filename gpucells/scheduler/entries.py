@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass, field
 
-from gpucells.scheduler.messages import Demand, Seat
+from gpucells.scheduler.messages import Demand, Slot
 
 
 class Phase(enum.Enum):
@@ -37,7 +37,7 @@ class Entry:
     demand: Demand | None
     may_block: bool
     phase: Phase = Phase.WAITING
-    seat: Seat | None = None
+    slot: Slot | None = None
     started: bool = False
     holds_share: bool = False
     passed: int = 0
@@ -47,9 +47,9 @@ class Entry:
     blocking: list[Entry] = field(default_factory=list)  # those that wait for it part-way
 
     @property
-    def seats(self) -> tuple[Seat, ...]:
+    def slots(self) -> tuple[Slot, ...]:
         """Where it may run."""
-        return (self.seat,) if self.seat else self.demand.seats if self.demand else ()
+        return (self.slot,) if self.slot else self.demand.slots if self.demand else ()
 
     @property
     def is_item(self) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 
+from gpucells.scheduler.capacity import Capacity, Shortage
 from gpucells.scheduler.entries import Entry, Phase
 from gpucells.scheduler.messages import (
     AskToStop,
@@ -28,7 +29,6 @@ from gpucells.scheduler.messages import (
     Submitted,
 )
 from gpucells.scheduler.queue import Queue
-from gpucells.scheduler.room import Room, Shortage
 
 MOST_THREADS = 512  # a blocked task keeps its thread
 
@@ -36,8 +36,8 @@ MOST_THREADS = 512  # a blocked task keeps its thread
 class Scheduler:
     def __init__(self) -> None:
         self._entries: OrderedDict[int, Entry] = OrderedDict()  # a dict is slow to find its first key
-        self._room = Room()
-        self._queue = Queue(self._room, self._has_thread)
+        self._capacity = Capacity()
+        self._queue = Queue(self._capacity, self._has_thread)
         self._threads = 0
 
     def handle(self, event: Event) -> list[Instruction]:
@@ -45,9 +45,9 @@ class Scheduler:
         if isinstance(event, Submitted):
             self._on_submitted(event)
         elif isinstance(event, Measured):
-            self._room.measured = event
+            self._capacity.measured = event
         elif isinstance(event, Limited):
-            self._room.most_parallel = event.most_parallel
+            self._capacity.most_parallel = event.most_parallel
         elif entry := self._entries.get(event.task):  # a cancel can arrive after the task has ended
             instructions = self._on_change(entry, event)
         return instructions + self._admit()
@@ -59,7 +59,7 @@ class Scheduler:
     @property
     def wants_memory(self) -> bool:
         """Whether some task is yet to be admitted against a measurement."""
-        return self._room.is_wanted
+        return self._capacity.is_wanted
 
     def newly_queued(self) -> list[tuple[int, Shortage]]:
         """Tasks that have come to wait for room, or for another kind of it, since this was last asked."""
@@ -82,7 +82,7 @@ class Scheduler:
                 return self._on_cancel(entry)
             case BodyExited():
                 entry.move(Phase.DRAINING)
-                self._room.expect_no_more(entry)
+                self._capacity.expect_no_more(entry)
                 self._release(entry, entry.blocking)
                 self._release(entry, entry.awaiting_body)
             case Drained():
@@ -93,7 +93,7 @@ class Scheduler:
         rank = (event.task, 0) if event.parent is None else (event.parent, event.task)
         entry = Entry(event.task, rank, event.demand, event.may_block)
         self._expect(entry)
-        self._room.expect_later(entry, event.expects)
+        self._capacity.expect_later(entry, event.expects)
         for earlier in filter(None, map(self._entries.get, event.after_body | event.after_device)):
             if earlier.number in event.after_device:
                 earlier.awaiting_device.append(entry)
@@ -107,22 +107,22 @@ class Scheduler:
             self._make_ready(entry)
 
     def _on_requested(self, entry: Entry, demand: Demand) -> None:
-        self._room.leave(entry)
+        self._capacity.leave(entry)
         entry.demand = demand
         self._expect(entry)
         self._make_ready(entry)
 
     def _expect(self, entry: Entry) -> None:
-        self._room.expect(entry)
+        self._capacity.expect(entry)
         if entry.is_item and (whole := self._entries.get(entry.rank[0])):
-            self._room.expect_more_items(whole, entry)
+            self._capacity.expect_more_items(whole, entry)
 
     def _on_blocked(self, entry: Entry, on: frozenset[int]) -> None:
         blockers = [self._entries.get(number) for number in on]
         if not on or any(blocker and blocker.rank >= entry.rank for blocker in blockers):
             raise RuntimeError(f"task {entry.number} can only wait for earlier tasks")
         entry.move(Phase.BLOCKED)
-        self._room.yield_share(entry)
+        self._capacity.yield_share(entry)
         if any(blocker is None or blocker.phase is Phase.DRAINING for blocker in blockers):
             return self._make_ready(entry)
         entry.awaited = set(on)
@@ -143,14 +143,14 @@ class Scheduler:
         # It only has to unwind, which must not wait for room.
         entry.move(Phase.RUNNING)
         entry.awaited.clear()
-        self._room.expect_no_more(entry)
-        return [AskToStop(entry.number), Resume(entry.number, entry.seat)]
+        self._capacity.expect_no_more(entry)
+        return [AskToStop(entry.number), Resume(entry.number, entry.slot)]
 
     def _forget(self, entry: Entry) -> None:
         del self._entries[entry.number]
         entry.awaited.clear()
         self._threads -= entry.started
-        self._room.leave(entry)
+        self._capacity.leave(entry)
         self._release(entry, entry.blocking)
         self._release(entry, entry.awaiting_body)
         self._release(entry, entry.awaiting_device)
@@ -171,11 +171,11 @@ class Scheduler:
     def _admit(self) -> list[Instruction]:
         instructions: list[Instruction] = []
         while self._queue and (chosen := self._queue.pop()):
-            entry, seat = chosen
+            entry, slot = chosen
             entry.move(Phase.RUNNING)
-            if seat is not None:
-                self._room.take(entry, seat)
-            instructions.append((Resume if entry.started else Launch)(entry.number, seat))
+            if slot is not None:
+                self._capacity.take(entry, slot)
+            instructions.append((Resume if entry.started else Launch)(entry.number, slot))
             self._threads += not entry.started
             entry.started = True
         return instructions

@@ -8,19 +8,19 @@ from fractions import Fraction
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class Slot:
     """One place where a task could run, and what it would keep there from its start to its end."""
 
     devices: tuple[str, ...]
     memory: int = 0  # bytes, on each
     sms: Fraction = Fraction(0)  # the part of the device's multiprocessors
-    cost: int = 0  # of the seats that fit, the cheapest is taken, and then the least busy
+    cost: int = 0  # of the slots that fit, the cheapest is taken, and then the least busy
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    share: Fraction  # of each device of the seat, held only while the task runs
-    seats: tuple[Seat, ...]
+    share: Fraction  # of each device of the slot, held only while the task runs
+    slots: tuple[Slot, ...]
     priority: int = 0
 
 
@@ -32,7 +32,7 @@ class Submitted:
     after_device: frozenset[int] = frozenset()  # and all these have left the device
     may_block: bool = False  # a later statement needs an earlier task
     parent: int | None = None  # an item of a map takes that task's place in the order
-    expects: tuple[Seat, ...] = ()  # with no demand: the seats that it or its items may ask for
+    expects: tuple[Slot, ...] = ()  # with no demand: the slots that it or its items may ask for
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +92,13 @@ Event = Submitted | Requested | Measured | Limited | Blocked | Nudged | CancelRe
 @dataclass(frozen=True, slots=True)
 class Launch:
     task: int
-    seat: Seat | None = None
+    slot: Slot | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Resume:
     task: int
-    seat: Seat | None = None
+    slot: Slot | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,9 @@ import bisect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from gpucells.scheduler.capacity import Capacity, Resource, Shortage
 from gpucells.scheduler.entries import Entry
-from gpucells.scheduler.messages import Seat
-from gpucells.scheduler.room import Resource, Room, Shortage
+from gpucells.scheduler.messages import Slot
 
 PATIENCE = 16
 LOOKAHEAD = 32
@@ -40,9 +40,9 @@ class _Line:
 
 
 class Queue:
-    def __init__(self, room: Room, has_thread: Callable[[Entry], bool]) -> None:
+    def __init__(self, capacity: Capacity, has_thread: Callable[[Entry], bool]) -> None:
         self.news: list[Entry] = []  # have begun to queue, or now queue for something else
-        self._room = room
+        self._capacity = capacity
         self._has_thread = has_thread
         self._lines: dict[Hashable, _Line] = {}
         self._kinds: dict[Hashable, list[_Line]] = {}  # in the order of their heads
@@ -62,17 +62,17 @@ class Queue:
             self._line_up(each)
 
     def _line_up(self, entry: Entry) -> None:
-        key = entry.demand, entry.seat, entry.started, entry.may_block, entry.is_item
+        key = entry.demand, entry.slot, entry.started, entry.may_block, entry.is_item
         if (line := self._lines.get(key)) is None:
-            devices = frozenset(device for seat in entry.seats for device in seat.devices)
+            devices = frozenset(device for slot in entry.slots for device in slot.devices)
             priority = entry.demand.priority if entry.demand else 0
-            keeps_room = any(seat.memory or seat.sms for seat in entry.seats)
-            # One that has its seat must not be out of sight behind those that wait for its memory.
+            reserves = any(slot.memory or slot.sms for slot in entry.slots)
+            # One that has its slot must not be out of sight behind those that wait for its memory.
             kind = (
                 devices,
                 priority,
-                keeps_room,
-                entry.seat is None,
+                reserves,
+                entry.slot is None,
                 entry.started,
                 entry.may_block,
                 entry.is_item,
@@ -111,15 +111,15 @@ class Queue:
         lacks = line.lacks or self._choose(entry, set(line.devices))[1]
         if lacks is None:
             return None
-        return self._room.describe(entry, *lacks) if entry.demand else Shortage(lacks[0])
+        return self._capacity.describe(entry, *lacks) if entry.demand else Shortage(lacks[0])
 
-    def pop(self) -> tuple[Entry, Seat | None] | None:
+    def pop(self) -> tuple[Entry, Slot | None] | None:
         """The next task that may run, and where."""
         if lone := self._lone:
             self._lone = None
-            seat, lacks = self._choose(lone, set())
+            slot, lacks = self._choose(lone, set())
             if lacks is None:
-                return lone, seat
+                return lone, slot
             self._line_up(lone)
         lines = sorted(
             (line for kind in self._kinds.values() for line in kind[:LOOKAHEAD]), key=_Line.urgency
@@ -127,11 +127,11 @@ class Queue:
         closed: set[str] = set()
         for line in lines:
             head = line.entries[0]
-            seat, lacks = self._choose(head, closed)
+            slot, lacks = self._choose(head, closed)
             if lacks is None:
-                self._count_passes(line, seat, lines)
+                self._count_passes(line, slot, lines)
                 self.remove(head)
-                return head, seat
+                return head, slot
             if line.lacks is None or line.lacks[0] is not lacks[0]:
                 self.news.append(head)
             line.lacks, line.shut_out = lacks, not closed.isdisjoint(line.devices)
@@ -141,27 +141,27 @@ class Queue:
 
     def _gains_by_closing(self, resource: Resource, device: str) -> bool:
         if resource in (Resource.MEMORY, Resource.SMS):
-            return self._room.is_busy(device)  # if not, those that hold it must be let back in to finish
+            return self._capacity.is_busy(device)  # if not, those that hold it must be let back in to finish
         return resource not in _NOT_COMPETING
 
-    def _choose(self, entry: Entry, closed: set[str]) -> tuple[Seat | None, tuple[Resource, str] | None]:
+    def _choose(self, entry: Entry, closed: set[str]) -> tuple[Slot | None, tuple[Resource, str] | None]:
         if not self._has_thread(entry):
             return None, (Resource.THREAD, "")
-        seats, lacking = entry.seats, []
-        for seat in sorted(seats, key=self._room.preference) if len(seats) > 1 else seats:
-            lacks = self._room.lacks(entry, seat)
-            if lacks is None and closed.isdisjoint(seat.devices):
-                return seat, None
-            lacking.append(lacks or (Resource.TURN, seat.devices[0]))
+        slots, lacking = entry.slots, []
+        for slot in sorted(slots, key=self._capacity.preference) if len(slots) > 1 else slots:
+            lacks = self._capacity.lacks(entry, slot)
+            if lacks is None and closed.isdisjoint(slot.devices):
+                return slot, None
+            lacking.append(lacks or (Resource.TURN, slot.devices[0]))
         return None, min(lacking, key=lambda lacks: lacks[0] in _NOT_COMPETING, default=None)
 
-    def _count_passes(self, chosen: _Line, seat: Seat | None, lines: list[_Line]) -> None:
-        if seat is None:
+    def _count_passes(self, chosen: _Line, slot: Slot | None, lines: list[_Line]) -> None:
+        if slot is None:
             return
-        passer, everywhere = chosen.entries[0], self._room.most_parallel is not None
+        passer, everywhere = chosen.entries[0], self._capacity.most_parallel is not None
         for line in lines:
             head = line.entries[0]
             # An item ranks with its map, which must not keep out later cells for all of its length.
             was_first = head.rank < passer.rank or head.number < passer.number
             if line is not chosen and (was_first or line.priority > chosen.priority):
-                head.passed += everywhere or line.shut_out or not line.devices.isdisjoint(seat.devices)
+                head.passed += everywhere or line.shut_out or not line.devices.isdisjoint(slot.devices)

@@ -22,7 +22,7 @@ _ENTRY, _PARTIAL = ".entry", ".partial"
 _ABANDONED_AFTER = 600  # seconds without a write
 
 
-class Stored(NamedTuple):
+class StoredBlock(NamedTuple):
     path: Path
     nbytes: int
     used_at: float
@@ -43,19 +43,19 @@ class Store:
                 return size.of(0)
         raise OSError(f"GPUCELLS_CACHE_SIZE is '{text}', and must be a size such as {DEFAULT_CAP}")
 
-    def find(self, shelf: str, prefix: str = "", suffix: str = _ENTRY) -> list[Stored]:
+    def find(self, storage: str, prefix: str = "", suffix: str = _ENTRY) -> list[StoredBlock]:
         """Most recently used first."""
         found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / shelf) as files:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / storage) as files:
             for file in files:
                 if file.name.startswith(prefix) and file.name.endswith(suffix):
                     with contextlib.suppress(FileNotFoundError):
                         status = file.stat()
-                        found.append(Stored(Path(file.path), status.st_size, status.st_mtime))
+                        found.append(StoredBlock(Path(file.path), status.st_size, status.st_mtime))
         return sorted(found, key=lambda each: -each.used_at)
 
-    def path(self, shelf: str, name: str) -> Path:
-        return self.root / shelf / f"{name}{_ENTRY}"
+    def path(self, storage: str, name: str) -> Path:
+        return self.root / storage / f"{name}{_ENTRY}"
 
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[Entry]:
@@ -69,38 +69,38 @@ class Store:
                     remove(path)
                 raise
 
-    def put(self, shelf: str, name: str, about: dict[str, Any], parts: list[Part]) -> None:
+    def put(self, storage: str, name: str, about: dict[str, Any], parts: list[Part]) -> None:
         nbytes = sum(part.nbytes for part in parts)
-        self._check_room(shelf, nbytes)
-        folder = self.prepare(shelf)
+        self._check_space(storage, nbytes)
+        folder = self.prepare(storage)
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
         try:
             with open(descriptor, "wb") as file:
                 entry.write(file, about, parts)
                 file.flush()
                 os.fsync(descriptor)
-            os.replace(partial, self.path(shelf, name))
+            os.replace(partial, self.path(storage, name))
         finally:
             remove(Path(partial))
-        self._evict(keep=self.path(shelf, name))
+        self._evict(keep=self.path(storage, name))
 
-    def partial_files(self, shelf: str) -> list[Stored]:
-        return self.find(shelf, suffix=_PARTIAL)
+    def partial_files(self, storage: str) -> list[StoredBlock]:
+        return self.find(storage, suffix=_PARTIAL)
 
-    def prepare(self, shelf: str) -> Path:
-        for folder in (self.root, self.root / shelf):
+    def prepare(self, storage: str) -> Path:
+        for folder in (self.root, self.root / storage):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         _require_private(folder, folder.stat())
-        for partial in self.partial_files(shelf):
+        for partial in self.partial_files(storage):
             if partial.used_at < time.time() - _ABANDONED_AFTER:
                 remove(partial.path)
         return folder
 
-    def _room_for_results(self) -> int:
+    def _space_for_results(self) -> int:
         return self.cap - sum(each.nbytes for each in self.find(CHECKPOINTS))
 
-    def _check_room(self, shelf: str, nbytes: int) -> None:
-        if shelf == RESULTS and nbytes > (room := self._room_for_results()):
+    def _check_space(self, storage: str, nbytes: int) -> None:
+        if storage == RESULTS and nbytes > (room := self._space_for_results()):
             raise OSError(
                 f"they take {size_text(nbytes)}, and the store has room for {size_text(max(0, room))}. "
                 "Raise GPUCELLS_CACHE_SIZE"
@@ -108,7 +108,7 @@ class Store:
 
     def _evict(self, keep: Path) -> None:
         with contextlib.suppress(OSError):  # what was asked for is done
-            room = self._room_for_results()
+            room = self._space_for_results()
             for each in self.find(RESULTS):
                 room -= each.nbytes
                 if room < 0 and each.path != keep:

@@ -1,4 +1,4 @@
-/** The messages between page and kernel. gpucells/ipython/lab_schema.py is the other half. */
+/** The messages between page and kernel. gpucells/jupyter/lab/schema.py is the other half. */
 
 export const VERSION = 1;
 export const TARGET = 'gpucells';

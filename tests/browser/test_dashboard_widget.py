@@ -90,7 +90,7 @@ def test_an_error_stays_text_in_both_themes(lab):
 
 
 def test_sampling_follows_the_view_through_clearing_leaving_and_coming_back(lab):
-    hurry = "from gpucells.ipython import audience\naudience.ASK_EVERY, audience.PATIENCE = 0, 2"
+    hurry = "from gpucells.jupyter.dashboard import viewers\nviewers.ASK_EVERY, viewers.PATIENCE = 0, 2"
     notebook = lab.open(f"{SETUP}\n{hurry}", WATCH_SAMPLER, "%gpudash")
     notebook.run_all()
     board = lab.page.locator(".gc-dash")

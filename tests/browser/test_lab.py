@@ -199,7 +199,7 @@ def test_sampling_lasts_only_while_the_page_has_something_to_show(lab):
         flag = lab.server.notebooks / "sampler"
         lab.until(lambda: flag.exists() and flag.read_text() == str(wanted), f"sampling to be {wanted}")
 
-    patient = "import gpucells.ipython.lab\ngpucells.ipython.lab.LEASE = 1000"
+    patient = "import gpucells.jupyter.lab.comm\ngpucells.jupyter.lab.comm.LEASE = 1000"
     notebook = lab.open(f"{patient}\n{LOAD}", WATCH_SAMPLER, "%%gputask\ngate()")
     notebook.run(0)
     notebook.run(1)
@@ -216,7 +216,7 @@ def test_sampling_lasts_only_while_the_page_has_something_to_show(lab):
 
 
 def test_a_kernel_of_another_version_is_reported_and_its_tasks_still_show(lab):
-    other = "from gpucells.ipython import lab_schema\nlab_schema.VERSION = 99"
+    other = "from gpucells.jupyter.lab import schema\nschema.VERSION = 99"
     notebook = lab.open(f"{other}\n{LOAD}", "%%gputask\ngate()")
     notebook.run_all()
     expect(sidebar(lab)).to_contain_text("this kernel version 99. Install the same gpucells")

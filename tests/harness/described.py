@@ -25,9 +25,9 @@ import types
 import warnings
 from pathlib import Path
 
-from gpucells.libraries import names
-from gpucells.libraries.catalog import catalog
-from gpucells.libraries.descriptions import ALL, SELF, Parameter
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.catalog import catalog
+from gpucells.analysis.libraries.descriptions import ALL, SELF, Parameter
 from gpucells.model.objects import Kind
 
 _NO_RECEIVER, _RAISED = object(), object()

@@ -14,7 +14,7 @@ import zmq
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
-from gpucells.runners.kernels import next_message
+from gpucells.headless.kernels import next_message
 from harness.gates import Gates
 from harness.leftovers import remove_semaphores
 from harness.machines import CPU, Machine

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from types import ModuleType
 
-from gpucells.adapters.survey import LiveInspector
-from gpucells.analysis import tracer
-from gpucells.analysis.world import Notebook, World
+from gpucells.analysis.interpreter import tracer
+from gpucells.analysis.interpreter.world import Notebook, World
+from gpucells.analysis.objects.survey import LiveInspector
 from gpucells.model.claims import data_conflicts
 from gpucells.model.spec import Hints
 

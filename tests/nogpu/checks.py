@@ -21,8 +21,8 @@ import torch
 from cuda.bindings import driver
 from torch import cuda
 
-from gpucells.adapters import ipc
-from gpucells.adapters.blocks import Block
+from gpucells.cuda import ipc
+from gpucells.tensors.blocks import Block
 
 MIB = 1 << 20
 runtime = ctypes.CDLL(None)  # for the calls that torch does not offer
@@ -533,7 +533,8 @@ def test_mig_slices_are_listed_and_selectable():
 
 IMPORTER = """
 import sys
-from gpucells.adapters import blocks, ipc
+from gpucells.tensors import blocks
+from gpucells.cuda import ipc
 block = ipc.attach(bytes.fromhex(sys.stdin.readline()), 0, 4 << 20, 0)
 data = torch.empty(0, dtype=torch.uint8, device="cuda").set_(block.storage(0, block.nbytes))
 print(data[5].item(), torch.cuda.mem_get_info()[0])
@@ -589,7 +590,8 @@ def test_a_handle_opens_only_in_another_process_on_the_same_device():
 def test_freeing_what_another_process_maps_is_fatal():
     result = in_process(f"""
 import subprocess, sys
-from gpucells.adapters import blocks, ipc
+from gpucells.tensors import blocks
+from gpucells.cuda import ipc
 data = torch.zeros(4 << 20, dtype=torch.uint8, device="cuda")
 code = {"import torch" + IMPORTER + "sys.stdin.read()"!r}
 other = subprocess.Popen([sys.executable, "-uc", code], stdin=-1, stdout=-1, text=True)

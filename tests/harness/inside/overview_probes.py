@@ -4,7 +4,7 @@ import dataclasses
 import json
 import threading
 
-from gpucells.ipython import extension
+from gpucells.jupyter import extension
 
 
 def now():

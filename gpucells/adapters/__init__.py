@@ -1,1 +1,0 @@
-"""Everything that knows about torch, CuPy, NVML, numpy or matplotlib. None is imported early."""

@@ -1,0 +1,226 @@
+"""A layer of the tracer: what indexing a value, or iterating over it, gives."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
+
+from gpucells.analysis.interpreter import texts
+from gpucells.analysis.interpreter.members import Members, part_of
+from gpucells.analysis.interpreter.values import (
+    ANY_KEY,
+    KEYS,
+    NOTHING,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Bound,
+    Fresh,
+    Function,
+    Library,
+    Live,
+    Module,
+    Part,
+    Text,
+    Value,
+    join,
+    matching,
+    one,
+)
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.catalog import catalog
+from gpucells.model import paths
+from gpucells.model.claims import Touch
+from gpucells.model.objects import Kind, Region
+
+_FEW = 32  # the items of a larger collection are not told apart
+_MOST_CLASSES = 1000  # unless it is a registry of classes, whose constructors have to be followed
+_MOST_ENTRIES = 256  # of a dict that is copied key by key
+_LAYERS = {"torch.Sequential": "_modules", "torchvision.Compose": "transforms"}
+_LAYERS |= dict.fromkeys(("torch.OptimizedModule", "torch.DataParallel", "torch.AveragedModel"), "_modules")
+_OF_MODULES = ("torch.Sequential", "torch.ModuleList", "torch.ModuleDict")
+ITEM = "<item>"  # in a library's dotted name
+
+
+def _is_loader(sort: str) -> bool:
+    cls = names.resolve(sort)
+    return names.is_class(cls) and any(entry.kind is Kind.LOADER for entry in catalog.types(cls))
+
+
+class Items(Members):
+    def items(self, value: Value, key: Hashable = ANY_KEY) -> Value:
+        """What indexing gives."""
+        return join(self._items(atom, key) for atom in value) or UNKNOWN
+
+    def elements(self, value: Value) -> Value:
+        """What iterating gives."""
+        return join(self.keys_of(atom) or self._items(atom, ANY_KEY) for atom in value) or UNKNOWN
+
+    def keys_of(self, atom: Atom) -> Value:
+        if isinstance(atom, Live) and isinstance(atom.thing, dict) and len(atom.thing) <= _FEW:
+            self.glance(atom)
+            known = join(self.wrap(key, atom.variable) for key in list(dict.keys(atom.thing)))
+            later = [fields.get(KEYS, NOTHING) for fields in self.stored(atom.thing)]
+            return known if known and not later else join([known, UNKNOWN, *later])
+        if isinstance(atom, Fresh) and atom.role == "container" and str in map(type, atom.fields):
+            return UNKNOWN | atom.fields.get(KEYS, NOTHING)
+        return NOTHING
+
+    def keep_keys(self, mapping: Atom, keys: Value) -> None:
+        if self.is_collection(mapping) and (mutable := self.mutable(keys)):
+            self.keep_in(mapping, KEYS, mutable)
+
+    def _items(self, atom: Atom, key: Hashable) -> Value:
+        if isinstance(atom, Module):  # which stands for its `__dict__` too
+            return self.module_attribute(atom, key)
+        if isinstance(atom, Library) and atom.dotted not in ("os.environ", "sys.argv"):
+            is_generic = callable(names.resolve(atom.dotted)) or atom.dotted.rpartition(".")[2][:1].isupper()
+            return one(atom if is_generic or atom.dotted.endswith(ITEM) else Library(f"{atom.dotted}.{ITEM}"))
+        if isinstance(atom, Library) or texts.is_text(atom):
+            return one(Text(paths.WILDCARD))
+        if isinstance(atom, Fresh) and atom.copy_of and not atom.classes:
+            return self.copied(self.items(atom.copy_of, key)) | matching([atom.fields], ANY_KEY)
+        if isinstance(atom, Fresh) and atom.role in ("container", "layers"):
+            return matching([atom.fields], ANY_KEY if isinstance(key, int) and key < 0 else key)
+        if isinstance(atom, Live) and (found := self._live_items(atom, key)) is not None:
+            return found | matching(self.stored(atom.thing), key if isinstance(key, str) else ANY_KEY)
+        self.use(one(atom))
+        if isinstance(atom, Part) and isinstance(atom.whole, Live) and self.is_collection(atom.whole):
+            self._add_missing_keys(atom.whole, key)
+        return self._own_items(atom) | self._library_items(atom)
+
+    def _add_missing_keys(self, holder: Live, key: Hashable) -> None:
+        """Reading from any `defaultdict` in there may add to it."""
+        inside = self.survey(holder).containers
+        if defaultdict in inside.types and self.first_time("missing", holder, key):
+            found: dict[int, object] = {
+                at: each
+                for at, each in inside.objects.items()
+                if type(each) is defaultdict and key not in each
+            }
+            if region := Region(found, types={defaultdict}, unwalked=inside.unwalked & {defaultdict}):
+                self.claims.changes.append(Touch(holder.variable, region))
+
+    def _own_items(self, atom: Atom) -> Value:
+        """A class of the user's may hand out what it does not hold, such as a global."""
+        if not self.classes_of(atom) or self.classes_of(atom) == one(atom):
+            return NOTHING
+        getter = self.own_member(atom, "__getitem__")
+        found = self.call(getter, Arguments((UNKNOWN,))) if getter else NOTHING
+        for name in ("__iter__", "__next__"):
+            if method := self.own_member(atom, name):
+                found |= part_of(self.call(method, Arguments()))
+        return found
+
+    def _library_items(self, atom: Atom) -> Value:
+        if isinstance(atom, Live):
+            kind = self.inspector.kind(atom.thing)
+            if kind in (Kind.INERT, Kind.LOADER):
+                return UNKNOWN if kind is Kind.INERT else self._batches(atom)
+            survey = self.survey(atom)
+            if kind is Kind.CONTAINER and not survey.everything.unwalked and not survey.functions:
+                if survey.everything.objects.keys() <= {id(atom.thing)}:  # only numbers and strings
+                    return UNKNOWN | matching(self.stored(atom.thing), ANY_KEY)
+        if isinstance(atom, Fresh) and atom.sorts and all(map(_is_loader, atom.sorts)):
+            return self._batches(atom)
+        if isinstance(atom, Part):
+            return one(Part(atom.whole, sort=atom.sort))
+        return one(Part(atom)) if isinstance(atom, Live | Fresh) else UNKNOWN
+
+    def _batches(self, loader: Live | Fresh) -> Value:
+        """They are copies only if the items are stacked, as they are by default."""
+        if isinstance(loader, Fresh) and Live(None) in self.setting(loader, "batch_size"):
+            return one(Part(loader))
+        custom = frozenset(
+            atom
+            for atom in self.setting(loader, "collate_fn") - one(Live(None))
+            if not (isinstance(atom, Library) and atom.dotted.endswith(".default_collate"))
+        )
+        own = frozenset(atom for atom in custom if isinstance(atom, Function | Bound | Live))
+        collated = self.call(own, Arguments((self.collection(one(Part(loader))),)))
+        return collated if own == custom else collated | one(Part(loader))
+
+    def _live_items(self, atom: Live, key: Hashable) -> Value | None:
+        thing = atom.thing
+        if names.qualified(type(thing)) in _OF_MODULES:
+            self.glance(atom)
+            children = vars(thing)["_modules"]
+            chosen = children.get(str(key)) if key is not ANY_KEY and not self.stored(thing) else None
+            return join(
+                self.wrap(each, atom.variable)
+                for each in ([chosen] if chosen is not None else list(children.values()))
+            )
+        if not isinstance(thing, dict | list | tuple | set | frozenset | deque) or self.methods(
+            self.classes_of(atom)
+        ):
+            return None
+        self.glance(atom)
+        if isinstance(thing, dict):
+            if isinstance(thing, defaultdict) and (key is ANY_KEY or key not in thing):
+                self.change_outside(one(atom))  # reading adds the key
+            if key is not ANY_KEY:
+                found = dict.get(thing, key, names.MISSING)
+                return UNKNOWN if found is names.MISSING else self.wrap(found, atom.variable)
+        elif isinstance(thing, list | tuple) and isinstance(key, int) and not self.stored(thing):
+            return join(self.wrap(item, atom.variable) for item in thing[key : key + 1 or None])
+        if len(thing) > _MOST_CLASSES:
+            return None
+        everything = list(dict.values(thing) if isinstance(thing, dict) else thing)
+        if len(everything) > _FEW and not any(map(names.is_class, everything)):
+            return None
+        return join(self.wrap(item, atom.variable) for item in everything)
+
+    def layers_of(self, atom: Atom) -> list[Value] | None:
+        """What calling it calls in turn, if that is all that it does."""
+        if isinstance(atom, Fresh):
+            if atom.role == "layers":
+                return [atom.fields[key] for key in sorted(atom.fields, key=_place)]
+            inner = next((self.layers_of(source) for source in atom.copy_of), None)
+            return inner and list(map(self.copied, inner))
+        if not isinstance(atom, Live):
+            return None
+        bases = (base for base in type(atom.thing).__mro__ if not self.inspector.is_own(base))
+        table = _LAYERS.get(names.qualified(next(bases)))
+        if table is None:
+            return None
+        held = vars(atom.thing)[table]
+        present = [
+            self.wrap(each, atom.variable) for each in list(held.values() if isinstance(held, dict) else held)
+        ]
+        return present + [value for fields in self.stored(atom.thing) for value in fields.values()]
+
+    def is_collection(self, atom: Atom) -> bool:
+        if isinstance(atom, Live):
+            return self.inspector.kind(atom.thing) is Kind.CONTAINER
+        return isinstance(atom, Fresh) and atom.role == "container"
+
+    def entries(self, value: Value) -> dict[Hashable, Value] | None:
+        """The items of what is surely one dict, by key as far as that is known."""
+        (atom, *others) = value
+        if not others and isinstance(atom, Fresh) and atom.role == "container" and "" in atom.fields:
+            return atom.fields
+        if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
+            return None
+        items = list(atom.thing.items()) if len(atom.thing) <= _MOST_ENTRIES else None
+        if items is None or any(type(key) is not str for key, _ in items):
+            return None
+        self.glance(atom)
+        return {key: self.wrap(each, atom.variable) for key, each in items}
+
+    def new_dict(self) -> Fresh:
+        return self.fresh({"": NOTHING}, "container")  # a string key marks it as a dict
+
+    def merge_into(self, result: Fresh, other: Value) -> None:
+        for key, held in list((self.entries(other) or {ANY_KEY: self.items(other)}).items()):
+            self.keep_in(result, key, held)
+
+    def collection(self, items: Value) -> Value:
+        return one(self.fresh({ANY_KEY: items}, "container"))
+
+    def row(self, values: Iterable[Value]) -> Value:
+        return one(self.fresh(dict(enumerate(values)), "container"))
+
+
+def _place(key: Hashable) -> float:
+    return key if isinstance(key, int) else math.inf

@@ -1,0 +1,89 @@
+"""Claims on what is not in a variable: files, random generators and settings."""
+
+from __future__ import annotations
+
+import os
+
+from gpucells.analysis import rules
+from gpucells.analysis.interpreter import texts
+from gpucells.analysis.interpreter.arguments import Given
+from gpucells.analysis.interpreter.values import ANY_KEY, UNKNOWN, Live, Value, constant, one
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.descriptions import Call
+from gpucells.model import paths
+from gpucells.model.claims import Claims
+
+
+def claim_for_call(claims: Claims, name: str, call: Call, given: Given, scoped: bool) -> None:
+    """`scoped` is true in a `with` or a decorator, where a setting for the thread does not outlast it."""
+    if call.alone:
+        claims.alone = claims.alone or f"it calls `{name}`, which affects the whole process"
+    if call.thread == "main" or (call.thread == "setting" and not scoped):
+        claims.foreground = f"it calls `{name}`, which holds only for the thread that calls it"
+    if call.state:
+        claims.states.setdefault(call.state, "")
+    claims.seeds.update(call.seeds)
+    claims.draws.update(call.draws)
+    claims.pyplot |= call.pyplot
+    _claim_files(claims, call, given)
+
+
+def _claim_files(claims: Claims, call: Call, given: Given) -> None:
+    read(claims, given.paths(call.reads))
+    if target := given.paths(call.writes):
+        write(claims, target)
+        # numpy and matplotlib add a missing extension.
+        bare = [p for p in texts.paths(target) if "." not in os.path.basename(p)]
+        claims.files_written.update(paths.normalise(f"{p}.{paths.WILDCARD}") for p in bare)
+    if call.opens:
+        _claim_open(claims, given.paths(call.opens), given.all_of(call.mode) or _default_mode(call))
+    folders = set(map(paths.normalise, texts.paths(given.paths(call.makes_folder))))
+    claims.folders |= folders
+    if constant(given.named.get("exist_ok", UNKNOWN)) is not True:  # then only one cell can succeed
+        claims.files_written.update(folder for folder in folders if not os.path.isdir(folder))
+    if call.runs:
+        command = constant(given.all_of(call.runs) or UNKNOWN)
+        claim_for_command(claims, command if isinstance(command, str) else None)
+
+
+def _default_mode(call: Call) -> Value:
+    return one(Live(next((each.default for each in call.mode if each.default), "r")))
+
+
+def claim_for_command(claims: Claims, command: str | None) -> None:
+    """A shell command may touch any file, unless it is one of a few well-known ones."""
+    if command is not None and not set(">;&`(") & set(command):
+        programs = {(stage.split() or [""])[0] for stage in command.split("|")}
+        if programs <= rules.COMMANDS_WITHOUT_FILES:
+            return
+        if programs <= rules.COMMANDS_WITHOUT_FILES | rules.COMMANDS_THAT_ONLY_READ:
+            read(claims, UNKNOWN)
+            return
+    write(claims, UNKNOWN)
+
+
+def _claim_open(claims: Claims, path: Value, mode: Value) -> None:
+    modes = [constant(one(atom)) for atom in mode]
+    if any(each is ANY_KEY or set(str(each or "").partition(":")[0]) & set("wax+") for each in modes):
+        write(claims, path)
+    else:
+        read(claims, path)
+
+
+def read(claims: Claims, path: Value) -> None:
+    claims.files_read.update(map(paths.normalise, texts.paths(path)))
+
+
+def write(claims: Claims, path: Value) -> None:
+    claims.files_written.update(map(paths.normalise, texts.paths(path)))
+
+
+def is_set_already(holder: str, key: object, value: Value | None) -> bool:
+    """Whether a library's attribute or an environment variable would get the value that it has."""
+    thing, new = names.resolve(holder), constant(value or UNKNOWN)
+    if thing is os.environ:
+        return texts.patterns(value or UNKNOWN) == {os.environ.get(key) if isinstance(key, str) else None}
+    if thing is names.MISSING or new is ANY_KEY or not isinstance(key, str):
+        return False
+    now = getattr(thing, key, names.MISSING)
+    return type(now) is type(new) and now == new

@@ -1,0 +1,1 @@
+"""Live objects: their kinds, what they reach, and whether they have changed."""

@@ -1,0 +1,392 @@
+"""Walk a live object to find what can be reached from it, running none of its code."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import io
+import itertools
+import os
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from gpucells.analysis.libraries.catalog import catalog
+from gpucells.analysis.libraries.names import package_of, qualified
+from gpucells.analysis.objects import kinds
+from gpucells.analysis.objects.kinds import Sort
+from gpucells.isolation import compiled
+from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
+from gpucells.patching import stand_ins
+from gpucells.tensors import buffers
+
+WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
+LARGE = 1_000  # items; those of a larger collection are judged by their types
+_MOST_FUNCTIONS = 256  # among items that are judged by their types
+_PATH_KEY = re.compile(r"dir|path|file|folder|root|out|log|save|dest|cache|ckpt|checkpoint", re.I)
+_PATH_TEXT = re.compile(r"[\w.~-]*(/[\w.~ -]+)+/?|[\w-]+\.[a-z]\w{0,10}")
+_GRAPHS = ("torch.CUDAGraph", "cupy.Graph")
+_OTHER_STREAMS = ("cupy.Stream", "numba.Stream", "pycuda.Stream")
+_GLOBAL_GENERATORS = (
+    ("random", "random", "_inst"),
+    ("numpy.random", "numpy.random.mtrand", "_rand"),
+    ("torch", "torch", "default_generator"),
+)
+
+
+class _Within(enum.Enum):
+    OPEN = enum.auto()
+    STATEFUL = enum.auto()  # whatever it holds may change with it
+    SEALED = enum.auto()  # library data: its unknown helpers do not count as state
+    CLOSED = enum.auto()  # sealed, and they do not count as undescribed code either
+    CLOSED_STATEFUL = enum.auto()
+
+
+_CHANGING = (_Within.STATEFUL, _Within.CLOSED_STATEFUL)
+_SEALED = (_Within.SEALED, _Within.CLOSED)
+_CLOSED = (_Within.CLOSED, _Within.CLOSED_STATEFUL)
+
+
+class LiveInspector:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self._module = namespace.get("__name__", "__main__")
+        # Weak, because a class can keep tensors alive.
+        self._sorts: weakref.WeakKeyDictionary[type, Sort] = weakref.WeakKeyDictionary()
+        self._revision = catalog.revision
+
+    def sort(self, cls: type) -> Sort:
+        if self._revision != catalog.revision:
+            self._sorts, self._revision = weakref.WeakKeyDictionary(), catalog.revision
+        try:
+            return self._sorts[cls]
+        except KeyError:
+            sort = self._sorts[cls] = kinds.sort_of(cls, self._module)
+            return sort
+        except TypeError:  # a metaclass that defines equality
+            return kinds.sort_of(cls, self._module)
+
+    def kind(self, thing: object) -> Kind:
+        return self.sort(type(thing)).kind
+
+    def is_own(self, thing: Any) -> bool:
+        if type(thing) is FunctionType:
+            return thing.__globals__ is self.namespace or kinds.is_followed(thing.__globals__)
+        return issubclass(type(thing), type) and self.sort(thing).own
+
+    def is_own_module(self, namespace: dict[str, Any]) -> bool:
+        return kinds.is_followed(namespace)
+
+    def paths_within(self, found: Survey) -> set[str]:
+        return {
+            str(value)
+            for thing in list(found.everything.objects.values())
+            for key, value in _entries(thing)
+            if issubclass(type(value), PurePath)
+            or (type(value) is str and (_PATH_KEY.search(key) or _PATH_TEXT.fullmatch(value[:256])))
+        }
+
+    def captures_graphs(self, function: FunctionType) -> bool:
+        return compiled.captures_graphs(function)
+
+    def global_generator(self, thing: object) -> str | None:
+        for name, module, attribute in _GLOBAL_GENERATORS:
+            held = getattr(sys.modules.get(module), "__dict__", {}).get(attribute, self)
+            if thing is getattr(held, "real", held):  # while tasks run, a proxy is in its place
+                return name
+        return None
+
+    def survey(self, thing: object) -> Survey:
+        with buffers.without_overrides():
+            return _Walk(self).run(thing)
+
+
+class _Walk:
+    def __init__(self, inspector: LiveInspector) -> None:
+        self._inspector = inspector
+        self._found = Survey()
+        self._seen: dict[int, _Within] = {id(inspector.namespace): _Within.STATEFUL}
+        self._pending: list[tuple[Any, _Within]] = []
+        self._sorts: dict[int, Sort] = {}
+
+    def run(self, root: object) -> Survey:
+        self._pending.append((root, _Within.OPEN))
+        while self._pending:
+            thing, within = self._pending.pop()
+            before = self._seen.get(id(thing))
+            if before is None or (within in _CHANGING and before not in _CHANGING):
+                self._seen[id(thing)] = within
+                self._visit(thing, within)
+        found = self._found
+        for region in (found.everything, found.stateful, found.buffers, found.modules):
+            region.spans.sort()
+        return found
+
+    def _sort(self, cls: type) -> Sort:
+        sort = self._sorts.get(id(cls))
+        if sort is None:
+            sort = self._sorts[id(cls)] = self._inspector.sort(cls)
+        return sort
+
+    def _kind(self, cls: type) -> Kind:
+        return self._sort(cls).kind
+
+    def _visit(self, thing: Any, within: _Within) -> None:
+        if stand_ins.is_redirected(thing):
+            self._found.draws.add(str(stand_ins.random_module_of(thing)).partition(".")[0])
+            return
+        cls, found = type(thing := stand_ins.original(thing)), self._found
+        if self._visit_code(thing, within):
+            return
+        sort = self._sort(cls)
+        kind = sort.kind
+        if kind in (Kind.INERT, Kind.SETTINGS) or (cls is dict and "__builtins__" in thing):
+            return
+        if within in _SEALED and kind is not Kind.BUFFER:
+            found.everything.private.add(id(thing))
+        self._note_type(cls, within)
+        if sort.drawing and all(_attributes(thing).get(name, True) for name in sort.drawing.when):
+            found.draws.update(sort.drawing.draws)
+        if sort.reads and isinstance(path := _attributes(thing).get(sort.reads), str | PurePath):
+            found.read_files.append(os.path.realpath(path))
+        if sort.own:
+            found.instances.setdefault(cls, []).append(thing)
+            self._pending.append((cls, _Within.OPEN))
+        if kind is Kind.BUFFER:
+            self._visit_buffer(thing, within)
+        elif kind is Kind.MODULE:
+            self._visit_module(thing, _Within.OPEN if sort.own else _Within.SEALED)
+        else:
+            self._visit_other(thing, kind, self._inside(thing, sort, within))
+
+    def _note_type(self, cls: type, within: _Within) -> None:
+        sort, found = self._sort(cls), self._found
+        if sort.undescribed and within not in _CLOSED:
+            found.undescribed.setdefault(package_of(sort.undescribed), sort.undescribed)
+        if within not in _CLOSED or sort.kind is Kind.BUFFER:
+            found.library_types.add(cls)
+
+    def _inside(self, thing: Any, sort: Sort, within: _Within) -> _Within:
+        kind, closed = sort.kind, (sort.closed or within in _CLOSED) and not sort.own
+        changing = _Within.CLOSED_STATEFUL if closed else _Within.STATEFUL
+        if sort.stateful_unless and not getattr(thing, sort.stateful_unless, True):
+            return changing
+        if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
+            return changing
+        if kind in (Kind.SEALED, Kind.LOADER):
+            return _Within.OPEN if sort.own else _Within.CLOSED if closed else _Within.SEALED
+        if kind is Kind.STATEFUL and type(thing).__module__ == "builtins":
+            return _Within.OPEN  # a built-in iterator only reads what it walks over
+        if kind is Kind.STATEFUL or (kind is Kind.UNKNOWN and within not in _SEALED):
+            return changing
+        return within
+
+    def _visit_other(self, thing: Any, kind: Kind, within: _Within) -> None:
+        cls, found = type(thing), self._found
+        if kind is Kind.UNKNOWN:
+            names = set(map(qualified, cls.__mro__))
+            found.cuda_graphs |= not names.isdisjoint(_GRAPHS)
+            found.other_stream |= not names.isdisjoint(_OTHER_STREAMS)
+            # The ids of torch's pool are odd. Another may be the stream that some earlier cell was on.
+            found.other_stream |= (
+                "torch.Stream" in names and bool(thing.stream_id) and not thing.stream_id % 2
+            )
+        found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
+        if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
+            found.global_generator = True
+        elif kind is Kind.THREAD_BOUND:
+            found.thread_bound = cls.__name__
+        elif cls is io.FileIO and isinstance(thing.name, str | PurePath) and not thing.closed:
+            (found.read_files if thing.mode == "rb" else found.open_files).append(
+                os.path.realpath(thing.name)
+            )
+        if kind is Kind.RECORD or self._inspector.is_own(cls):
+            with contextlib.suppress(AttributeError):
+                found.everything.private.add(id(object.__getattribute__(thing, "__dict__")))
+        if cls not in (tuple, frozenset, MethodType):
+            _add(thing, found.everything)
+            _add(thing, found.containers)
+            if within in _CHANGING or kind is Kind.STATEFUL:
+                _add(thing, found.stateful)
+        if issubclass(cls, list | tuple | dict | set) and len(thing) > LARGE:
+            self._judge_by_type(thing if cls is list else gc.get_referents(thing), within)
+        else:
+            self._follow(gc.get_referents(thing), within)
+
+    def _visit_code(self, thing: Any, within: _Within) -> bool:
+        """Deal with a function or a class, or return False if it is neither."""
+        cls = type(thing)
+        self._found.cuda_graphs |= cls is FunctionType and compiled.captures_graphs(thing)
+        if issubclass(cls, type):
+            if self._inspector.is_own(thing):
+                self._found.classes.append(thing)
+                _add(thing, self._found.everything)
+                data = [
+                    member for member in list(vars(thing).values()) if not hasattr(type(member), "__get__")
+                ]
+                self._follow([*data, *thing.__bases__, cls], _Within.OPEN)
+        elif self._inspector.is_own(thing):
+            self._found.functions.append(thing)
+        elif is_memoised(thing):
+            for region in (self._found.everything, self._found.buffers, self._found.containers):
+                _add(thing, region)  # it stands for the results that it has yet to remember
+            self._found.everything.private.update(map(id, held := gc.get_referents(thing)))
+            self._follow(held, _Within.SEALED)
+        elif cls is FunctionType and "__wrapped__" in vars(thing):  # a decorator's bookkeeping is its own
+            self._follow([thing.__wrapped__], _Within.OPEN)
+        elif cls is FunctionType:
+            self._note_function(thing, within)
+            self._follow(list(thing.__closure__ or ()), within if within in _CLOSED else _Within.SEALED)
+        elif cls is BuiltinFunctionType:
+            if not isinstance(thing.__self__, ModuleType):
+                self._follow([thing.__self__], _Within.STATEFUL)  # a bound method, such as `log.append`
+            self._note_function(thing, within)
+        else:
+            return False
+        return True
+
+    def _note_function(self, function: object, within: _Within) -> None:
+        if within not in _CLOSED:
+            self._found.library_functions.append(function)
+
+    def _visit_buffer(self, thing: Any, within: _Within) -> None:
+        found = self._found
+        regions = [found.everything, found.buffers]
+        found.tensors |= buffers.is_tensor(thing) or buffers.is_array(thing, "cupy")
+        if isinstance(thing, bytearray):  # which has a list's methods
+            regions.append(found.containers)
+        if file := buffers.mapped_file(thing):
+            found.read_files.append(file)
+            found.mapped_files.append(file)
+        if within in _CHANGING or (buffers.is_tensor(thing) and thing.requires_grad):
+            within = _Within.STATEFUL
+            regions.append(found.stateful)
+        self._add_buffer(thing, regions)
+        contents = buffers.contents(thing)
+        if contents and buffers.is_array(thing, "numpy"):
+            found.object_arrays |= any(
+                self._kind(cls) is not Kind.INERT for cls in set(map(type, contents)) - {tuple}
+            )
+        self._follow(contents, within)
+
+    def _add_buffer(self, thing: object, regions: list[Region]) -> None:
+        owner, start, size = buffers.memory_of(thing) or (None, 0, 0)
+        for region in regions:
+            region.objects[id(thing)] = thing
+            region.types.add(Buffer)
+            if start and size:
+                region.spans.append((start, start + size))
+            if owner is not None:  # `.to()` and `.data = ...` drop it from a tensor that lives on
+                region.objects[id(owner)] = owner
+
+    def _visit_module(self, module: Any, within: _Within) -> None:
+        found, state = self._found, dict(vars(module))
+        _add(module, found.everything)
+        _add(module, found.modules)
+        training = bool(state.get("training"))
+        found.training |= training
+        found.recurrent_dropout |= "_flat_weights" in state and bool(state.get("dropout"))
+        parameters, statistics = (_values(state.pop(name, None)) for name in ("_parameters", "_buffers"))
+        for tensor in (*parameters, *statistics):
+            self._add_buffer(tensor, [found.modules])
+        self._follow(parameters + _values(state.pop("_modules", None)), _Within.OPEN)
+        is_loss = (
+            any(qualified(base) == "torch._Loss" for base in type(module).__mro__) if statistics else False
+        )
+        self._follow(statistics, _Within.STATEFUL if training and not is_loss else _Within.OPEN)
+        # Most of a module is empty tables of hooks.
+        self._follow([v for k, v in state.items() if not (k[0] == "_" and _is_empty_table(v))], within)
+
+    def _follow(self, children: list[object], within: _Within) -> None:
+        wanted = {cls for cls in set(map(type, children)) if self._kind(cls) is not Kind.INERT}
+        if not wanted:
+            return
+        children = [child for child in children if type(child) in wanted]
+        if len(self._seen) + len(self._pending) + len(children) > WALK_LIMIT:
+            self._judge_by_type(children, within)
+        else:
+            self._pending += [(child, within) for child in children]
+
+    def _variable_memory(self, level: list[Any]) -> tuple[set[type], list[Any], list[Any]]:
+        """Among these objects and all in them: the types that can change, the buffers and the code."""
+        types: set[type] = set()
+        arrays: list[Any] = []
+        code: list[Any] = []
+        seen = {id(self._inspector.namespace)}
+        while level:
+            present = {cls for cls in set(map(type, level)) if self._kind(cls) is not Kind.INERT}
+            of_code = {cls for cls in present if issubclass(cls, type | FunctionType | BuiltinFunctionType)}
+            of_arrays = {cls for cls in present if self._kind(cls) is Kind.BUFFER}
+            types |= present - of_code - {tuple, frozenset}
+            code += _of_types(level, of_code)
+            arrays += _of_types(level, of_arrays)
+            inner = {id(x): x for x in _of_types(level, present - of_code - of_arrays) if id(x) not in seen}
+            seen.update(inner)
+            level = gc.get_referents(*inner.values())
+        return types, arrays, list({id(each): each for each in code}.values())
+
+    def _judge_by_type(self, items: list[object], within: _Within) -> None:
+        found = self._found
+        types, arrays, code = self._variable_memory(items)
+        self._pending += [(each, within) for each in code[:_MOST_FUNCTIONS]]
+        found.too_many_functions |= any(map(self._inspector.is_own, code[_MOST_FUNCTIONS:]))
+        if types:
+            items = list(items)
+            found.everything.objects[id(items)] = items  # so that they outlive the cell's device work
+        trainable = any(getattr(each, "requires_grad", False) for each in arrays)
+        for cls in types:
+            sort = self._sort(cls)
+            kind = sort.kind
+            self._note_type(cls, within)
+            found.draws.update(sort.drawing.draws if sort.drawing else ())
+            regions = [found.everything, found.buffers if kind is Kind.BUFFER else found.containers]
+            if kind is Kind.MODULE:
+                found.training = True
+                regions.append(found.modules)
+            unknown = kind is Kind.UNKNOWN and within not in _SEALED
+            if within in _CHANGING or kind is Kind.STATEFUL or unknown or trainable:
+                regions.append(found.stateful)
+            for region in regions:
+                region.unwalked.add(Buffer if kind is Kind.BUFFER else cls)
+                region.types |= region.unwalked
+            if sort.own:
+                found.instances.setdefault(cls, [])
+
+
+def _of_types(things: list[Any], types: set[type]) -> list[Any]:
+    return [thing for thing in things if type(thing) in types] if types else []
+
+
+def _attributes(thing: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(thing, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _entries(thing: Any) -> Iterator[tuple[str, object]]:
+    """Items and attributes by name. A large collection is data, not settings."""
+    if isinstance(thing, dict) and dict.__len__(thing) <= LARGE:
+        yield from ((key if type(key) is str else "", value) for key, value in list(dict.items(thing)))
+    elif type(thing) in (list, set) and len(thing) <= LARGE:
+        yield from zip(itertools.repeat(""), list(thing))
+    if not issubclass(type(thing), type):
+        yield from ((key, value) for key, value in _attributes(thing).items() if type(key) is str)
+
+
+def _add(thing: object, region: Region) -> None:
+    region.objects[id(thing)] = thing
+    region.types.add(type(thing))
+
+
+def _values(table: Any) -> list[object]:
+    return [value for value in list(table.values()) if value is not None] if table else []
+
+
+def _is_empty_table(value: object) -> bool:
+    return isinstance(value, dict | set) and not value

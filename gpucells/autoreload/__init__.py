@@ -1,0 +1,1 @@
+"""`%autoreload` while tasks run: each keeps the code that it started with."""

@@ -1,1 +1,0 @@
-"""Where a task's body runs."""

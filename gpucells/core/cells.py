@@ -1,0 +1,94 @@
+"""A cell, task or plain, as the ordering of cells sees it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Container, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpucells.analysis.interpreter.world import Trace
+from gpucells.analysis.libraries import names
+from gpucells.analysis.objects.changes import Watch
+from gpucells.cuda.context import Fence
+from gpucells.model.claims import Cause, Claims, Conflict, Touch
+from gpucells.model.objects import Inspector
+from gpucells.model.spec import Hints
+
+
+class Version(NamedTuple):
+    setter: int  # the number of the cell that set it; 0 if no unfinished task could care
+    value: Any
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    number: int
+    name: str
+    statements: Sequence[ast.stmt]
+    displayed: Container[int] = ()
+    hints: Hints = field(default_factory=Hints)
+    real_globals: frozenset[str] = frozenset()
+    extra_binds: frozenset[str] = frozenset()
+    in_worker: bool = False  # by request, so it shares no stream or allocator with other cells
+    exported: frozenset[str] | None = None  # the only private names that other cells get
+    parent: Cell | None = None  # the map that it is an item of
+    items: dict[int, Cell] = field(default_factory=dict)  # unfinished, and able to conflict with each other
+    inputs: MutableMapping[str, Version] = field(default_factory=dict)  # as this cell must see them
+    missed: set[str] = field(default_factory=set)  # doubtful names that it did read from outside
+    claims: Claims = field(default_factory=Claims)  # all that it may touch; also holds those objects
+    footprint: Trace | None = None  # what later cells must expect of it
+    needs: Trace | None = None  # what it waits for itself
+    bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects its trace assumes
+    revision: int = 0
+    sketched: bool = False  # its trace left out some of a long queue
+    started: bool = False
+    stopping: bool = False
+    exited: bool = False  # its Python has ended
+    fence: Fence | None = None  # the end of its device work
+    watch: Watch | None = None  # over what it has begun to read
+    readers: dict[frozenset[str], tuple[str, list[Touch]]] = field(default_factory=dict)  # later, and ended
+    hidden_change: str | None = None  # why it must fail: something that it uses has been changed unseen
+
+    @property
+    def shared(self) -> set[str]:
+        """The names that it binds in the real namespace, as it goes."""
+        return self.claims.binds & self.claims.globals
+
+    @property
+    def is_stale(self) -> bool:
+        if self.needs is None or self.sketched or self.has_imported:
+            return True
+        return bool(self.bases) and any(base.revision != seen for base, seen in self.bases.items())
+
+    @property
+    def has_imported(self) -> bool:
+        """Whether a module that its trace had to do without is now there."""
+        return bool(self.footprint and any(map(names.imported, self.footprint.unimported)))
+
+    @property
+    def order(self) -> int:
+        """Its place among the notebook's cells."""
+        return self.parent.number if self.parent else self.number
+
+    def keep_watch(self, wanted: Claims, inspector: Inspector) -> None:
+        if wanted.uses:
+            self.watch = self.watch or Watch(inspector)
+            self.watch.add(wanted.uses, self.claims.changes)
+
+    def let_go(self) -> None:
+        self.statements, self.inputs, self.bases = (), {}, {}
+        self.claims = Claims()
+        self.footprint = self.needs = self.fence = self.watch = None
+        self.readers = {}
+
+
+class Obstacle(NamedTuple):
+    cell: Cell
+    conflict: Conflict
+
+    def worth_watching(self) -> list[Cell]:
+        """The cells whose end may clear it. Claims that rest on pending results can shrink."""
+        if self.conflict.cause is Cause.SETS:
+            return [self.cell]
+        return [self.cell, *(base for base in self.cell.bases if not base.exited)]

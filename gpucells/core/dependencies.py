@@ -1,0 +1,265 @@
+"""Who may touch what, which version of a variable each cell sees, and so who waits for whom.
+
+Every method expects the runtime's lock to be held.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpucells.analysis.interpreter import tracer
+from gpucells.analysis.interpreter.values import UNBOUND, UNKNOWN, Value
+from gpucells.analysis.interpreter.world import Notebook, World
+from gpucells.core.cells import Cell, Obstacle, Version
+from gpucells.core.failures import FailedRun, FailedRuns
+from gpucells.execute.namespace import ABSENT, store
+from gpucells.isolation.figures import Figures
+from gpucells.model.claims import Cause, Claims, Conflict, data_conflicts
+
+NEAREST = 32  # tasks that a new one is compared with at submit. The rest come in when its turn is near
+_number = operator.attrgetter("number")
+
+
+class Dependencies:
+    def __init__(self, notebook: Notebook, figures: Figures, has_gpu: Callable[[], bool]) -> None:
+        self.namespace = notebook.namespace
+        self.open: dict[int, Cell] = {}  # tasks that have not left the device, in order
+        self.failed_runs = FailedRuns(notebook)
+        self.newest = 0
+        self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
+        self.widen: Callable[[Cell, Claims], None] = lambda cell, claims: None  # for code not yet loaded
+        self._notebook = notebook
+        self._figures = figures
+        self._has_gpu = has_gpu
+        self._setters: dict[str, int] = {}
+        self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
+        self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
+        self._readers: dict[str, dict[Cell, None]] = {}  # by name: the open tasks that have it as an input
+        self._storing: set[Cell] = set()  # the open tasks that will put something into a live object
+
+    def add(self, cell: Cell) -> None:
+        self.open[cell.number] = cell
+        for name in cell.inputs:
+            self._readers.setdefault(name, {})[cell] = None
+        self._list(cell, cell.claims.binds)
+        self._note_stores(cell)
+
+    def _note_stores(self, cell: Cell) -> None:
+        if cell in self._listed and cell.footprint and cell.footprint.stores:
+            self._storing.add(cell)
+
+    def remove(self, cell: Cell) -> None:
+        self._storing.discard(cell)
+        self._list(cell, set())
+        for name in cell.inputs:
+            del self._readers[name][cell]
+            if not self._readers[name]:
+                del self._readers[name]
+        del self.open[cell.number], self._listed[cell]
+
+    def _list(self, cell: Cell, names: set[str]) -> None:
+        before, self._listed[cell] = self._listed.get(cell, frozenset()), frozenset(names)
+        for name in names - before:
+            bisect.insort(self._binders.setdefault(name, []), cell, key=_number)
+        for name in before - names:
+            cells = self._binders[name]
+            del cells[bisect.bisect_left(cells, cell.number, key=_number)]
+            if not cells:
+                del self._binders[name]
+
+    def binders(self, cell: Cell, name: str) -> Iterator[Cell]:
+        """The earlier cells that may yet give this one its value of a name, newest first."""
+        setter, cells = self.version(cell, name).setter, self._binders.get(name, ())
+        before = map(cells.__getitem__, reversed(range(bisect.bisect_left(cells, cell.order, key=_number))))
+        items = reversed(cell.parent.items.values()) if cell.parent else ()
+        siblings = (each for each in items if each.number < cell.number and name in each.claims.binds)
+        for other in itertools.chain(siblings, before) if cell.parent else before:
+            if other.number < setter:
+                return
+            if not other.exited:
+                yield other
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.open) > NEAREST
+
+    def nearest(self) -> list[Cell]:
+        """The latest tasks that are still to end, newest first."""
+        return [each for each in itertools.islice(reversed(self.open.values()), NEAREST) if not each.exited]
+
+    def next_number(self) -> int:
+        self.newest += 1
+        return self.newest
+
+    def earlier(self, cell: Cell) -> list[Cell]:
+        found = []
+        for cells, limit in (
+            (self.open, cell.order),
+            (cell.parent.items if cell.parent else {}, cell.number),
+        ):
+            for other in cells.values():
+                if other.number >= limit:
+                    break
+                found.append(other)
+        return found
+
+    # Variables
+
+    def version(self, cell: Cell, name: str) -> Version:
+        return cell.inputs.get(name) or self.current(name)
+
+    def current(self, name: str) -> Version:
+        value = self.namespace.get(name, ABSENT)
+        return Version(self._setters.get(name, 0), self.aside.get(name, ABSENT) if value is ABSENT else value)
+
+    def mark_set(self, name: str, number: int) -> None:
+        self._setters[name] = number
+
+    def is_superseded(self, cell: Cell, name: str) -> bool:
+        return self._setters.get(name, 0) > cell.number
+
+    def commit(self, cell: Cell, values: dict[str, Any]) -> None:
+        """Hand a task's variables to the tasks after it, and to the notebook unless it has newer ones."""
+        number = cell.number
+        for name, value in values.items():
+            if not self.is_superseded(cell, name):
+                self._setters[name] = cell.number
+                if name in self.aside:
+                    self.aside[name] = value
+                else:
+                    store(self.namespace, name, value)
+            version = Version(number, value)
+            for later in self._readers.get(name, ()):
+                if later.number > number > later.inputs[name][0]:
+                    later.inputs[name] = version
+
+    # Traces
+
+    def refresh(self, cell: Cell) -> None:
+        """Bring the claims of this cell and all before it up to date."""
+        changing: list[Cell] = []
+        for each in (*self.earlier(cell), cell):
+            if each.exited:
+                continue
+            if each.is_stale:
+                self._trace(each, changing, changing)
+                each.sketched = False
+            if each.claims.changes or (each.footprint and each.footprint.stores):
+                changing.append(each)
+
+    def sketch(self, cell: Cell) -> None:
+        """For a task that is being submitted. It is sure to be refreshed before it runs."""
+        if not self.is_long:
+            return self.refresh(cell)
+        cell.sketched = False
+        if cell.is_stale:
+            storing = sorted((each for each in self._storing if not each.exited), key=_number)
+            self._trace(cell, self.nearest()[::-1], storing)
+        cell.sketched = True
+        return None
+
+    def _trace(self, cell: Cell, earlier: list[Cell], storing: list[Cell]) -> None:
+        cell.bases = {}
+        stores = [other.footprint.stores for other in storing if other.footprint and other.footprint.stores]
+        world = World(self._notebook, lambda name: self._lookup(cell, name), stores)
+        needs = footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, cell.missed)
+        if needs.doubtful - cell.missed:
+            footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
+        claims = footprint.total
+        if cell.exported is not None:
+            claims.binds &= cell.exported | claims.globals | cell.real_globals
+        claims.binds |= cell.extra_binds
+        claims.globals |= (cell.real_globals & claims.binds) | cell.extra_binds
+        if claims.pyplot and self._figures.need_main_thread():
+            claims.foreground = "it uses pyplot with a backend that may open windows"
+        claims.pyplot &= not self._figures.are_private()
+        if cell.started:  # it may by now have taken things out of its inputs, where they cannot be found
+            imports = dict(claims.imports)
+            claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
+            claims.imports = imports
+        self.widen(cell, claims)
+        if cell.in_worker:
+            claims.exclusive = None
+            for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
+                each.states = {name: why for name, why in each.states.items() if name in claims.modules}
+                each.packages &= claims.modules
+        for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
+            each.exclusive = claims.exclusive
+        cell.needs, cell.footprint, cell.claims = needs, footprint, claims
+        cell.revision += 1
+        self._note_stores(cell)
+        if self._listed.get(cell, claims.binds) != claims.binds:
+            self._list(cell, claims.binds)
+        for other in earlier:
+            if other.claims.changes and other not in cell.bases:
+                if any(conflict.cause is Cause.CHANGES for conflict in data_conflicts(claims, other.claims)):
+                    cell.bases[other] = other.revision
+
+    def _lookup(self, cell: Cell, name: str) -> tuple[list[object], Value]:
+        pending: Value = frozenset()
+        for other in self.binders(cell, name) if name in self._binders or cell.parent else ():
+            if other.footprint:
+                cell.bases[other] = other.revision
+                pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
+                if other.footprint.certainly_binds(name) and not other.stopping:
+                    return [], pending
+        current = self.version(cell, name).value
+        return [] if current is ABSENT else [current], pending
+
+    # Conflicts
+
+    def obstacles(self, cell: Cell, wanted: Claims, publishing: set[str], private: bool) -> list[Obstacle]:
+        """The earlier tasks that stand in the way of these claims, newest first.
+
+        `publishing` are names that the cell is about to bind in the real namespace. A `private` cell
+        is a task, whose writes there cannot be told from an earlier task's unless it comes second.
+        """
+        found = []
+        for other in reversed(self.earlier(cell)):
+            conflict = next(self._needed(cell, wanted, other.number, other.claims), None)
+            conflict = conflict or next(self._in_the_way(cell, publishing, other, private), None)
+            conflict = conflict or self._over_the_gpu(cell, wanted, other)
+            if conflict:
+                found.append(Obstacle(other, conflict))
+        return found
+
+    def _over_the_gpu(self, cell: Cell, wanted: Claims, other: Cell) -> Conflict | None:
+        reason = wanted.exclusive or (wanted.may_use_gpu and other.claims.exclusive)
+        if reason and not (cell.in_worker or other.in_worker) and self._has_gpu():
+            return Conflict(Cause.EXCLUSIVE, reason)
+        return None
+
+    def failure_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[FailedRun, Conflict] | None:
+        for failed, claims in self.failed_runs.affecting(cell.order):
+            for conflict in self._needed(cell, wanted, failed.number, claims):
+                if conflict.needs_result:
+                    return failed, conflict
+        return None
+
+    def _needed(self, cell: Cell, wanted: Claims, number: int, theirs: Claims) -> Iterator[Conflict]:
+        for name in sorted(wanted.reads & theirs.binds):
+            if number >= self.version(cell, name).setter:
+                yield Conflict(Cause.SETS, name)
+        yield from data_conflicts(wanted, theirs)
+
+    def _in_the_way(self, cell: Cell, publishing: set[str], other: Cell, private: bool) -> Iterator[Conflict]:
+        theirs = other.claims
+        for name in sorted(publishing) if not other.exited else ():
+            imported = cell.claims.imports.get(name)
+            if imported and imported == theirs.imports.get(name):
+                continue  # both bind it to the same module
+            if name in theirs.binds and (private or name in theirs.globals):
+                yield Conflict(Cause.BOTH_SET, name)
+            elif name in theirs.globals:
+                yield Conflict(Cause.GLOBAL, name)
+
+    def sweep(self, running_plain: int | None) -> None:
+        if self.failed_runs:
+            oldest = next(iter(self.open), self.newest + 1)
+            self.failed_runs.sweep(min(oldest, running_plain or oldest), more_to_come=bool(self.open))
+        if not self.open and not self.failed_runs:
+            self._setters.clear()

@@ -1,0 +1,99 @@
+"""The thread that samples memory and enforces `--timeout` and `--mem-limit`, while there is need."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import defaultdict
+
+from gpucells.core import gpu
+from gpucells.core.state import Shared
+from gpucells.core.task import Task
+from gpucells.cuda import native
+from gpucells.model.errors import GPUCellsError, TaskTimeout
+from gpucells.model.faults import internal_error, start_thread, survive
+
+_INTERVAL, _WITH_A_LIMIT = 0.1, 0.025  # seconds
+_REST = 50  # times as long as a round took
+
+
+class Monitor:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._running = False
+
+    def start(self) -> None:
+        with self._shared.lock:
+            if not self._running:
+                start_thread("gpucells monitor", self._run)
+                self._running = True
+
+    def _run(self) -> None:
+        shared, pause = self._shared, _WITH_A_LIMIT
+        while True:
+            time.sleep(pause)
+            with shared.lock:
+                if not shared.live:
+                    self._running = False
+                    return
+                tasks = list(shared.placed.values())
+            began = time.thread_time()
+            survive("sample memory", functools.partial(self._look, tasks))
+            self._enforce(tasks)
+            limited = any(task.spec.resources.memory_limit for task in tasks)
+            pause = max(_WITH_A_LIMIT if limited else _INTERVAL, min(1, (time.thread_time() - began) * _REST))
+            if any(task.spec.timeout for task in tasks):
+                pause = min(pause, _INTERVAL)
+            del tasks
+
+    def _look(self, tasks: list[Task]) -> None:
+        shared = self._shared
+        # A foreground task may be capturing a CUDA graph, which calls from other threads would break.
+        may_call_cuda = shared.cuda.started and not any(task.foreground for task in tasks)
+        with contextlib.suppress(RuntimeError):  # a sticky error, which the tasks report
+            if shared.cuda.started:
+                shared.budget.meters.sample()
+            if may_call_cuda:
+                with native.ignoring_captures():
+                    self._poll_streams(tasks)
+        with shared.lock:
+            if may_call_cuda and shared.scheduler.wants_memory:  # a plain cell may have freed some
+                shared.remeasure()
+
+    def _enforce(self, tasks: list[Task]) -> None:
+        with self._shared.lock:
+            for task in tasks:
+                if task.body and task.body.clock.running and not task.body.ending:
+                    survive("stop a task at its limit", functools.partial(self._check, task))
+
+    def _check(self, task: Task) -> None:
+        try:
+            error = _timed_out(task) or gpu.over_limit(self._shared, task)
+        except Exception as fault:  # it must not run on without the limit that was asked for
+            error = internal_error("watch this task's limits", fault)
+        if error:
+            self._shared.stop(task, task.failing(error), final=False)
+
+    def _poll_streams(self, tasks: list[Task]) -> None:
+        in_use: set[int] = set()
+        busy: defaultdict[str, list[Task]] = defaultdict(list)
+        for task in tasks:
+            if (body := task.body) and body.streams and body.clock.running and not task.in_worker:
+                in_use.update(stream.index for stream in body.streams)
+                task.usage.polls += 1
+                if not all(stream.torch_stream.query() for stream in body.streams):
+                    busy[task.device].append(task)
+        for together in busy.values():
+            for task in together:
+                task.usage.busy_polls += 1
+                task.usage.shared_polls += len(together) > 1
+        for index in in_use:
+            self._shared.budget.tidy(index)
+
+
+def _timed_out(task: Task) -> GPUCellsError | None:
+    limit = task.spec.timeout
+    if limit and task.body and task.body.clock.seconds > limit:
+        return TaskTimeout(f"This task ran for longer than its --timeout of {limit:g} s, and was stopped.")
+    return None

@@ -1,0 +1,199 @@
+"""Why a cell waits or did not run, in the names that the user chose."""
+
+from __future__ import annotations
+
+from gpucells.core.failures import Failure
+from gpucells.model.claims import Cause, Conflict
+from gpucells.model.spec import CPU, TaskSpec
+from gpucells.model.units import size_text
+from gpucells.scheduler.capacity import Resource, Shortage
+from gpucells.scheduler.messages import Demand
+
+_WAITS = {
+    Cause.SETS: "`{subject}`, which {task} sets",
+    Cause.GLOBAL: "{task}, in which a function reads `{subject}`, before setting it",
+    Cause.BOTH_SET: "{task}, which also sets `{subject}`, a name that functions or classes depend on",
+    Cause.CHANGES: "`{subject}`, which {task} changes",
+    Cause.USES: "{task}, which uses `{subject}`, before changing it",
+    Cause.WRITES_FILE: "the file `{subject}`, which {task} may write",
+    Cause.READS_FILE: "{task}, which may read the file `{subject}`, before writing it",
+    Cause.MAY_MAKE_FILE: "`{subject}`, which {task} may create",
+    Cause.FOLDER: "{task}, because one of the two makes the folder `{subject}`",
+    Cause.STATE: "{task}, which also uses `{subject}`",
+    Cause.PYPLOT: "pyplot's current figure, which {task} uses",
+    Cause.ANY_NAME: "{task}, because {subject}",
+    Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
+    Cause.EXCLUSIVE: "{task}, because one of the two needs the GPU to itself: {subject}",
+    Cause.AFTER: "{task}, as --after asks",
+    Cause.WAIT: "{task}, in gpucells.wait()",
+    Cause.RANDOM: "{task}, which determines the random numbers it gets from `{subject}`",
+    Cause.EDITED: "{task}, which uses the module `{subject}` as it was before your edit",
+}
+_OTHER_NAME = "pass `{subject}` to the function as an argument, or give one of the two another name"
+_SPELL_OUT = "give each cell its own file, named by constants or by variables that are already set"
+_PLAIN_CELL = "move that line to a plain cell above the tasks"
+_HINTS = {
+    Cause.SETS: "if only a later part of the cell needs `{subject}`, use it later",
+    Cause.GLOBAL: _OTHER_NAME,
+    Cause.BOTH_SET: _OTHER_NAME,
+    Cause.CHANGES: "give each cell its own copy of what changes, or use `{subject}` only at the end",
+    Cause.USES: "change a copy of `{subject}` instead",
+    Cause.WRITES_FILE: _SPELL_OUT,
+    Cause.READS_FILE: _SPELL_OUT,
+    Cause.MAY_MAKE_FILE: _SPELL_OUT,
+    Cause.FOLDER: "make it in a plain cell above them",
+    Cause.STATE: "a process has only one of it; `--backend process` gives a task its own",
+    Cause.PYPLOT: "use the inline backend, or plot in the last statement",
+    Cause.ANY_NAME: _PLAIN_CELL,
+    Cause.ALONE: _PLAIN_CELL,
+    Cause.EXCLUSIVE: "do without that. Unless it uses graphs, `--backend process` lifts the wait too",
+    Cause.AFTER: "remove --after",
+    Cause.WAIT: "remove that call",
+    Cause.RANDOM: "give either cell its own numbers with `%%gputask --seed N`, or seed this one first",
+    Cause.EDITED: "cancel that task, or put the new code in a module of its own",
+}
+_ASSUMED = (
+    "any use of a trainable module, an iterator or an object of unknown type counts as a change; "
+    "if `{subject}` is only read, add `--readonly {subject}` to the tasks that use it"
+)
+_UNDESCRIBED = (
+    "if that call only reads its arguments, draws no random numbers, touches no file that matters and can "
+    'run in several threads at once, add its package to `%config GPUCells.assume_safe = ["..."]`'
+)
+_NEEDS = {
+    Cause.SETS: "it reads `{subject}`, and {task}, which sets it,",
+    Cause.CHANGES: "it uses `{subject}`, and {task}, which changes it,",
+    Cause.WRITES_FILE: "it uses the file `{subject}`, and {task}, which may write it,",
+    Cause.ANY_NAME: "it may read any variable, and {task}",
+    Cause.AFTER: "it is to run after {task}, which",
+}
+
+
+def called(name: str) -> str:
+    return "an earlier unnamed task" if name.startswith("[") else f"task '{name}'"
+
+
+def label(name: str) -> str:
+    return f"task {name}" if name.startswith("[") else f"task '{name}'"
+
+
+def waiting_for(conflict: Conflict, task: str) -> str:
+    text = _WAITS[conflict.cause]
+    if conflict.assumed:
+        text = text.replace("changes", "may change").replace("before changing it", "and may change it")
+    because = f" (gpucells cannot see what `{conflict.by}` does)" if conflict.by else ""
+    return text.format(subject=conflict.subject, task=label(task)) + because
+
+
+def hint(conflict: Conflict) -> str:
+    if conflict.by:
+        readonly = f"if it only reads `{conflict.subject}`, add `--readonly {conflict.subject}`; "
+        return readonly * (conflict.assumed and conflict.subject.isidentifier()) + _UNDESCRIBED
+    return (_ASSUMED if conflict.assumed else _HINTS[conflict.cause]).format(subject=conflict.subject)
+
+
+def for_host_memory(variable: str) -> tuple[str, str]:
+    return (
+        f"earlier cells' work on the GPU, which may still use the pinned or managed memory of `{variable}`",
+        f"use `{variable}` later in the cell",
+    )
+
+
+def needs_failed(conflict: Conflict, task: str, failure: Failure) -> str:
+    """Part of an error, so it names no execution count, which would differ from run to run."""
+    need = _NEEDS[conflict.cause].format(subject=conflict.subject, task=called(task))
+    if failure.task == task:
+        return f"{need} {failure.what}"
+    return f"{need} was skipped because {called(failure.task)} {failure.what}"
+
+
+def hidden_change(names: list[str], cells: list[str], calls: list[str], readonly: tuple[str, ...]) -> str:
+    """`cells` are those that used the variables at the same time, if any did."""
+    listed = ", ".join(f"`{name}`" for name in names)
+    what = f"{listed} changed while this task ran, though it was taken only to read that."
+    if cells:
+        what = (
+            f"{listed} changed while {' and '.join(cells)} used it, though they were taken only to read it. "
+            "Their results may differ from top to bottom."
+        )
+    if calls:
+        fix = f"From now on {', '.join(f'`{call}`' for call in calls)} counts as changing its arguments."
+        return f"{what} {fix}" + " Make the data anew, and run these cells again." * bool(cells)
+    instead = " in place of --readonly" if set(names) & set(readonly) else ""
+    return f"{what} Add `--writes {','.join(names)}`{instead} to the task that changes it."
+
+
+def overtaken(library: str, task: str, later: str) -> str:
+    return (
+        f"It could not be foreseen that {'this task' if task.startswith('[') else called(task)} uses the "
+        f"random generator of `{library}`, so {later} went on without it and got other numbers than top to "
+        "bottom. Add `--seed N` or `--wait` to this task, or take the code that draws out of "
+        "GPUCells.assume_safe. Then run both cells again."
+    )
+
+
+def generator_bypassed(library: str) -> str:
+    return (
+        f"While this task ran, the notebook's random generator of `{library}` was used directly, by an older "
+        "thread or by a library that holds the generator itself, so the numbers are not those of top to "
+        "bottom. Start such threads in the cell that uses them, or run that code in a plain cell after "
+        "`%gpuwait`."
+    )
+
+
+def drawn_in_an_older_thread(library: str, task: str) -> str:
+    return (
+        f"This thread draws from `{library}` while {called(task)} may too. It was started before that task, "
+        "so whose numbers it should get cannot be told. Start it in the cell that uses it, use a "
+        "ThreadPoolExecutor, or give it a generator of its own."
+    )
+
+
+def cannot_wait_to_draw(library: str, task: str, place: str) -> str:
+    return (
+        f"The numbers from `{library}` depend on {called(task)}, which has not ended, and a draw inside "
+        f"{place} cannot wait for it. Add `--seed N` to either task, or call `gpucells.wait()` first."
+    )
+
+
+def state_cannot_travel(library: str) -> str:
+    return (
+        f"This task draws from `{library}`, whose seeded state cannot be sent to a worker. "
+        "Add `--seed N`, or use `--backend thread`."
+    )
+
+
+def state_left_in_worker(library: str, task: str) -> str:
+    return (
+        f"The numbers from `{library}` go on from {called(task)}, and that state cannot leave its worker. "
+        "Seed before drawing here, or give that task `--seed N` in place of seeding in it."
+    )
+
+
+def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str, str]:
+    """What a task that needs nothing but room waits for, and what would lift the wait."""
+    device = "the CPU" if shortage.device == CPU else shortage.device
+    slot = next((slot for slot in demand.slots if shortage.device in slot.devices), demand.slots[0])
+    count = shortage.at_once
+    fit = "only 1 such task fits at once" if count == 1 else f"{count} such tasks fit at once"
+    match shortage.resource:
+        case Resource.SHARE:
+            return (
+                f"a share of {device}: it reserves {float(demand.share):.3g}, so {fit}",
+                "lower --gpus here or on the running tasks",
+            )
+        case Resource.MEMORY:
+            source = "" if spec.resources.memory else ", its peak when it last ran,"
+            sizes = f"it reserves {size_text(slot.memory)}{source} and {size_text(shortage.free)} was free"
+            return f"memory on {device}: {sizes}; {fit}", "give a smaller --mem, or delete variables"
+        case Resource.SMS:
+            return f"multiprocessors on {device}: {fit}", "lower --sms here or on the running tasks"
+        case Resource.PARALLEL:
+            return f"a place under max_parallel: {fit}", "raise GPUCells.max_parallel"
+        case Resource.EARLIER:
+            kind = "memory" if slot.memory else "multiprocessors"
+            return f"{kind} on {device}, which an earlier task that it may have to wait for needs first", ""
+        case Resource.TURN:
+            return f"its turn on {device}, after a task that has queued for long", ""
+        case Resource.THREAD:
+            return "a thread: too many earlier tasks are waiting part-way", ""

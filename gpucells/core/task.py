@@ -1,0 +1,187 @@
+"""The runtime's record of one run of a task."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from gpucells.analysis.program import Program
+from gpucells.core.cells import Cell, Obstacle
+from gpucells.core.failures import Failure
+from gpucells.core.usage import Stopwatch, Usage
+from gpucells.cuda.context import Fence
+from gpucells.cuda.memory.meters import Meter
+from gpucells.cuda.streams import Stream
+from gpucells.execute.compiler import Compiler
+from gpucells.execute.interrupter import Interrupter
+from gpucells.execute.namespace import Namespace
+from gpucells.isolation.thread_settings import ThreadSettings
+from gpucells.model.context import TaskContext
+from gpucells.model.devices import needs_worker
+from gpucells.model.errors import describe
+from gpucells.model.overview import MOST_NEEDS, MOST_SUBJECTS
+from gpucells.model.snapshots import State, Transfer
+from gpucells.model.spec import ANY, PROCESS, RAY, TaskSpec
+from gpucells.scheduler.messages import Demand, Slot
+
+MOST_TRANSFERS = 1_000  # for each task; later ones are added to a like one
+
+
+@dataclass(slots=True)
+class Wait:
+    what: str
+    hint: str = ""
+    line: int | None = None  # None before the task starts
+    began: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+    at: float = field(default_factory=time.time)  # `began`, by the wall clock
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How a task ends, if not well."""
+
+    state: State
+    error: BaseException
+    failure: Failure
+
+
+class Waiting(Protocol):
+    def block_on(self, obstacles: list[Obstacle]) -> bool: ...
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """All that a task needs only until it has finished."""
+
+    program: Program
+    compiler: Compiler
+    context: TaskContext
+    thread_settings: ThreadSettings
+    after: tuple[Task, ...]
+    submit_fence: Fence | None
+    item_program: Program | None = None  # of a map or scatter
+    items: dict[int, Task] = field(default_factory=dict)  # those that are unfinished
+    from_host: frozenset[str] = frozenset()  # inputs that follow it to its GPU even from the host
+    waits: Waiting | None = None
+    namespace: Namespace | None = None
+    streams: list[Stream] = field(default_factory=list)
+    meter: Meter | None = None
+    held: list[object] = field(default_factory=list)  # until it has left the device
+    clock: Stopwatch = field(default_factory=Stopwatch)  # of the present attempt
+    interrupter: Interrupter = field(default_factory=Interrupter)
+    go: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    step: int = -1  # the statement that it is at
+    revision: int = 0  # of the trace that its earlier statements waited by
+    published: set[str] = field(default_factory=set)  # names that it may have bound in the real namespace
+    overwritten: dict[str, object] = field(default_factory=dict)  # their earlier values, for a retry
+    peek: Callable[[str], object] | None = None  # while it runs in a worker: a copy of a variable there
+    concluded: bool = False  # too late to stop it
+    fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
+    ending: Ending | None = None
+    final: bool = False  # no retry may follow
+    storage: Any = None  # where its checkpoint is kept, once it has used one
+    on_success: dict[str, Callable[[], None]] = field(default_factory=dict)
+    on_exit: list[Callable[[], object]] = field(default_factory=list)
+    on_finish: list[Callable[[], None]] = field(default_factory=list)
+    watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    spec: TaskSpec
+    cell: Cell
+    body: Body | None
+    demand: Demand  # of a map or scatter: that of each item
+    default_gpu: int | None  # the notebook's GPU at submit, if there is one
+    foreground: bool  # it runs on the notebook's own thread
+    cell_id: str | None = None
+    needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
+    slot: Slot | None = None
+    attempts: int = 0
+    cached: bool = False
+    usage: Usage = field(default_factory=Usage)
+    transfers: list[Transfer] = field(default_factory=list)
+    progress: tuple[int, int | None] | None = None
+    state: State = State.QUEUED
+    failure: Failure | None = None
+    error: str | None = None
+    rerun_at: int | None = None
+    waits: list[Wait] = field(default_factory=list)
+    item_waits: list[tuple[str, Wait]] = field(default_factory=list)  # the first few
+    notes: list[str] = field(default_factory=list)
+    submitted_at: float = field(default_factory=time.time)
+    started_at: float | None = None
+    ended_at: float | None = None
+    finished: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def number(self) -> int:
+        return self.cell.number
+
+    @property
+    def device(self) -> str:
+        """Where it runs, or will. With several GPUs, the first."""
+        if self.slot is None and len(self.demand.slots) > 1:
+            return ANY
+        return (self.slot or self.demand.slots[0]).devices[0]
+
+    @property
+    def chooses_later(self) -> bool:
+        """Whether it asks for room only once it has seen its inputs, or leaves that to its items."""
+        return self.spec.fans_out or len(self.demand.slots) > 1
+
+    @property
+    def in_worker(self) -> bool:
+        """Of a task that has its slot."""
+        if self.foreground or self.spec.fans_out:
+            return False
+        return self.spec.backend in (PROCESS, RAY) or needs_worker(self.device)
+
+    def begin(self) -> None:
+        """An attempt has cleared the way for its first statement."""
+        self.cell.started, self.state = True, State.RUNNING
+        self.started_at = self.started_at or time.time()
+        self.attempts += 1
+
+    def failing(self, error: BaseException) -> Ending:
+        """For an error that comes from no line of its cell."""
+        return Ending(State.FAILED, error, Failure(self.spec.name, f"failed ({describe(error)})"))
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def add_need(self, run: int, subject: str) -> None:
+        if run in self.needs or len(self.needs) < MOST_NEEDS:
+            subjects = self.needs.setdefault(run, [])
+            if subject not in subjects and len(subjects) < MOST_SUBJECTS:
+                subjects.append(subject)
+
+    def add_transfer(self, new: Transfer) -> None:
+        kind = new.name, new.source, new.target
+        for at in range(len(self.transfers) - 1, MOST_TRANSFERS - 1, -1):
+            if ((old := self.transfers[at]).name, old.source, old.target) == kind:
+                self.transfers[at] = dataclasses.replace(old, nbytes=old.nbytes + new.nbytes)
+                return
+        self.transfers.append(new)
+
+    @property
+    def current_wait(self) -> Wait | None:
+        return self.waits[-1] if self.waits and self.waits[-1].ended is None else None
+
+    def begin_wait(self, what: str, hint: str = "", line: int | None = None) -> None:
+        self.end_wait()
+        last = self.waits[-1] if self.waits else None
+        if last and (last.what, last.line) == (what, line):
+            last.ended = None  # woken to look again, and still in the way
+        else:
+            self.waits.append(Wait(what, hint, line))
+
+    def end_wait(self) -> None:
+        if wait := self.current_wait:
+            wait.ended = time.monotonic()

@@ -1,0 +1,1 @@
+"""Streams, events and graphs. Nothing here starts CUDA before a task needs it."""

@@ -1,0 +1,1 @@
+"""Which GPUs and MIG slices there are, from NVML and CUDA."""

@@ -1,0 +1,109 @@
+"""Who holds a GPU's memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gpucells.core import reasons
+from gpucells.core.state import Shared
+from gpucells.core.task import Task
+from gpucells.cuda.memory import readings
+from gpucells.model.devices import gpu_index, gpu_label, needs_worker
+from gpucells.model.snapshots import Holding
+from gpucells.model.units import size_option, size_text
+
+_HISTORY = re.compile(r"_+|_i+\d*|_[idoh]h|In|Out")
+_RESULT = re.compile(r"_(\d+)")
+_LISTED = 8
+
+
+def variables(shared: Shared) -> list[Holding]:
+    """The notebook's variables that hold GPU memory, largest first."""
+    return readings.holdings(_named(shared.dependencies.namespace), shared.notebook.inspector)
+
+
+def shown_name(name: object) -> str | None:
+    """None for IPython's own records, and for a key that is no name."""
+    if not isinstance(name, str) or _HISTORY.fullmatch(name):
+        return None
+    return f"Out[{found[1]}]" if (found := _RESULT.fullmatch(name)) else name
+
+
+def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    results = []
+    for name, value in namespace.copy().items():
+        if (shown := shown_name(name)) == name:
+            yield name, value
+        elif shown:
+            results.append((shown, value))
+    yield from results  # last, so that they are blamed only for what nothing else holds
+
+
+def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> str:
+    assert task.body is not None and task.body.meter is not None
+    budget, meter, directory = shared.budget, task.body.meter, shared.remote.directory
+    budget.meters.sample(exact=True)
+    device = _short_of_memory(task, error)
+    own = meter.current_on(device)
+    needed = max(meter.peak, own + readings.asked_for(str(error)), 1)
+    with shared.lock:
+        others = [
+            (size, other)
+            for other in shared.live.values()
+            if other is not task and other.body and other.body.meter
+            if (size := other.body.meter.current_on(device))
+        ]
+    others.sort(key=lambda pair: -pair[0])
+    held = [("this task", own)]
+    held += _few([(reasons.label(other.cell.name), size) for size, other in others], "tasks")
+    held += _few([(_names(v), v.nbytes) for v in variables(shared) if v.device == device], "variables")
+    if dropped := budget.dropped_for(task):
+        held.append(("copies of earlier tasks' inputs, which have now been dropped", dropped))
+    if copies := directory.copies_on(device):
+        held.append(("copies that workers keep of variables, until those change or are deleted", copies))
+    # This task's worker has by now freed all but its results.
+    in_workers = directory.bytes_on(device) + budget.meters.in_workers(device) - meter.in_worker_on(device)
+    if (outside := _outside_the_kernel(shared, device) - in_workers) > 0:
+        held.append(("CUDA itself and other processes", outside))
+    option, total = f"`--mem {size_option(needed)}`", shared.placement.total(device)
+    if needed > min(total, budget.after_running_tasks(device) + dropped) or not (others or dropped):
+        advice = "Waiting would not help: use less, as with a smaller batch, or delete variables."
+    elif not others:
+        advice = f"Run it again. With {option}, such copies are dropped in time."
+    elif all(other.current_wait for _, other in others):
+        advice = (
+            f"Those tasks wait for earlier ones, and keep their memory meanwhile. Add {option} here and "
+            "--mem to them, or give them --after."
+        )
+    else:
+        advice = f"Add {option}, and it will wait its turn."
+    if needed <= total:  # otherwise the next run will be of other code
+        task.usage.needed = max(task.usage.needed, needed)
+    lines = [f"Memory on {device} is held by:", *(f"  {who}: {size_text(size)}" for who, size in held)]
+    return "\n".join([*lines, f"This task needs at least {size_text(needed)}. {advice}"])
+
+
+def _short_of_memory(task: Task, error: BaseException) -> str:
+    index = readings.failed_on(str(error))
+    is_renumbered = needs_worker(task.device) and hasattr(error, "_cell_line")  # it was raised in the worker
+    return task.device if index is None or is_renumbered else gpu_label(index)
+
+
+def _outside_the_kernel(shared: Shared, device: str) -> int:
+    if (index := gpu_index(device)) is not None:
+        return readings.outside_the_pools(index)
+    return next((each.used_bytes or 0 for each in shared.inventory.devices() if each.uuid == device), 0)
+
+
+def _names(holding: Holding) -> str:
+    aliases = ", ".join(f"`{name}`" for name in holding.aliases[:3])
+    return f"`{holding.name}`" + (f" (also {aliases})" if aliases else "")
+
+
+def _few(holders: list[tuple[str, int]], kind: str) -> list[tuple[str, int]]:
+    rest = holders[_LISTED:]
+    if len(rest) < 2:
+        return holders
+    return [*holders[:_LISTED], (f"{len(rest)} more {kind}", sum(size for _, size in rest))]

@@ -1,0 +1,1 @@
+"""`--map` and `--scatter`: one cell, run as many items."""

@@ -1,0 +1,1 @@
+"""Cells that compete for the GIL or for cores: time slices, and OpenMP's threads."""

@@ -1,0 +1,69 @@
+"""List or clear the cached results and checkpoints."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+
+from gpucells.model.units import size_text
+from gpucells.store.entry import Unreadable
+from gpucells.store.folder import CHECKPOINTS, RESULTS, SHELVES, Store, StoredBlock, trouble
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    actions.add_parser("list", help="show each entry, most recently used first", allow_abbrev=False)
+    clear = actions.add_parser("clear", help="delete every entry", allow_abbrev=False)
+    clear.add_argument("--keep-checkpoints", action="store_true", help="delete only cached results")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    store = Store()
+    try:
+        if arguments.action == "list":
+            _list(store)
+        else:
+            _clear(store, (RESULTS,) if arguments.keep_checkpoints else SHELVES)
+    except OSError as error:
+        print(f"gpucells cache: cannot use {store.root}: {trouble(error)}.", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _list(store: Store) -> None:
+    found = {storage: store.find(storage) for storage in SHELVES}
+    rows = [_row(store, each) for storage in SHELVES for each in found[storage]]
+    if rows:
+        rows.insert(0, ("KIND", "TASK", "SIZE", "USED", "NOTEBOOK"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(f"{_summary(found)}, of at most {size_text(store.cap)}, in {store.root}")
+
+
+def _row(store: Store, stored: StoredBlock) -> tuple[str, ...]:
+    try:
+        with store.open(stored.path) as entry:
+            task, notebook = entry.about["task"], entry.about["notebook"]
+    except (OSError, Unreadable) as error:
+        task, notebook = "?", f"({trouble(error)})"
+    used = time.strftime("%Y-%m-%d %H:%M", time.localtime(stored.used_at))
+    shown = "".join(letter if letter.isprintable() else "?" for letter in notebook)
+    return stored.path.parent.name.removesuffix("s"), task, size_text(stored.nbytes), used, shown
+
+
+def _clear(store: Store, shelves: tuple[str, ...]) -> None:
+    found = {storage: store.find(storage) if storage in shelves else [] for storage in SHELVES}
+    for storage in shelves:
+        for each in (*found[storage], *store.partial_files(storage)):
+            each.path.unlink(missing_ok=True)
+    print(f"Deleted {_summary(found)}, from {store.root}")
+
+
+def _summary(found: dict[str, list[StoredBlock]]) -> str:
+    counts = (
+        f"{len(found[storage])} {storage.removesuffix('s') if len(found[storage]) == 1 else storage}"
+        for storage in (RESULTS, CHECKPOINTS)
+    )
+    return f"{' and '.join(counts)}: {size_text(sum(e.nbytes for each in found.values() for e in each))}"

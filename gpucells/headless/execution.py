@@ -1,0 +1,238 @@
+"""Runs a notebook as Run All does in JupyterLab: one cell after another, while their tasks go on."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbformat import NotebookNode
+
+from gpucells.headless import kernels
+from gpucells.headless.notebooks import tags
+from gpucells.headless.outputs import Outputs
+from gpucells.headless.runs import REPORT, Run
+from gpucells.model.errors import BadRequest
+from gpucells.model.snapshots import State
+
+_GRACE = 3.0  # seconds for stopped cells and tasks to unwind. CI services kill after about ten
+
+
+class Stop(enum.StrEnum):
+    """Why a run ended early, other than by a failure."""
+
+    SIGNAL = "the run was stopped"
+    DEATH = "the kernel died"
+    TIMEOUT = "the run timed out"
+
+
+@dataclass(slots=True)
+class Sent:
+    """A cell that has gone to the kernel. Times are seconds since the epoch."""
+
+    index: int
+    may_fail: bool
+    began: float
+    ended: float | None = None  # its tasks may go on
+    error: str | None = None
+
+
+class Watcher:
+    """Is told how the run goes."""
+
+    def cell_began(self, cell: Sent) -> None: ...
+
+    def cell_ended(self, cell: Sent) -> None: ...
+
+    def task_changed(self, run: Run, before: Run | None) -> None: ...
+
+    def output_added(self, output: NotebookNode) -> None: ...
+
+    def note(self, sentence: str) -> None: ...
+
+    def tick(self) -> None:
+        """Called several times a second."""
+
+
+class _StopError(Exception):
+    def __init__(self, why: Stop) -> None:
+        self.why = why
+
+
+class Execution:
+    """Fills the notebook in place, so that it holds the outputs so far however the run ends."""
+
+    def __init__(self, notebook: NotebookNode, patience: float | None = None) -> None:
+        """`patience` is how many seconds may pass in which no cell or task ends."""
+        self.notebook = notebook
+        self.to_run = [index for index, cell in enumerate(notebook.cells) if _is_to_run(cell)]
+        self.cells: dict[int, Sent] = {}
+        self.runs: dict[str, Run] = {}
+        self.stop: Stop | None = None
+        self._patience = patience or math.inf
+        self._deadline = math.inf
+        self._failed: set[int] = set()
+        self._unfinished: set[str] = set()
+        self._requests: dict[str, int] = {}
+
+    @property
+    def failed_cells(self) -> list[int]:
+        """Those that failed, or whose task did not succeed, without the tag that allows it."""
+        return sorted(self._failed)
+
+    @property
+    def unfinished(self) -> list[Run]:
+        return [self.runs[key] for key in self._unfinished]
+
+    def run(self, launch: kernels.Launch, watcher: Watcher, signals: Sequence[signal.Signals]) -> None:
+        """It stops once `signals` has grown."""
+        self._watcher, self._signals, self._signals_heeded = watcher, signals, 0
+        with kernels.started(launch) as self._kernel:
+            self._outputs = Outputs(self.notebook, self._kernel.client)
+            try:
+                self._greet(launch.start_seconds)
+                self._run_cells()
+            except _StopError as stop:
+                self.stop = stop.why
+                self._unwind()
+                self._give_up(stop.why)
+            finally:
+                self._outputs.finish()
+
+    def _greet(self, seconds: float) -> None:
+        """Ask until the answer comes on both channels: output is lost until iopub has connected."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            request = self._kernel.client.kernel_info()
+            if self._until(functools.partial(self._kernel.has_answered, request), 1):
+                self.notebook.metadata.language_info = self._kernel.replies[request]["language_info"]
+                return
+        raise BadRequest(f"the kernel did not answer within {seconds:g} s.")
+
+    def _run_cells(self) -> None:
+        self._advance()
+        for index in self.to_run:
+            if self._failed:
+                break
+            self._run_cell(index)
+        if self._failed and self._unfinished:
+            self._watcher.note("No more cells will start. Waiting for the tasks; Ctrl-C cancels them.")
+        self._until(lambda: not self._unfinished)
+        self._answer(self._kernel.execute("", silent=True))  # which flushes the streams
+
+    def _run_cell(self, index: int) -> None:
+        cell = self.notebook.cells[index]
+        sent = self.cells[index] = Sent(index, "raises-exception" in tags(cell), time.time())
+        self._watcher.cell_began(sent)
+        # A task that may fail blocks, so that its failure is seen and does not skip the cells after it.
+        request = self._kernel.execute(
+            cell.source.replace("\r\n", "\n"), gpucells=not sent.may_fail, cellId=str(index)
+        )
+        self._requests[request] = index
+        self._conclude(sent, self._answer(request))
+
+    def _conclude(self, sent: Sent, reply: dict[str, Any]) -> None:
+        sent.ended = time.time()
+        if reply["status"] != "ok":
+            first_line = str(reply.get("evalue", "")).strip().partition("\n")[0]
+            sent.error = ": ".join(filter(None, [reply.get("ename"), first_line])) or reply["status"]
+            self._blame(sent.index)
+        self._advance()
+        self._watcher.cell_ended(sent)
+
+    def _blame(self, index: int) -> None:
+        if self.stop or not self.cells[index].may_fail:
+            self._failed.add(index)
+
+    def _advance(self) -> None:
+        if not self.stop:
+            self._deadline = time.monotonic() + self._patience
+
+    def _unwind(self) -> None:
+        """Let the cell and the tasks run their `finally` blocks. Another signal cuts that short."""
+        if self.stop is Stop.DEATH or not self.cells:
+            return
+        self._watcher.note("Stopping.")
+        self._deadline = time.monotonic() + _GRACE
+        with contextlib.suppress(_StopError):
+            request, index = next(reversed(self._requests.items()))
+            if (cell := self.cells[index]).ended is None:
+                self._kernel.interrupt()
+                self._conclude(cell, self._answer(request))
+            if self._unfinished:
+                self._kernel.execute("%gpucancel --all", silent=True)
+                self._until(lambda: not self._unfinished)
+            self._answer(self._kernel.execute("", silent=True))
+
+    def _give_up(self, why: Stop) -> None:
+        """Whatever has not ended by now never will. Its cell says why."""
+        state = State.FAILED if why is Stop.DEATH else State.CANCELLED
+        cut_short = {run.cell for run in self.unfinished}
+        for key in sorted(self._unfinished):
+            self._record(key, self.runs[key].ended(state, why.value))
+        for cell in self.cells.values():
+            if cell.ended is None:
+                cut_short.add(cell.index)
+                self._conclude(cell, {"status": why.value})
+        name = "DeadKernelError" if why is Stop.DEATH else "Interrupted"
+        text = f"{why.capitalize()} before this cell had finished."
+        for index in cut_short:
+            error = NotebookNode(output_type="error", ename=name, evalue=text, traceback=[f"{name}: {text}"])
+            self.notebook.cells[index].outputs.append(error)
+
+    # Listening to the kernel
+
+    def _answer(self, request: str) -> dict[str, Any]:
+        self._until(lambda: self._kernel.has_answered(request))
+        return self._kernel.replies.pop(request)
+
+    def _until(self, done: Callable[[], bool], seconds: float = math.inf) -> bool:
+        end = time.monotonic() + seconds
+        while not done() and time.monotonic() < end:
+            if len(self._signals) > self._signals_heeded:
+                self._signals_heeded += 1
+                raise _StopError(Stop.SIGNAL)
+            if time.monotonic() > self._deadline:
+                raise _StopError(Stop.TIMEOUT)
+            if not self._kernel.receive(self._handle):
+                raise _StopError(Stop.DEATH)
+            self._watcher.tick()
+        return done()
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        kind, content, request = (
+            message["msg_type"],
+            message["content"],
+            message["parent_header"].get("msg_id"),
+        )
+        latest = next(reversed(self.cells), None)
+        if latest is None:
+            return
+        if kind == REPORT:
+            for report in content["runs"]:
+                index = int(report["cell_id"] or latest)
+                self._record(report["key"], Run.from_report(index, report))
+        # Output that belongs to no cell, as from C code, goes to the latest so that it is not lost.
+        elif output := self._outputs.file(message, self._requests.get(request, latest)):
+            self._watcher.output_added(output)
+
+    def _record(self, key: str, run: Run) -> None:
+        before, self.runs[key] = self.runs.get(key), run
+        if run.task.state.finished:
+            self._unfinished.discard(key)
+            self._advance()
+        else:
+            self._unfinished.add(key)
+        if run.went_wrong:
+            self._blame(run.cell)
+        self._watcher.task_changed(run, before)
+
+
+def _is_to_run(cell: NotebookNode) -> bool:
+    return cell.cell_type == "code" and bool(cell.source.strip()) and "skip-execution" not in tags(cell)

@@ -1,1 +1,0 @@
-"""Magics, the gate in front of plain cells, and the routing of output."""

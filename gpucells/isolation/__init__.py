@@ -1,0 +1,1 @@
+"""State that Python or a library keeps once per process or thread, made safe for cells side by side."""

@@ -1,0 +1,131 @@
+"""Keep the processes that tasks start away from a Stop that is meant for another cell."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from gpucells.isolation.process_groups import Group
+from gpucells.model import forks
+from gpucells.model.context import background_task
+from gpucells.patching.patches import Patches
+from gpucells.patching.wrapping import wrap
+
+# Forks and multiprocessing's workers. A pool may go on to serve other cells, so no task's end affects them.
+_WORKERS = 0
+_NEW_SESSION, _GROUP = 15, 16  # among the arguments of `fork_exec`
+_JOBLIB = "joblib.externals.loky.process_executor"
+_BEFORE_STDIN = 4  # arguments of `Popen.__init__`
+_for_tasks: ContextVar[bool] = ContextVar("gpucells_workers_for_tasks", default=False)
+
+
+@contextlib.contextmanager
+def may_serve_tasks() -> Iterator[None]:
+    """Workers that a plain cell starts meanwhile are treated as a task's."""
+    token = _for_tasks.set(True)
+    try:
+        yield
+    finally:
+        _for_tasks.reset(token)
+
+
+class Children:
+    def __init__(self, shielded: Callable[[Callable[[], int]], int]) -> None:
+        """`shielded` runs code in which the calling task's cancellation must not land."""
+        self._shielded = shielded
+        self._groups: dict[int, Group] = {}  # by task
+        self._left: list[Group] = []  # with processes that have outlived their task
+        self._lock = forks.rlock()
+
+    def guard(self, patches: Patches) -> None:
+        if hasattr(os, "posix_spawn") and os.path.exists("/bin/sh"):
+            patches.on_undo(lambda: self.release(_WORKERS))
+            wrap(patches, subprocess.Popen, "__init__", self._popen)
+            wrap(patches, os, "system", _system)
+            wrap(patches, os, "posix_spawn", self._spawn)
+            wrap(patches, os, "posix_spawnp", self._spawn)
+            wrap(patches, os, "fork", self._fork)
+            wrap(patches, importlib.import_module("_posixsubprocess"), "fork_exec", self._fork_exec)
+            patches.when_imported(_JOBLIB, lambda module: _keep_joblibs_workers(patches, module))
+
+    def interrupt(self, task: int) -> None:
+        """As Stop would in a plain cell."""
+        with self._lock:
+            if group := self._groups.get(task):
+                group.interrupt()
+
+    def release(self, task: int) -> None:
+        with self._lock:
+            if group := self._groups.pop(task, None):
+                # In rotation, so that many lasting programs do not slow every task's end.
+                due, self._left = [*self._left[:2], group], self._left[2:]
+                self._left += [each for each in due if not each.close()]
+
+    def disown(self) -> None:
+        with self._lock:
+            for group in (*self._groups.values(), *self._left):
+                group.disown()
+
+    def _group(self, owner: int) -> int:
+        def find() -> int:
+            with self._lock:
+                if owner not in self._groups or not self._groups[owner].exists:
+                    self._groups[owner] = Group()
+                return self._groups[owner].id
+
+        return self._shielded(find)
+
+    def _popen(self, start: Callable[..., None], *args: Any, **options: Any) -> None:
+        task = background_task()
+        if task and not options.get("start_new_session") and options.get("process_group") is None:
+            options["process_group"] = self._group(task.number)
+            if len(args) <= _BEFORE_STDIN and options.get("stdin") is None and os.isatty(0):
+                options["stdin"] = subprocess.DEVNULL  # touching the terminal would suspend it
+        start(*args, **options)
+
+    def _spawn(self, spawn: Callable[..., int], *args: Any, **options: Any) -> int:
+        if (task := background_task()) and not options.get("setsid") and "setpgroup" not in options:
+            options["setpgroup"] = self._group(task.number)
+        return spawn(*args, **options)
+
+    def _fork(self, fork: Callable[[], int]) -> int:
+        if not _starts_for_tasks():
+            return fork()
+        group, child = self._group(_WORKERS), fork()
+        with contextlib.suppress(OSError):  # on both sides, since either may run first
+            os.setpgid(child, group)
+        return child
+
+    def _fork_exec(self, fork_exec: Callable[..., int], *args: Any) -> int:
+        """multiprocessing and joblib look it up when they call it. `subprocess` has its own reference."""
+        if _starts_for_tasks() and args[_NEW_SESSION : _GROUP + 1] == (False, -1):
+            args = (*args[:_GROUP], self._group(_WORKERS), *args[_GROUP + 1 :])
+        return fork_exec(*args)
+
+
+def _system(system: Callable[[Any], int], command: Any) -> int:
+    """C's own would also make the whole kernel ignore Stop until it returns."""
+    if not background_task():
+        return system(command)
+    code = subprocess.call(os.fspath(command), shell=True, close_fds=False)
+    return -code if code < 0 else code << 8
+
+
+def _keep_joblibs_workers(patches: Patches, module: Any) -> None:
+    """All cells share them. joblib ends them itself when a cell that uses them is stopped."""
+
+    def start(original: Callable[[Any], object], pool: Any) -> object:
+        with may_serve_tasks():
+            return original(pool)
+
+    if hasattr(module.ProcessPoolExecutor, "_adjust_process_count"):
+        wrap(patches, module.ProcessPoolExecutor, "_adjust_process_count", start)
+
+
+def _starts_for_tasks() -> bool:
+    return not forks.in_child() and bool(background_task() or _for_tasks.get())

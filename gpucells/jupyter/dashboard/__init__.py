@@ -1,0 +1,1 @@
+"""`%gpudash`, and the sampling that feeds it and the JupyterLab extension."""

@@ -1,0 +1,184 @@
+"""The kernel's side of the JupyterLab extension. docs/dashboard.md describes the messages.
+
+The kernel speaks on one comm, the marker, which every page hears. A page asks by opening a comm of
+its own for each request: ipykernel sends a used comm's messages to the subshell that last wrote to
+it, where they would queue behind a waiting cell, and runs the hooks of a cell around each of them.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from gpucells.core.task import Task
+from gpucells.jupyter import older
+from gpucells.jupyter.client import Request
+from gpucells.jupyter.lab import schema as schema
+from gpucells.jupyter.lab.leases import Leases
+from gpucells.jupyter.lab.recorder import OutputCopier, request_id
+from gpucells.jupyter.output.replay import MOST_CELLS
+from gpucells.jupyter.output.task_output import TaskOutput
+from gpucells.jupyter.session import Session
+from gpucells.model import forks
+from gpucells.model.context import current_task
+from gpucells.model.overview import Overview
+from gpucells.patching.patches import Patches
+
+LEASE = 30.0  # seconds of sampling that a page's request buys
+NUDGE = 3.0  # seconds of sampling after a submit, from which pages learn that there is something to see
+GRACE = 10.0  # seconds for a page to answer the marker. Run All does not wait for that
+
+
+class LabLink:
+    def __init__(self, session: Session) -> None:
+        self._shell = shell = session.shell
+        self._kernel = shell.kernel
+        self._runtime = session.runtime
+        self._leases = Leases(session.sampler, self._publish, self._can_hear)
+        self._lock = forks.lock()
+        self._marker: Any = None
+        self._connected = False
+        self._copier = OutputCopier(shell.kernel.session)
+        self._current: dict[str, int] = {}  # the run whose output each cell shows
+        self._sent: dict[int, dict[str, Any]] | None = None
+        self._in_cell = self._on_subshell = False
+        session.status_lines.on_add = self._on_submit
+        session.patches.on_undo(self._close)
+        session.patches.listen(shell.events, "pre_run_cell", self._before_cell)
+        session.patches.listen(shell.events, "post_run_cell", self._after_cell)
+        self._keep_parent(session.patches)
+        self._open_marker(Request.current(shell))
+
+    # The marker
+
+    def _open_marker(self, request: Request) -> None:
+        """Only for a notebook in a browser: runners warn about comms that they do not know."""
+        if self._marker or not (request.cell_id and request.keeps_late_output):
+            return
+        manager = self._kernel.comm_manager
+        manager.register_target(schema.TARGET, self._on_request)
+        self._marker = marker = older.open_comm(schema.TARGET, {"version": schema.VERSION})
+        # A front end without the extension closes it, and a later one with it must still find it.
+        marker.on_close(lambda _: manager.register_comm(marker))
+        self._copier.start(GRACE)
+
+    def _close(self) -> None:
+        self._leases.end_all()
+        self._connected = False
+        self._copier.stop()
+        if self._marker:
+            manager = self._kernel.comm_manager
+            manager.unregister_target(schema.TARGET, self._on_request)
+            self._marker.close()
+            manager.comms.pop(self._marker.comm_id, None)
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        """With no parent, since it belongs to no cell."""
+        data = {"version": schema.VERSION, "type": kind, **fields}
+        content = {"comm_id": self._marker.comm_id, "data": data}
+        self._kernel.session.send(self._kernel.iopub_socket, "comm_msg", content, ident=self._marker.topic)
+
+    # Cells
+
+    def _before_cell(self, _: object) -> None:
+        if current_task():
+            return
+        self._in_cell = True
+        request = Request.current(self._shell)
+        self._open_marker(request)
+        if request.cell_id and self._current.pop(request.cell_id, None) is not None:
+            self._copier.forget(request.cell_id)
+            self._nudge()
+
+    def _after_cell(self, _: object) -> None:
+        if not current_task():
+            self._in_cell = False
+
+    def _on_submit(self, task: Task, output: TaskOutput) -> None:
+        if cell_id := output.request.cell_id:
+            self._current[cell_id] = task.number
+            if len(self._current) > MOST_CELLS:
+                del self._current[next(iter(self._current))]
+            self._copier.begin(request_id(output.header), cell_id, task)
+        self._nudge()
+
+    def _nudge(self) -> None:
+        if self._connected:
+            self._leases.grant("", NUDGE)
+
+    def _can_hear(self) -> bool:
+        """Without a subshell, a page's renewals queue behind the running cell."""
+        return self._on_subshell or not self._in_cell
+
+    # Requests
+
+    def _keep_parent(self, patches: Patches) -> None:
+        """Or what a plain cell's threads and child processes print would go to the latest request."""
+        set_parent = self._shell.set_parent
+
+        def set_unless_ours(parent: Any) -> None:
+            if not request_id(parent).startswith(schema.REQUEST_PREFIX):
+                set_parent(parent)
+
+        patches.set(self._shell, "set_parent", set_unless_ours)
+
+    def _on_request(self, comm: Any, message: dict[str, Any]) -> None:
+        comm._closed = True  # quietly: pages log an error at the closing of a comm that they do not know
+        self._kernel.comm_manager.unregister_comm(comm)
+        subshell = threading.current_thread() if message["header"].get("subshell_id") else None
+        self._on_subshell = subshell is not None
+        data = message["content"].get("data")
+        match data:
+            case {"version": schema.VERSION, "type": "hello", "page": str(page)}:
+                self._greet(page)
+                self._leases.grant(page, LEASE, subshell)
+            case {"version": schema.VERSION, "type": "watch", "page": str(page)}:
+                self._leases.grant(page, LEASE, subshell)
+            case {"version": schema.VERSION, "type": "leave", "page": str(page)}:
+                self._leases.end(page)
+            case {"version": schema.VERSION, "type": "cancel", "run": int(number)}:
+                self._runtime.cancel_run(number)
+            case {"version": schema.VERSION, "type": "cancelAll"}:
+                self._runtime.cancel(self._runtime.unfinished())
+            case _:
+                self._refuse(data if isinstance(data, dict) else {})
+
+    def _refuse(self, data: dict[str, Any]) -> None:
+        problem = f"gpucells does not understand the request {repr(data)[:200]}."
+        if data.get("version") != schema.VERSION:
+            problem = (
+                f"The gpucells extension speaks version {repr(data.get('version'))[:20]} and this kernel "
+                f"version {schema.VERSION}. Install the same gpucells for JupyterLab and for the kernel, "
+                "then restart the kernel and reload the page."
+            )
+        self._send("refused", page=data.get("page"), message=problem)
+
+    def _greet(self, page: str) -> None:
+        self._copier.start()
+        with self._copier.paused() as recordings:
+            for request, recording in recordings:
+                self._send("replay", page=page, **schema.replay(request, recording))
+        with self._lock:
+            self._connected, self._sent = True, None
+
+    def _publish(self, overview: Overview) -> None:
+        current = self._current
+        runs = {
+            run.number: schema.run(run, current.get(run.cell_id or "") == run.number) for run in overview.runs
+        }
+        with self._lock:
+            before, self._sent = self._sent, runs
+            self._send(
+                "state",
+                at=overview.at,
+                full=before is None,
+                runs=[run for number, run in runs.items() if not before or before.get(number) != run],
+                gone=[number for number in before or () if number not in runs],
+                omitted=overview.omitted,
+                devices=[schema.device(device) for device in overview.devices],
+            )
+
+
+def link(session: Session) -> None:
+    if hasattr(getattr(session.shell, "kernel", None), "comm_manager"):
+        LabLink(session)

@@ -1,0 +1,102 @@
+"""Copies output as it leaves the kernel, when ipykernel has already gathered small writes into few."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from gpucells.core.task import Task
+from gpucells.jupyter.lab.schema import REQUEST_PREFIX
+from gpucells.jupyter.output.replay import Recorder, Recording
+from gpucells.model import forks
+from gpucells.patching.patches import Patches
+
+_RECORDED = frozenset(
+    {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output", "comm_msg"}
+)
+_PASSED = ("execute_input", "execute_reply")  # sent for every cell
+_PATIENCE = 1.0  # seconds that a replay waits for a pause in the output
+
+
+def request_id(parent: Any) -> str:
+    """Of a message or a header."""
+    return str((parent or {}).get("header", parent or {}).get("msg_id", ""))
+
+
+class OutputCopier:
+    def __init__(self, session: Any) -> None:
+        """`session` is the kernel's, through which every message is sent."""
+        self._session = session
+        self._send = session.send
+        self._patches = Patches()
+        self._recorder: Recorder | None = None
+        self._ends = 0.0
+        # Not held while output is sent: that can wait for ipykernel's I/O thread, which sends output too.
+        self._quiet = threading.Condition(forks.rlock())
+        self._under_way = 0
+
+    def start(self, seconds: float = math.inf) -> None:
+        with self._quiet:
+            self._ends = time.monotonic() + seconds
+            if self._recorder is None:
+                self._recorder = Recorder()
+                self._patches.set(self._session, "send", self._send_and_record)
+
+    def stop(self) -> None:
+        with self._quiet:
+            self._recorder = None
+            self._patches.undo()
+
+    def begin(self, request: str, cell_id: str, task: Task) -> None:
+        with self._quiet:
+            if self._recorder:
+                self._recorder.begin(request, cell_id, task)
+
+    def forget(self, cell_id: str) -> None:
+        with self._quiet:
+            if self._recorder:
+                self._recorder.forget(cell_id)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[list[tuple[str, Recording]]]:
+        """The recordings, by request. They hold all that has been sent, and no more is sent meanwhile."""
+        with self._quiet:
+            self._quiet.wait_for(lambda: not self._under_way, _PATIENCE)
+            yield list(self._recorder.recordings.items()) if self._recorder else []
+
+    def _send_and_record(
+        self,
+        stream: Any,
+        msg_or_type: Any,
+        content: Any = None,
+        parent: Any = None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        if msg_or_type in _PASSED:
+            return self._send(stream, msg_or_type, content, parent, *args, **options)
+        whole = msg_or_type if isinstance(msg_or_type, dict) else {}
+        kind = whole.get("header", {}).get("msg_type") if whole else msg_or_type
+        request = request_id(whole.get("parent_header", parent))
+        if kind == "status" and request.startswith(REQUEST_PREFIX):
+            return None  # pages would take a subshell's "idle" to mean that the running cell has ended
+        if kind not in _RECORDED or forks.in_child():
+            return self._send(stream, msg_or_type, content, parent, *args, **options)
+        sent = None
+        with self._quiet:
+            self._under_way += 1
+        try:
+            sent = self._send(stream, msg_or_type, content, parent, *args, **options)
+        finally:
+            with self._quiet:
+                self._under_way -= 1
+                self._quiet.notify_all()
+                if time.monotonic() > self._ends:
+                    self.stop()
+                elif self._recorder and sent and isinstance(sent["content"], dict):
+                    self._recorder.note(request, kind, sent["content"])
+        return sent

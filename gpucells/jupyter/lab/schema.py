@@ -1,0 +1,73 @@
+"""What the kernel tells the JupyterLab extension. labextension/src/schema.ts is the other half."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpucells.jupyter.output.replay import Recording
+from gpucells.model.overview import DeviceView, RunView
+from gpucells.status.wording import why_unreachable
+
+VERSION = 1
+TARGET = "gpucells"
+REQUEST_PREFIX = "gpucells-"  # of the message ids of the extension's requests
+MOST_TEXT = 500  # characters of a name, reason or error
+
+
+def _short(text: str | None) -> str | None:
+    return text if text is None or len(text) <= MOST_TEXT else text[: MOST_TEXT - 1] + "…"
+
+
+def run(view: RunView, current: bool) -> dict[str, Any]:
+    task = view.task
+    return {
+        "number": view.number,
+        "name": _short(task.name),
+        "cell": view.cell_id,
+        "current": current,
+        "state": str(task.state),
+        "device": task.device,
+        "waitingFor": _short(task.waiting_for),
+        "hint": _short(task.hint),
+        "error": _short(task.error),
+        "attempts": task.attempts,
+        "progress": task.progress,
+        "startedAt": task.started_at,
+        "endedAt": task.ended_at,
+        "bytes": view.current_bytes,
+        "peakBytes": task.peak_bytes,
+    }
+
+
+def device(view: DeviceView) -> dict[str, Any]:
+    info = view.info
+    return {
+        "label": view.label,
+        "name": info.name,
+        "uuid": info.uuid,
+        "parent": info.parent,
+        "profile": info.profile,
+        "partitioned": info.partitioned,
+        "unreachable": why_unreachable(view),
+        "utilization": info.utilization,
+        "totalBytes": info.total_bytes,
+        "usedBytes": info.used_bytes,
+        "parts": {
+            "tasks": view.task_bytes,
+            "variables": view.variable_bytes,
+            "cache": view.cache_bytes,
+            "other": view.other_bytes,
+            "reserved": view.reserved_bytes,
+        },
+    }
+
+
+def replay(request_id: str, recording: Recording) -> dict[str, Any]:
+    return {
+        "request": request_id,
+        "cell": recording.cell_id,
+        "count": recording.task.spec.count,
+        "endedAt": recording.task.ended_at,
+        "caughtBy": sorted(recording.caught_by),
+        "messages": recording.messages(),
+    }

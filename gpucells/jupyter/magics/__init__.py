@@ -1,0 +1,1 @@
+"""The magics: their options, from typed words to a spec."""

@@ -1,0 +1,1 @@
+"""Getting a task's output to its own cell."""

@@ -1,0 +1,1 @@
+"""Changes to other libraries, and the means to undo them."""

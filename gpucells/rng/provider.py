@@ -1,0 +1,290 @@
+"""Answer a library that wants the current cell's generator, once the earlier tasks have decided its state."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from gpucells.core import reasons
+from gpucells.core.cells import Obstacle
+from gpucells.core.state import Shared
+from gpucells.model import forks
+from gpucells.model.claims import Cause, Conflict
+from gpucells.model.context import current_task, originating_task
+from gpucells.model.errors import Interruption
+from gpucells.patching.patches import Patches
+from gpucells.rng import sequence
+from gpucells.rng.libraries import callers
+from gpucells.rng.libraries.family import Family, Placeholder
+from gpucells.rng.libraries.redirection import Redirection
+from gpucells.rng.sequence import UNSEEDED, Fork, GeneratorUse, Origin, Resolution, SequenceBroken, Source
+
+T = TypeVar("T")
+_IMPORT_CHECK = 0.1  # seconds
+
+
+class _ImportedFor(Exception):
+    """The draw is part of an import that this earlier task would have run, and is now waiting for."""
+
+    def __init__(self, use: GeneratorUse) -> None:
+        self.use = use
+
+
+def _as_later(task: str) -> str:
+    return "a later unnamed task" if task.startswith("[") else reasons.called(task)
+
+
+class SequenceProvider:
+    def __init__(self, shared: Shared, patches: Patches) -> None:
+        self.exact = True  # the present setting
+        self.tails: dict[str, Source] = {}  # the notebook's next numbers come after these
+        self.left: dict[str, Origin] = {}  # what is in the library's own generator meanwhile
+        self._shared = shared
+        self._settled: dict[str, tuple[int, int | None]] = {}  # a digest, and the key that led to it
+        self._saved: dict[str, tuple[Placeholder, Source]] = {}  # by a plain cell
+        self._threads: dict[int, dict[str, GeneratorUse]] = {}
+        self.redirection = Redirection(self, shared.notebook.namespace, patches)
+
+    # The runtime's side
+
+    def append(self, name: str, make: Callable[[Source], GeneratorUse]) -> GeneratorUse:
+        if name not in self.tails:
+            self.tails[name] = self.left[name] = self._present(name)
+        self._saved.pop(name, None)
+        use = self.tails[name] = make(self.tails[name])
+        return use
+
+    def _present(self, name: str) -> Origin:
+        if (family := self.redirection.families.get(name)) is None:
+            return UNSEEDED
+        if (state := family.state(family.real)) is None:
+            return Origin(seeded=family.is_seeded())
+        # The key must not depend on whether the notebook happened to be idle between two tasks.
+        now, (then, key) = family.digest(state), self._settled.pop(name, (None, None))
+        return Origin(key if now == then and key is not None else now, state, family.is_seeded())
+
+    def settle_all(self) -> bool:
+        """With no task left. Return False if a draw would still have to be refused."""
+        self._saved.clear()
+        for name, tail in list(self.tails.items()):
+            origin, family = sequence.resolve(tail).origin, self.redirection.families.get(name)
+            if family is None:
+                del self.tails[name]
+            elif not (origin.left_in and self.exact):
+                self._load(family, origin)
+        return not self.tails
+
+    @contextlib.contextmanager
+    def on_this_thread(self, own: dict[str, GeneratorUse]) -> Iterator[None]:
+        self._threads[thread := threading.get_ident()] = own
+        try:
+            with self.redirection.on_this_thread():
+                yield
+        finally:
+            self._threads.pop(thread, None)
+
+    def start_of(self, use: GeneratorUse) -> Origin:
+        """Where its numbers begin. It may wait."""
+        if use.start is None:
+            if isinstance(before := use.before, Fork):
+                origin = self.fork(before.whole).for_item(before.index)
+            else:
+                origin = self._await(use.name, lambda: use.before, _as_later(use.cell.name))
+            with self._shared.lock:
+                if use.overtaken_by and not origin.seeded:  # that cell has used this very state
+                    origin = Origin.independent()
+                use.start = use.start or origin
+        return use.start
+
+    def fork(self, use: GeneratorUse) -> Origin:
+        """Its start, to derive seeds from. The notebook moves on, or the next map would repeat them."""
+        origin = self.start_of(use)
+        with self._shared.lock:
+            if not use.forked and use.exact and not use.own:
+                self.hand_on(use, origin.next())
+            use.forked = True
+        return origin
+
+    def hand_on(self, use: GeneratorUse, origin: Origin) -> None:
+        with self._shared.lock:
+            use.handed_on = use.handed_on or origin
+            self._shared.nudge(use.cell.number)
+
+    def note_seed(self, use: GeneratorUse, digest: int) -> None:
+        with self._shared.lock:
+            use.seed = digest if use.seed is None else use.seed
+            if use.will_seed and not use.exact:
+                self.hand_on(use, Origin(use.seed).next())
+
+    def shielded(self, work: Callable[[], T]) -> T:
+        body = self._shared.callers_body()
+        return body.interrupter.shielded(work) if body and not forks.in_child() else work()
+
+    # The libraries' side
+
+    def to_draw(self, family: Family) -> Any:
+        task = originating_task()  # whose generators are gone once it has ended
+        use = task.generators.get(family.name) if task and task.generators else None
+        if use and use.generator is not None:  # nearly every draw
+            return use.generator
+        use = self._stream(family)
+        if use is None and family.name not in self.tails:
+            return family.real
+        if callers.is_banner() or (family.saved_by_compiler and callers.is_compiler()):
+            return family.new()
+        try:
+            return self.shielded(lambda: self._begin(family, use) if use else self._settle(family))
+        except _ImportedFor as earlier:
+            use = earlier.use
+        return self.shielded(lambda: self._begin(family, use))
+
+    def to_seed(self, family: Family) -> Any:
+        use = self._stream(family)
+        if use is None:
+            for table in (self.tails, self.left, self._settled):
+                table.pop(family.name, None)
+            return family.real
+        if use.generator is None:
+            use.generator = family.new()
+        return use.generator
+
+    def seeded(self, family: Family) -> None:
+        use = self._stream(family)
+        if use is None:
+            family.note_seeded(True)
+        elif use.seed is None and not forks.in_child():
+            self.shielded(lambda: self.note_seed(use, family.digest(family.state(use.generator))))
+
+    def placeholder(self, family: Family) -> Placeholder | None:
+        if use := self._stream(family):
+            if use.generator is not None:
+                return None
+            use.placeholder = use.placeholder or Placeholder.of(family)
+            return use.placeholder
+        if (tail := self.tails.get(family.name)) is None:
+            return None
+        if family.name not in self._saved:
+            self._saved[family.name] = Placeholder.of(family), tail
+        return self._saved[family.name][0]
+
+    def put_back(self, family: Family, mark: Any) -> bool:
+        use = self._stream(family)
+        placeholder, tail = (use.placeholder, use) if use else self._saved.get(family.name, (None, None))
+        if placeholder is None or tail is None or placeholder.mark != mark:
+            return False
+        if use:
+            use.generator = None
+        else:
+            self.tails[family.name] = tail
+        return True
+
+    def before_fork(self, family: Family) -> None:
+        use = self._stream(family)
+        whole = use.before.whole if use and isinstance(use.before, Fork) else use
+        if whole is None or whole.may_draw:
+            self.to_draw(family)
+
+    def _stream(self, family: Family) -> GeneratorUse | None:
+        task = current_task()
+        own: dict[str, GeneratorUse] | None = task.generators if task else None
+        if own is None:
+            return None
+        if family.name not in own:  # CUDA started after it did
+            like = own["torch"]
+            own[family.name] = GeneratorUse(family.name, like.cell, UNSEEDED, own=like.own)
+            own[family.name].start = like.start if like.own else None
+        return own[family.name]
+
+    def _begin(self, family: Family, use: GeneratorUse) -> Any:
+        if use.generator is None:
+            generator = self._usable(self.start_of(use), family).generator(family)
+            if use.generator is None:  # unless another of its threads came first
+                use.generator = generator
+                if use.placeholder:
+                    family.fill(use.placeholder, generator)
+        return use.generator
+
+    def _usable(self, origin: Origin, family: Family) -> Origin:
+        if origin.left_in and self.exact:
+            raise SequenceBroken(reasons.state_left_in_worker(family.name, origin.left_in))
+        return origin
+
+    def _settle(self, family: Family) -> Any:
+        name = family.name
+        if not (self.redirection.thread_is_after_all_tasks or forks.in_child()) and self._is_ambiguous(name):
+            return family.new()
+        origin = self._await(name, lambda: self.tails.get(name, UNSEEDED), "a later plain cell")
+        self._load(family, self._usable(origin, family))
+        return family.real
+
+    def _load(self, family: Family, origin: Origin) -> None:
+        with self._shared.lock:
+            if family.name not in self.tails:  # another thread came first
+                return
+            if origin is not self.left.pop(family.name, None):
+                family.restore(family.real, family.state(origin.generator(family)) or {})
+                family.note_seeded(origin.seeded)
+            if (state := family.state(family.real)) is not None:
+                self._settled[family.name] = family.digest(state), origin.key
+            if saved := self._saved.get(family.name):
+                family.fill(saved[0], family.real)
+            del self.tails[family.name]
+
+    def _is_ambiguous(self, name: str) -> bool:
+        """An older thread may be working for any cell, and must not wait for the one that waits for it."""
+        with self._shared.lock:
+            everyones = (task.body.context.generators for task in self._shared.live.values() if task.body)
+            running = (own[name] for own in everyones if own and name in own and not own[name].ended)
+            suspects = [each for each in running if (each.exact or each.own) and each.may_draw]
+            resolution = sequence.resolve(self.tails.get(name, UNSEEDED))
+        if suspects and (resolution.seeded or any(each.own for each in suspects)) and callers.is_users_work():
+            raise SequenceBroken(reasons.drawn_in_an_older_thread(suspects[0].library, suspects[0].cell.name))
+        return bool(suspects)
+
+    # Waiting
+
+    def _await(self, name: str, source: Callable[[], Source | Fork], asker: str) -> Origin:
+        shared, body = self._shared, self._shared.callers_body()
+        conflict = Conflict(Cause.RANDOM, name.partition(":")[0])
+        while True:
+            with shared.lock:
+                resolution = self._look(source())
+                if (awaited := resolution.awaited) is None:
+                    for use in resolution.running:
+                        use.overtaken_by = use.overtaken_by or asker
+                    return Origin.independent() if resolution.decider else resolution.origin
+                if body and body.ending:
+                    raise Interruption
+                self._check_that_it_can_wait(awaited)
+                obstacle = Obstacle(awaited.cell, conflict)
+                if body and body.waits:
+                    body.waits.block_on([obstacle])
+                    continue
+                woken = shared.watch(obstacle.worth_watching())
+            shared.notice(woken, reasons.waiting_for(conflict, awaited.cell.name), reasons.hint(conflict))
+
+    def _look(self, source: Source | Fork) -> Resolution:
+        resolution = sequence.resolve(source)
+        if resolution.running and not forks.in_child():
+            self._shared.dependencies.refresh(resolution.running[-1].cell)
+            return sequence.resolve(source)
+        return resolution
+
+    def _check_that_it_can_wait(self, awaited: GeneratorUse) -> None:
+        if forks.in_child() or callers.is_compiler():
+            place = "a forked process" if forks.in_child() else "torch.compile"
+            raise SequenceBroken(reasons.cannot_wait_to_draw(awaited.library, awaited.cell.name, place))
+        if callers.is_import():
+            for thread, own in list(self._threads.items()):
+                use = own.get(awaited.name)
+                if use and use.cell.order <= awaited.cell.order and callers.holds_up_import_by(thread):
+                    raise _ImportedFor(use)
+            self._shared.helpers.run(lambda: self._nudge_soon(awaited.cell.number))
+
+    def _nudge_soon(self, task: int) -> None:
+        time.sleep(_IMPORT_CHECK)
+        with self._shared.lock:
+            self._shared.nudge(task)

@@ -1,1 +1,0 @@
-"""Owns the scheduler's state and carries out its instructions."""

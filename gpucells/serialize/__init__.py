@@ -1,0 +1,1 @@
+"""Pickles and fingerprints, for the cache, checkpoints and workers."""

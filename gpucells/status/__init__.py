@@ -1,0 +1,1 @@
+"""What users are told about tasks: snapshots, `%gpuwhy`, tables and the dashboard's HTML."""

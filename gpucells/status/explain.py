@@ -1,0 +1,206 @@
+"""A task's snapshot, with the story that `%gpuwhy` tells."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from gpucells.core import reasons
+from gpucells.core.task import Task, Wait
+from gpucells.model.devices import needs_worker
+from gpucells.model.snapshots import State, TaskInfo
+from gpucells.model.spec import CPU, PROCESS, RAY
+from gpucells.model.units import size_option, size_text
+
+_ROUTES = {
+    "peer": "directly",
+    "host": "through host memory",
+    "device": "within the GPU",
+    "network": "over the network",
+}
+_ENOUGH_POLLS = 5
+
+
+def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
+    wait = _present_wait(task)
+    return TaskInfo(
+        name=task.spec.name,
+        state=task.state,
+        device=task.device,
+        why="\n".join(_story(task)) if with_why else "",
+        waiting_for=wait.what + (f" (line {wait.line})" if wait.line else "") if wait else None,
+        hint=(wait.hint or None) if wait else None,
+        error=task.error,
+        attempts=task.attempts,
+        cached=task.cached,
+        submitted_at=task.submitted_at,
+        started_at=task.started_at,
+        ended_at=task.ended_at,
+        peak_bytes=_peak(task),
+        transfers=tuple(task.transfers),
+        progress=task.progress,
+    )
+
+
+def _present_wait(task: Task) -> Wait | None:
+    """A map waits when all of its items do."""
+    items = task.body.items.values() if task.body else ()
+    if items and all(item.current_wait for item in items):
+        return next(iter(items)).current_wait
+    return task.current_wait
+
+
+def _peak(task: Task) -> int | None:
+    body = task.body
+    running = (
+        [each for each in (task, *body.items.values()) if each.slot and each.device != CPU] if body else []
+    )
+    peaks = [each.body.meter.peak for each in running if each.body and each.body.meter]
+    return max(peaks if task.usage.peak is None else [*peaks, task.usage.peak], default=None)
+
+
+def _story(task: Task) -> Iterator[str]:
+    headline = f"T{reasons.label(task.spec.name)[1:]}: {task.state}"
+    if task.started_at is not None:
+        elapsed = (task.ended_at or time.time()) - task.started_at
+        places = ", ".join(map(_place, sorted(task.usage.devices) or [task.device]))
+        if task.state.finished and not task.demand.share and task.usage.touched_gpu is False:
+            places = _place(CPU)
+        headline += f", {elapsed:.2f} s"
+        if (
+            task.default_gpu is not None or not task.foreground
+        ):  # else it may have been the first to use a GPU
+            workers = " in workers" if task.spec.fans_out else " in a worker"
+            headline += f"{workers if _used_workers(task) else ''} on {places}"
+    yield headline + "."
+    if task.error:
+        yield task.error
+    yield from _waits(task)
+    yield from _copies(task)
+    yield from _memory(task)
+    if task.state.finished and task.attempts and not task.cached:
+        yield from _times(task)
+    yield from _overlap(task)
+    yield from task.notes
+
+
+def _used_workers(task: Task) -> bool:
+    by_choice = task.spec.backend in (PROCESS, RAY) and not task.foreground
+    return by_choice or any(map(needs_worker, task.usage.devices))
+
+
+def _place(device: str) -> str:
+    return "the CPU" if device == CPU else device
+
+
+def _waits(task: Task) -> Iterator[str]:
+    waits = [*(("it", wait) for wait in task.waits), *task.item_waits]
+    if (present := _present_wait(task)) and present is not task.current_wait:
+        waits.append(("its next item", present))
+    for who, wait in waits:
+        seconds = (wait.ended or time.monotonic()) - wait.began
+        place = f"At line {wait.line}" if wait.line else "Before starting"
+        yield (
+            f"{place}, {who} {'waited' if wait.ended else 'has been waiting'} {seconds:.2f} s for "
+            f"{wait.what}."
+        )
+        if wait.hint:
+            yield f"  To avoid it: {wait.hint}."
+    if task.usage.item_waits > 1:
+        yield f"{task.usage.item_waits} items waited in all."
+    if not waits and task.state is not State.QUEUED:
+        yield "It waited for nothing." if task.state.finished else "It has not waited for anything."
+
+
+def _copies(task: Task) -> Iterator[str]:
+    sizes: Counter[tuple[str, str, str, str]] = Counter()
+    for each in task.transfers:
+        sizes[each.name, each.source, each.target, each.route] += each.nbytes
+    for (name, source, target, route), size in sizes.items():
+        way = "" if CPU in (source, target) and route == "host" else f", {_ROUTES[route]}"
+        yield f"It copied {size_text(size)} of `{name}` from {_place(source)} to {_place(target)}{way}."
+    if not sizes and task.state is State.DONE:
+        yield "No input was copied."
+
+
+def _memory(task: Task) -> Iterator[str]:
+    peak, wanted = _peak(task), task.spec.resources
+    if task.default_gpu is None:
+        given = {
+            "--mem": wanted.memory,
+            "--mem-limit": wanted.memory_limit,
+            "--sms": wanted.sms,
+            "--device": wanted.device,
+            "--mig": wanted.mig,
+        }
+        if ignored := [option for option, value in given.items() if value not in (None, CPU)]:
+            yield f"There is no GPU, so {', '.join(ignored)} had no effect."
+    if not peak:
+        return
+    reserved = (task.slot or task.demand.slots[0]).memory
+    line = f"{'Its largest item' if task.spec.fans_out else 'It'} peaked at {size_text(peak)}"
+    if wanted.memory and peak > reserved:
+        yield f"{line}, over its --mem of {size_text(reserved)}. Reserve `--mem {size_option(peak)}`."
+    elif reserved:
+        source = "its --mem" if wanted.memory else "its last run's peak"
+        yield f"{line}, and had reserved {source} of {size_text(reserved)}."
+    else:
+        yield line + "."
+
+
+def _times(task: Task) -> Iterator[str]:
+    usage = task.usage
+    summed = ", summed over its items" if task.spec.fans_out else ""
+    what = "Python and GPU work" if usage.peak and _used_workers(task) else "Python"
+    yield f"Its {what} ran for {usage.python:.2f} s{summed}, {usage.processor:.2f} s of that on a core."
+    if usage.peak is None:
+        return
+    if usage.touched_gpu is False:
+        if task.demand.share:
+            yield (
+                'It did not use the GPU that it reserved. Create its tensors on "cuda", or add `--gpus 0` to '
+                "free its share."
+            )
+        return
+    if usage.peak and not task.demand.share:
+        yield "It used the GPU, though `--gpus 0` reserved no share of it."
+    if _used_workers(task):  # their streams cannot be watched from here
+        return
+    if usage.polls >= _ENOUGH_POLLS:
+        busy = usage.busy_polls / usage.polls
+        verdict = (
+            " Python, not the GPU, set its pace." if busy < 0.3 and usage.drain < 0.1 * usage.python else ""
+        )
+        yield f"Its stream had work for about {busy * usage.python + usage.drain:.2f} s.{verdict}"
+    if usage.drain >= 0.01:
+        yield f"The GPU worked on for {usage.drain:.2f} s after its Python had ended."
+    elif usage.polls < _ENOUGH_POLLS:
+        yield "The GPU had finished when its Python ended."
+
+
+def _overlap(task: Task) -> Iterator[str]:
+    """Why running beside others did not help, and what would."""
+    usage = task.usage
+    noticeable = max(0.1, 0.1 * usage.python)
+    if usage.in_turns >= noticeable:
+        yield (
+            f"For {usage.in_turns:.2f} s it was bound by Python, and so was another cell. They took turns at "
+            "the GIL, so overlap saved no time. `--backend process` gives a task a GIL of its own; larger "
+            "batches leave the GIL free for longer."
+        )
+    if usage.for_autocast >= noticeable:
+        yield (
+            f"For {usage.for_autocast:.2f} s it waited for other cells to leave `autocast`, whose cache of "
+            "weights they all share. Keep those blocks to one forward pass, or add `--backend process`."
+        )
+    if usage.short_of_cores >= noticeable:
+        yield (
+            f"For {usage.short_of_cores:.2f} s every core was busy, and it got less than one. More tasks at "
+            "once gain nothing then; `GPUCells.max_parallel` lets the first ones finish sooner."
+        )
+    if usage.shared_polls >= max(_ENOUGH_POLLS, 0.8 * usage.polls):
+        yield (
+            "The GPU set its pace, and other tasks were using it too. Overlap helps only as far as their "
+            "kernels leave room; `--device any` spreads tasks over the GPUs."
+        )

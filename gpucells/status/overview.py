@@ -1,0 +1,173 @@
+"""Gathers what the dashboards show. It never starts CUDA, makes a context or waits for a device."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Sized
+
+from gpucells.core.state import Shared
+from gpucells.core.task import Task, Wait
+from gpucells.cuda.context import with_context
+from gpucells.cuda.memory import cupy_pool
+from gpucells.cuda.memory.meters import Pool
+from gpucells.cuda.memory.variables import VariableMemory
+from gpucells.model import forks
+from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label
+from gpucells.model.overview import MOST_PAUSES, MOST_UNFINISHED, DeviceView, Need, Overview, Pause, RunView
+from gpucells.model.snapshots import State
+from gpucells.model.spec import ANY, CPU
+from gpucells.patching.patches import loaded
+from gpucells.status import explain
+
+Parts = tuple[int | None, int | None, int | None]  # tasks, variables and cache
+_UNKNOWN: Parts = None, None, None
+
+
+class OverviewBuilder:
+    def __init__(self, shared: Shared, history: Sized) -> None:
+        self.variable_memory = VariableMemory(shared.dependencies.namespace)
+        self.cells_run = 0  # each may have changed the variables
+        self._shared = shared
+        self._history = history
+        self._lock = forks.lock()
+        self._finished: dict[int, RunView] = {}
+
+    def overview(self) -> Overview:
+        shared = self._shared
+        with self._lock:
+            torch = shared.budget.meters.pools() if shared.cuda.in_use else {}
+            with shared.lock:  # which keeps a foreground task from starting meanwhile
+                placed = list(shared.placed.values())
+                # It may be capturing a CUDA graph, which calls from other threads would break.
+                quiet = any(task.foreground for task in placed)
+                if not quiet:
+                    shared.inventory.ask_cuda()
+                cupy = self._cupy_pools(quiet)
+                runs = self._runs()
+                omitted = max(0, len(self._history) - len(runs))
+                promised, unmetered = _promised(placed), _unmetered(placed, shared.cuda.in_use)
+                ended, at = shared.finished[-1].number if shared.finished else 0, time.time()
+            pools = _together(torch, cupy)
+            if not quiet and (shared.cuda.in_use or loaded("cupy")):
+                settled = {index: pool.others for index, pool in (pools or torch or {}).items()}
+                self.variable_memory.advance((self.cells_run, ended, settled), bool(placed))
+            devices = []
+            for position, info in enumerate(shared.inventory.devices(ask_cuda=False)):
+                label = _label(info, position)
+                parts = self._with_workers(label, self._parts(info, torch, pools))
+                if label in unmetered or (info.index is not None and ANY in unmetered):
+                    parts = None, parts[1], parts[2]
+                devices.append(_device(info, label, parts, promised[label]))
+            return Overview(at, tuple(devices), runs, omitted, self.variable_memory.largest)
+
+    def _cupy_pools(self, quiet: bool) -> dict[int, Pool] | None:
+        if not loaded("cupy"):
+            return {}
+        if quiet:
+            return None
+        owned, pools = self._shared.budget.meters.cupy_blocks(), {}
+        for index in with_context() | set(self.variable_memory.devices):
+            if (figures := cupy_pool.figures(index)) is None:
+                return None
+            own = owned.get(index, {})
+            pools[index] = Pool(own, max(0, figures[0] - sum(own.values())), figures[1])
+        return pools
+
+    def _parts(self, info: DeviceInfo, torch: dict[int, Pool] | None, pools: dict[int, Pool] | None) -> Parts:
+        if info.partitioned:  # its slices have the figures
+            return _UNKNOWN
+        if info.index is None:
+            # Without CUDA's list of devices, nothing tells which of them this process is using.
+            may_be_ours = self._shared.cuda.in_use or loaded("cupy")
+            unsure = may_be_ours and not info.unusable and not self._shared.inventory.knows_cuda
+            return _UNKNOWN if unsure else (0, 0, 0)
+        if torch is None:
+            return None, self.variable_memory.bytes_on(info.index, ()), None
+        if pools is None:
+            cupy = self._shared.budget.meters.cupy_blocks().get(info.index, {})
+            own = torch.get(info.index, Pool()).tasks | cupy
+            return sum(own.values()), self.variable_memory.bytes_on(info.index, own), None
+        pool = pools.get(info.index, Pool())
+        variables = self.variable_memory.bytes_on(info.index, pool.tasks)
+        # The last walk may have seen variables that have gone since.
+        return sum(pool.tasks.values()), variables and min(variables, pool.others), pool.cache
+
+    def _with_workers(self, device: str, parts: Parts) -> Parts:
+        """Their caches count as other memory. An idle worker has none."""
+        tasks, variables, cache = parts
+        if tasks is not None:
+            tasks += self._shared.budget.meters.in_workers(device)
+        if variables is not None:
+            variables += self._shared.remote.directory.bytes_on(device)
+        return tasks, variables, cache
+
+    def _runs(self) -> tuple[RunView, ...]:
+        unfinished, known = self._shared.unfinished.values(), self._finished
+        self._finished = {task.number: known.get(task.number) or _run(task) for task in self._shared.finished}
+        begun = (task for task in unfinished if task.state is not State.QUEUED)
+        queued = (task for task in unfinished if task.state is State.QUEUED)
+        shown = map(_run, itertools.islice(itertools.chain(begun, queued), MOST_UNFINISHED))
+        return tuple(sorted([*self._finished.values(), *shown], key=lambda run: run.number))
+
+
+def _together(torch: dict[int, Pool] | None, cupy: dict[int, Pool] | None) -> dict[int, Pool] | None:
+    if torch is None or cupy is None:
+        return None
+    return torch | {index: pool + torch.get(index, Pool()) for index, pool in cupy.items()}
+
+
+def _label(info: DeviceInfo, position: int) -> str:
+    return gpu_label(info.index) if info.index is not None else info.uuid or f"device {position}"
+
+
+def _device(info: DeviceInfo, label: str, parts: Parts, reserved: int) -> DeviceView:
+    known = [part for part in parts if part is not None]
+    if info.used_bytes is None or len(known) < len(parts):
+        return DeviceView(info, label, *parts, None, reserved)
+    # The driver was asked a moment after the allocators, which may have given memory back since.
+    left, fitted = info.used_bytes, []
+    for part in known:
+        fitted.append(min(part, left))
+        left -= fitted[-1]
+    return DeviceView(info, label, fitted[0], fitted[1], fitted[2], left, reserved)
+
+
+def _promised(placed: list[Task]) -> Counter[str]:
+    promised: Counter[str] = Counter()
+    for task in placed:
+        if task.slot and task.slot.memory:
+            meter = task.body and task.body.meter
+            for device in task.slot.devices:
+                spent = meter.current_on(device) if meter else 0
+                promised[device] += max(0, task.slot.memory - spent)
+    return promised
+
+
+def _unmetered(placed: list[Task], cuda_in_use: bool) -> set[str]:
+    """Devices that this process cannot look into, and ANY if a task has started CUDA by itself."""
+    running = [task for task in placed if task.cell.started and task.body and not task.body.meter]
+    found = {task.device for task in running if task.device != CPU and gpu_index(task.device) is None}
+    if cuda_in_use and any(task.foreground and task.default_gpu is None for task in running):
+        found.add(ANY)
+    return found
+
+
+def _run(task: Task) -> RunView:
+    parts = [each for each in (task, *(task.body.items.values() if task.body else ())) if each.slot]
+    meters = [each.body.meter for each in parts if each.body and each.body.meter and each.device != CPU]
+    return RunView(
+        number=task.number,
+        task=explain.snapshot(task),
+        cell_id=task.cell_id,
+        stream=task.usage.stream,
+        current_bytes=sum(meter.current for meter in meters) if meters else None,
+        reserved_bytes=sum(each.slot.memory for each in parts if each.slot),
+        pauses=tuple(map(_pause, task.waits[-MOST_PAUSES:])),
+        needs=tuple(Need(run, tuple(subjects)) for run, subjects in sorted(task.needs.items())),
+    )
+
+
+def _pause(wait: Wait) -> Pause:
+    return Pause(wait.at, None if wait.ended is None else wait.at + wait.ended - wait.began, wait.what)

@@ -1,0 +1,40 @@
+"""The table of tasks, as HTML. Unfinished rows come one by one, since each sits beside its own button."""
+
+from __future__ import annotations
+
+import re
+
+from gpucells.model.overview import Overview, RunView
+from gpucells.status import wording
+from gpucells.status.markup import Markup, clipped, heading, join, note, tag
+
+
+def header(overview: Overview) -> Markup:
+    if not overview.runs:
+        return join(heading("Tasks"), note(wording.NO_TASKS))
+    titles = ("name", ""), ("state", ""), ("device", ""), ("ran", "number"), ("peak", "number"), ("note", "")
+    columns = (tag("span", classes, title) for title, classes in titles)
+    return join(heading("Tasks"), tag("div", "task columns", columns))
+
+
+def row(run: RunView, now: float) -> Markup:
+    state, remark, hint = wording.state(run), wording.remark(run), run.task.hint
+    pieces = re.split(r"`([^`]+)`", remark)
+    words = (tag("span", "code", piece) if at % 2 else piece for at, piece in enumerate(pieces))
+    tooltip = f"{remark}. To avoid it: {hint}" if hint else remark
+    return tag(
+        "div",
+        "task",
+        clipped("name", run.task.name),
+        tag(
+            "span", "clip", tag("i", f"symbol is-{state}", wording.SYMBOLS[state], aria_hidden="true"), state
+        ),
+        tag("span", "clip muted", wording.place(run.task.device), title=run.task.device),
+        tag("span", "number", wording.ran(run, now)),
+        tag("span", "number", wording.peak(run)),
+        tag("span", "clip muted", words, title=tooltip or None),
+    )
+
+
+def finished(listing: wording.Listing, now: float) -> Markup:
+    return join((row(run, now) for run in listing.finished), note(listing.rest) if listing.rest else None)

@@ -1,0 +1,181 @@
+"""One attempt at a task's body, in a worker. The waits are the kernel's, statement by statement."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from typing import Any, NoReturn
+
+from gpucells.core import gpu
+from gpucells.core.state import Shared
+from gpucells.core.task import Task
+from gpucells.core.waits import Waits
+from gpucells.execute.namespace import ABSENT
+from gpucells.model.errors import Interruption, WorkerDied
+from gpucells.model.spec import PROCESS, RAY
+from gpucells.rng.feature import Randomness
+from gpucells.workers import messages
+from gpucells.workers.kernel_side.backups import back_up
+from gpucells.workers.kernel_side.exchange import KernelExchange
+from gpucells.workers.kernel_side.files import Files
+from gpucells.workers.kernel_side.inputs import WorkerInputs
+from gpucells.workers.kernel_side.modules import Modules, own_modules
+from gpucells.workers.kernel_side.pool import Site, Worker, rebuilt
+from gpucells.workers.kernel_side.requests import RequestHandler
+from gpucells.workers.kernel_side.results import fetch_results
+from gpucells.workers.kernel_side.stopping import Stopper, describe_death
+from gpucells.workers.messages import Failed
+from gpucells.workers.settings import Settings
+
+
+class RemoteAttempt:
+    _worker: Worker
+    _modules: Modules
+
+    def __init__(self, shared: Shared, randomness: Randomness, task: Task, waits: Waits) -> None:
+        assert task.body is not None
+        self._shared = shared
+        self._randomness = randomness
+        self._task = task
+        self._body = task.body
+        self._waits = waits
+        self._site = Site(task.spec.backend or PROCESS, task.device)
+        self._exchange = KernelExchange(shared, task, self._site)
+        self._inputs = WorkerInputs(shared, task, waits)
+
+    def run(self) -> None:
+        body, exchange, workers = self._body, self._exchange, self._shared.remote.workers
+        shared, task = self._shared, self._task
+        self._waits.before_statement(0)
+        self._modules = Modules(self._shared, self._task, self._inputs, exchange)
+        private, first = (
+            exchange.pack(self._inputs.copies(), private=True),
+            exchange.pack(self._inputs.at_start()),
+        )
+        worker = self._worker = workers.lease(self._site, exchange.holdings())
+        files = None if worker.link.local else Files(self._task, worker, self._shared.remote.copied_files)
+        handler = RequestHandler(
+            self._shared, self._randomness, self._task, worker, self._supply, self._modules, files
+        )
+        stopper = Stopper(worker, lambda: back_up(shared, task, worker, set()))
+        self._task.usage.stream = f"worker {worker.number}"
+        body.interrupter.relay, body.peek = stopper.stop, self._peek
+        leave = self._shared.turn_taking.join_from(worker.tell) if worker.link.local else bool
+        try:
+            back_up(shared, task, worker, exchange.inputs)
+            self._begin()
+            try:
+                if private.batch.names:
+                    exchange.deliver(worker, private, private=True)
+                exchange.deliver(worker, first)
+                del private, first
+                self._run_statements(handler, files)
+            finally:
+                body.clock.stop()
+                stopper.code_has_ended = True
+                if not worker.death:
+                    fetch_results(self._shared, self._task, exchange, handler)
+                    if files:
+                        files.fetch()
+        except WorkerDied:
+            self._raise_death()
+        finally:
+            leave()
+            stopper.dismiss()
+            body.interrupter.relay = body.peek = None
+            if worker.death:
+                self._shared.remote.directory.drop_changed(self._task.cell.claims)
+            workers.release(worker)
+
+    def _begin(self) -> None:
+        task, body, worker, site = self._task, self._body, self._worker, self._site
+        if body.ending:
+            raise Interruption
+        if not worker.started:
+            with self._shared.lock:
+                task.begin_wait(f"{site} to start")
+        every = 0.025 if task.spec.resources.memory_limit else 0.1
+        source = self._exchange.code_dependencies.source([body.program.filename])
+        settings = Settings(same_machine=worker.link.local)
+        thread_settings = body.thread_settings.for_worker()
+        try:
+            where = site.gpu, site.backend != RAY, site.sees_our_gpus
+            logs_access = body.context.access_log is not None
+            modules = self._modules.mentions, own_modules()
+            files = frozenset(self._shared.remote.copied_files.copy())
+            worker.request(
+                messages.Begin(
+                    body.program,
+                    source,
+                    *where,
+                    settings,
+                    thread_settings,
+                    every,
+                    logs_access,
+                    *modules,
+                    files,
+                )
+            )
+        finally:
+            with self._shared.lock:
+                task.end_wait()
+
+    def _run_statements(self, handler: RequestHandler, files: Files | None) -> None:
+        task, body = self._task, self._body
+        assert body.namespace is not None
+        self._catch_up(handler, again=self._modules.may_have_changed())
+        body.clock.start()
+        began = time.perf_counter()
+        for index in range(len(body.program.statements)):
+            if index:
+                self._waits.before_statement(index)
+            self._send(self._inputs.for_statement(index))
+            if self._modules.may_have_changed():
+                self._catch_up(handler, again=True)
+            if body.ending:  # the worker has not heard of it, if that came before the task's beginning
+                raise Interruption
+            libraries = needs.steps[index].libraries if (needs := task.cell.needs) else set()
+            if files and needs:
+                files.send(needs.steps[: index + 1])
+            run = messages.Run(index, set(body.namespace.shared), libraries, set(self._waits.waited_for))
+            if failed := handler.ask(run):
+                raise self._error(failed)
+            if error := gpu.over_limit(self._shared, task):
+                raise error
+        if body.program.timed:
+            print(f"Wall time: {time.perf_counter() - began:.3g} s")
+
+    def _catch_up(self, handler: RequestHandler, again: bool) -> None:
+        if failed := handler.ask(messages.CatchUp(again)):
+            raise Interruption if self._body.ending else self._error(failed)
+
+    def _send(self, values: dict[str, Any] | None) -> None:
+        if values:
+            self._exchange.deliver(self._worker, self._exchange.pack(values))
+
+    def _supply(self, name: str) -> bool:
+        self._send(values := self._inputs.on_demand(name))
+        return values is not None
+
+    def _peek(self, name: str) -> Any:
+        with contextlib.suppress(WorkerDied):
+            data = self._worker.request(messages.Peek(name))
+            if data is not None and self._body.peek == self._peek:  # or the answer may be the next task's
+                return pickle.loads(data)
+        return ABSENT
+
+    def _error(self, failed: Failed) -> BaseException:
+        error = rebuilt(failed)
+        if failed.sticky:
+            self._worker.end("could no longer use CUDA, and was ended")
+            error.args = (f"{failed.text.strip()}\n\n{describe_death(self._shared, self._worker)}",)
+        return error
+
+    def _raise_death(self) -> NoReturn:
+        text = describe_death(self._shared, self._worker)
+        if ending := self._body.ending:
+            if self._worker.started:
+                ending.error.args = (f"{ending.error} {text}",)
+            raise Interruption from None
+        raise WorkerDied(text) from None

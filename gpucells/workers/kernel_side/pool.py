@@ -1,0 +1,172 @@
+"""The kernel's workers. Each runs one task at a time, and lives on with the results that it holds."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from gpucells.model import errors, forks
+from gpucells.model.devices import gpu_index
+from gpucells.model.errors import WorkerDied
+from gpucells.model.spec import CPU, RAY
+from gpucells.workers.messages import Call, Died, Failed, Link, Receiver, Reply
+
+MOST_AT_ONCE = max(8, os.cpu_count() or 1)  # that run on one device, and that idle there with no results
+Inbox = SimpleQueue[Call | Reply | Died]
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where a worker runs."""
+
+    backend: str
+    device: str
+
+    @property
+    def sees_our_gpus(self) -> bool:
+        """Otherwise it sees only its own, as cuda:0."""
+        return self.backend != RAY and (self.device == CPU or gpu_index(self.device) is not None)
+
+    @property
+    def gpu(self) -> int | None:
+        """In the worker's numbering."""
+        return gpu_index(self.device) if self.sees_our_gpus else None if self.device.endswith(CPU) else 0
+
+    def __str__(self) -> str:
+        return f"a worker on {'the CPU' if self.device == CPU else self.device}"
+
+
+class Worker:
+    def __init__(self, number: int, site: Site, connect: Callable[[Site, Receiver], Link]) -> None:
+        self.number = number
+        self.site = site
+        self.holds_backups = False  # it only holds backups, and runs no task
+        self.is_spent = False  # it must run no more tasks
+        self.shared_folders: dict[tuple[str, str], bool] = {}  # by the kernel's working folder, and theirs
+        self.started = False  # it has answered
+        self.death: str | None = None  # completes "The worker ..."
+        self.inbox: Inbox | None = None  # of the task that has it
+        self.gone = threading.Event()
+        self._lock = forks.lock()
+        self._tickets = itertools.count()
+        self._waiting: dict[int, Inbox] = {}
+        self.link = connect(site, self._receive)
+
+    def tell(self, request: object) -> None:
+        self.link.send(Call(request))
+
+    def call(self, request: object, inbox: Inbox) -> None:
+        """Its reply, or the worker's death, is put in the inbox."""
+        with self._lock:
+            if self.gone.is_set():
+                return inbox.put(Died(self.death or ""))
+            self._waiting[ticket := next(self._tickets)] = inbox
+        return self.link.send(Call(request, ticket))
+
+    def request(self, request: object) -> Any:
+        self.call(request, inbox := Inbox())
+        answer = inbox.get()
+        assert not isinstance(answer, Call)
+        if isinstance(answer, Died):
+            raise WorkerDied(f"The worker {self.death}.")
+        if isinstance(answer.value, Failed):
+            raise rebuilt(answer.value)
+        return answer.value
+
+    def end(self, why: str) -> None:
+        self.death = self.death or why
+        self.link.end()
+
+    def _receive(self, message: Call | Reply | Died) -> None:
+        if isinstance(message, Reply):
+            self.started = True
+            if inbox := self._waiting.pop(message.ticket, None):
+                inbox.put(message)
+        elif isinstance(message, Died):
+            with self._lock:
+                self.death = self.death or message.how
+                self.gone.set()
+                waiting, self._waiting = self._waiting, {}
+            for inbox in waiting.values():
+                inbox.put(message)
+        elif inbox := self.inbox:
+            inbox.put(message)
+        elif message.ticket is not None:  # from a thread that a task left behind
+            self.link.send(Reply(message.ticket, None))
+
+
+def rebuilt(failed: Failed) -> BaseException:
+    """An error with the name, text and traceback of the worker's."""
+    ours = getattr(errors, failed.name, None)
+    if isinstance(ours, type) and issubclass(ours, errors.GPUCellsError):
+        return ours(failed.text)
+
+    def render(error: BaseException) -> list[str]:
+        added = str(error).removeprefix(failed.text).strip()
+        return [*failed.traceback, *filter(None, [added]), *getattr(error, "__notes__", ())]
+
+    members = {
+        "__str__": lambda error: error.args[0],
+        "_render_traceback_": render,
+        "_cell_line": failed.line,
+    }
+    error: BaseException = failed.base.__new__(type(failed.name, (failed.base,), members))
+    error.args = (failed.text,)
+    return error
+
+
+class Workers:
+    def __init__(
+        self, connect: Callable[[Site, Receiver], Link], is_needed: Callable[[Worker], bool]
+    ) -> None:
+        """`is_needed` tells whether a worker has the only copy of something."""
+        self._connect = connect
+        self._is_needed = is_needed
+        self._lock = forks.lock()
+        self._numbers = itertools.count(1)
+        self._all: list[Worker] = []
+
+    def lease(self, site: Site, holdings: Mapping[Worker, int]) -> Worker:
+        """The idle worker there that holds the most of the task's inputs, or else a new one."""
+        with self._lock:
+            self._all = [each for each in self._all if not each.gone.is_set()]
+            worker = max(self._idle(site), key=lambda each: holdings.get(each, 0), default=None)
+            if worker is None:
+                self._all.append(worker := Worker(next(self._numbers), site, self._connect))
+            worker.inbox = Inbox()
+            return worker
+
+    def backup_worker(self, site: Site) -> Worker:
+        with self._lock:
+            backup_workers = (
+                each for each in self._all if each.site == site and each.holds_backups and not each.death
+            )
+            if (worker := next(backup_workers, None)) is None:
+                self._all.append(worker := Worker(next(self._numbers), site, self._connect))
+                worker.holds_backups = True
+            return worker
+
+    def release(self, worker: Worker) -> None:
+        with self._lock:
+            worker.inbox = None
+            is_spare = worker.is_spent or len(self._idle(worker.site)) > MOST_AT_ONCE
+            if is_spare and not self._is_needed(worker):
+                worker.end("was no longer needed")
+
+    def _idle(self, site: Site) -> list[Worker]:
+        there = (
+            each for each in self._all if each.site == site and not (each.holds_backups or each.is_spent)
+        )
+        return [each for each in there if not each.inbox and not each.death]
+
+    def end(self, why: str, backend: str | None = None) -> None:
+        """All of them, or those of one backend."""
+        with self._lock:
+            workers = [each for each in self._all if backend in (None, each.site.backend)]
+        for worker in workers:
+            worker.end(why)
