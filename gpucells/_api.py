@@ -41,7 +41,7 @@ def device() -> torch.device:
 def devices() -> tuple[DeviceInfo, ...]:
     """Every GPU, each followed by its MIG slices. A figure that is unknown is None. It never starts CUDA."""
     if session := _loaded():
-        return session.runtime.shielded(session.runtime.shared.inventory.devices)
+        return session.runtime.shielded(session.runtime.core.inventory.devices)
     from gpucells.cuda.devices.inventory import Inventory
 
     with contextlib.closing(Inventory()) as inventory:

@@ -6,7 +6,6 @@ BREAK = """
 from unittest import mock
 from gpucells.jupyter import extension
 session = extension.session
-shared = session.runtime.shared
 def break_(target, error=ValueError("injected")):
     patch = mock.patch(target, side_effect=error)
     patch.start()
@@ -30,7 +29,7 @@ def until_injected(kernel):
 
 
 @pytest.mark.parametrize("options", ["", "--map i=range(2) --collect x"])
-@pytest.mark.parametrize("target", ["runtime.ledger.Ledger.commit", "runtime.turns.Turns.variables"])
+@pytest.mark.parametrize("target", ["core.dependencies.Dependencies.commit", "core.waits.Waits.variables"])
 def test_an_error_in_commit_fails_the_task_and_wakes_its_waiters(kernel, target, options):
     kernel.run("x = 'old'")
     maker = kernel.run(f"%%gputask maker {options}\ngate()\nx = 1")
@@ -48,11 +47,11 @@ def test_an_error_in_commit_fails_the_task_and_wakes_its_waiters(kernel, target,
 @pytest.mark.parametrize(
     "target",
     [
-        "runtime.lineage.Lineage.connect",
-        "runtime.lineage.Lineage.record",
-        "runtime.ledger.Ledger.sweep",
-        "runtime.reasons.queued_for",
-        "ipython.status.StatusBoard._update",
+        "core.lineage.Lineage.connect",
+        "core.lineage.Lineage.record",
+        "core.dependencies.Dependencies.sweep",
+        "core.reasons.queued_for",
+        "jupyter.status_lines.StatusLines._update",
     ],
 )
 def test_an_error_in_what_is_only_shown_changes_no_result(kernel, target):
@@ -66,7 +65,7 @@ def test_an_error_in_what_is_only_shown_changes_no_result(kernel, target):
 
 
 def test_an_error_while_submitting_fails_that_task(kernel):
-    inject(kernel, "runtime.core.Runtime._admission")
+    inject(kernel, "core.lifecycle._admission")
 
     cell = kernel.run("%%gputask job\nx = 1")
 
@@ -77,7 +76,7 @@ def test_an_error_while_submitting_fails_that_task(kernel):
 def test_cancelling_ends_a_queued_task_whose_error_cannot_be_shown(kernel):
     kernel.run("%%gputask a\ngate()")
     kernel.run("%%gputask b --after a\npass")
-    inject(kernel, "ipython.output.TaskOutput.show_error")
+    inject(kernel, "jupyter.output.task_output.TaskOutput.show_error")
 
     kernel.run("%gpucancel b")
 
@@ -85,7 +84,7 @@ def test_cancelling_ends_a_queued_task_whose_error_cannot_be_shown(kernel):
 
 
 def test_a_timeout_outlasts_errors_in_the_monitor(kernel):
-    inject(kernel, "runtime.monitor.Monitor._look")
+    inject(kernel, "core.monitor.Monitor._look")
 
     cell = kernel.run("%%gputask job --timeout 300ms\ngate()")
 
@@ -94,29 +93,29 @@ def test_a_timeout_outlasts_errors_in_the_monitor(kernel):
 
 
 def test_a_task_whose_limits_cannot_be_checked_is_stopped(kernel):
-    inject(kernel, "runtime.monitor._timed_out")
+    inject(kernel, "core.monitor._timed_out")
 
     cell = kernel.run("%%gputask job --timeout 1h\ngate()")
 
     assert "limits" in kernel.until_failed(cell)
 
 
-def test_the_time_slicer_starts_again_after_an_error(kernel):
-    inject(kernel, "runtime.slices.look")
+def test_taking_turns_starts_again_after_an_error(kernel):
+    inject(kernel, "gil.turns.look")
     for _ in range(2):
         kernel.run("%%gputask --map i=range(2) --collect y\nmeet()\ny = i")
         assert kernel.run("y").result == "[0, 1]"
 
-        kernel.until(lambda: not kernel.look("shared.slicer._watching"), "the slicer to end")
+        kernel.until(lambda: not kernel.look("session.runtime.turns._watching"), "its thread to end")
 
 
-def test_no_cell_stays_held_after_an_error_in_the_time_slicer(kernel):
+def test_no_cell_stays_held_after_an_error_in_taking_turns(kernel):
     quietly(
         kernel,
-        BREAK + "for name, fake in [('look', lambda players, _: (dict.fromkeys(players, 1), 1e9)),"
-        "                   ('find_rivals', lambda players: (players, 0))]:\n"
+        BREAK + "for name, fake in [('look', lambda threads, _: (dict.fromkeys(threads, 1), 1e9)),"
+        "                   ('find_contenders', lambda threads: (threads, 0))]:\n"
         "    break_('gpucells.gil.turns.' + name, fake)\n"
-        "patch = break_('gpucells.gil.turns.Slicer._judge')",
+        "patch = break_('gpucells.gil.turns.TurnTaking._judge')",
     )
     kernel.run("%%gputask --map i=range(2) --collect y\ngate()\nmeet()\ny = i")
     until_injected(kernel)
@@ -151,7 +150,7 @@ class TestWithoutThreads:
         kernel.run(
             "for n in range(300): get_ipython().run_cell_magic('gputask', '--after first --gpus 1', 'pass')"
         )
-        inject(kernel, "backends.threads.ThreadPool.run")
+        inject(kernel, "execute.thread_pool.ThreadPool.run")
 
         kernel.gates.open()
 

@@ -63,10 +63,11 @@ def test_locks_that_other_threads_held_are_free_in_the_child(gpu_kernel):
             from gpucells.model.context import current_task
 
             def fork():
-                shared, output = extension.session.runtime.shared, current_task().output
+                buffer = sys.stdout._buffer_lock
+                core, output = extension.session.runtime.core, current_task().output
                 held, done = threading.Event(), threading.Event()
                 def hold():
-                    with shared.lock, shared.inventory._lock, output._lock, sys.stdout._buffer_lock:
+                    with core._tracing, core.lock, core.inventory._lock, output._lock, buffer:
                         held.set()
                         done.wait()
                 threading.Thread(target=hold).start()

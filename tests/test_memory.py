@@ -155,7 +155,7 @@ class TestPeaks:
             from gpucells.model.context import current_task
 
             def peaks_lost(block):
-                meters, meter, lost = extension.session.runtime.shared.budget.meters, current_task().meter, 0
+                meters, meter, lost = extension.session.runtime.core.budget.meters, current_task().meter, 0
                 for _ in range(150):
                     for _ in range(200):
                         block(2)

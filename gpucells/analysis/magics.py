@@ -32,6 +32,10 @@ def expansions(line: str) -> list[ast.stmt]:
 
 def recognise(call: ast.Call, to_python: Callable[[str], str]) -> Magic | None:
     match call:
+        case ast.Call(ast.Attribute(shell, "run_cell_magic"), [ast.Constant("gputask"), *_] as args):
+            # It expands its own options, since `--map` is exempt.
+            parts = [shell, *args] if isinstance(shell, ast.Name) else args
+            return Magic("gputask", [ast.Expr(part) for part in parts])
         case ast.Call(
             func=ast.Attribute(value=ast.Call(func=ast.Name(id="get_ipython")), attr=how), args=args
         ):
@@ -44,8 +48,6 @@ def recognise(call: ast.Call, to_python: Callable[[str], str]) -> Magic | None:
         return Magic(how, any_name=True)
     if how not in ("system", "getoutput", "run_line_magic", "run_cell_magic"):
         return None
-    if words[:1] == ["gputask"]:  # it expands its own options, since `--map` is exempt
-        return Magic("gputask", [ast.Expr(arg) for arg in args])
     if len(words) != len(args) or not words:
         return Magic(how, any_name=True)
     if how in ("system", "getoutput"):

@@ -6,15 +6,16 @@ Earlier tasks keep the old code. The first later cell to reach the module waits 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import NamedTuple
 
-from gpucells.core import reasons
 from gpucells.core.cells import Cell, Obstacle
-from gpucells.core.state import Shared
+from gpucells.core.hooks import Feature
+from gpucells.core.state import Core
 from gpucells.core.task import Task
+from gpucells.core.waits import Waiter, Waits
 from gpucells.model import forks, paths
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
-from gpucells.model.errors import Interruption
 
 Reload = Callable[[set[str]], object]
 
@@ -25,84 +26,86 @@ class _Edit(NamedTuple):
     reload: Reload
 
 
-class Edits:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self._dependencies = shared.dependencies
-        self._pending: dict[str, _Edit] = {}
+class Edits(Feature):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._pending: Mapping[str, _Edit] = {}  # replaced whole, so that it can be read without the lock
         self.reloads = 0  # a trace from before the latest may have followed old code
-        self.reloading = forks.rlock()  # taken before the runtime's lock
-        shared.dependencies.widen = self._widen
+        self.reloading = forks.rlock()  # taken before the core's locks
 
     def __bool__(self) -> bool:
         return bool(self._pending)
 
     def notice(self, edited: Mapping[str, frozenset[str]], reload: Reload) -> None:
         """Before a cell: reload what no task uses. Each module comes with those that it must not precede."""
-        with self._shared.lock:
-            for name, modules in edited.items():
-                self._pending.setdefault(name, _Edit(self._dependencies.newest, modules | {name}, reload))
-            free = {name for name, edit in self._pending.items() if not self._users(name, edit)}
-        self._reload(free)
+        with self.reloading:
+            newest = self._core.dependencies.newest
+            new = {name: _Edit(newest, modules | {name}, reload) for name, modules in edited.items()}
+            self._pending = pending = {**new, **self._pending}
+            if pending:
+                free = self._core.atomically(
+                    lambda: {n for n in pending if not self._users({n})}, self._newest_task()
+                )
+                self._reload(free)
 
-    def due(self, cell: Cell) -> set[str]:
+    def due(self, cell: Cell, claims: Claims) -> set[str]:
         """The modules that must be reloaded before this cell runs."""
-        with self._shared.lock:
-            return self._due(cell, cell.claims)
+        earlier = self._edited_before(cell)
+        return earlier if claims.any_name or claims.alone else earlier & claims.modules
 
     def catch_up_plain(self, due: set[str]) -> None:
-        shared = self._shared
-        while True:
-            with shared.lock:
-                if not (obstacles := self._obstacles(due)):
-                    break
-                woken = shared.watch([obstacles[0].cell])
-            other, conflict = obstacles[0]
-            shared.notice(woken, reasons.waiting_for(conflict, other.name), reasons.hint(conflict))
+        Waiter(self._core).wait(lambda: self._users(due), self._newest_task())
         self._reload(due)
 
-    def catch_up_task(self, task: Task) -> None:
-        """On its thread, before it starts."""
-        cell, body = task.cell, task.body
-        assert body is not None and body.waits is not None
+    def catch_up_idle(self) -> None:
+        """The last task may have ended since the cell was announced."""
+        if self._pending and not self._core.unfinished:
+            self._reload(set(self._pending))
+
+    # Hooks
+
+    def traced(self, cell: Cell, claims: Claims) -> None:
+        """Until a task's new code can be read, later cells must expect it to change whatever it is given."""
+        if self._pending and cell.name and not cell.started and self.due(cell, claims):
+            survey, version = self._core.notebook.inspector.survey, self._core.dependencies.version
+            for name in sorted(claims.reads):
+                claims.changes.append(Touch(name, survey(version(cell, name).value).everything))
+            claims.files_written.add(paths.WILDCARD)
+
+    def start(self, task: Task, cleanup: ExitStack) -> None:
+        cell, due = task.cell, set[str]()
+
+        def find() -> list[Obstacle]:
+            nonlocal due
+            due = self.due(cell, cell.claims)
+            return self._users(due) or self._undecided(cell)
+
         while self._pending and cell.parent is None:
-            with self._shared.lock:
-                if body.ending:
-                    raise Interruption
-                self._dependencies.refresh(cell)
-                due = self._due(cell, cell.claims)
-                if body.waits.block_on(self._obstacles(due) or self._undecided(cell)):
-                    continue
+            Waits.of(task).wait(find, cell)
             if not due:
                 return
             self._reload(due)
 
-    def catch_up_idle(self) -> None:
-        """The last task may have ended since the cell was announced."""
-        if self._pending and not self._shared.unfinished:
-            self._reload(set(self._pending))
+    def _newest_task(self) -> Cell | None:
+        return next((task.cell for task in reversed(self._core.unfinished_tasks())), None)
 
-    def _due(self, cell: Cell, claims: Claims) -> set[str]:
-        earlier = {name for name, edit in self._pending.items() if edit.after < cell.order}
-        return earlier if claims.any_name or claims.alone else earlier & claims.modules
+    def _edited_before(self, cell: Cell) -> set[str]:
+        return {name for name, edit in self._pending.items() if edit.after < cell.order}
 
-    def _obstacles(self, names: set[str]) -> list[Obstacle]:
-        edits = [(name, self._pending[name]) for name in sorted(names & self._pending.keys())]
-        return [obstacle for name, edit in edits for obstacle in self._users(name, edit)]
-
-    def _users(self, name: str, edit: _Edit) -> list[Obstacle]:
-        """Newest first. A foreground task is either over or the one that asks."""
-        tasks = [task for task in self._shared.unfinished.values() if task.number <= edit.after]
-        cells = [task.cell for task in tasks if not (task.cell.exited or task.foreground)]
-        if cells:
-            self._dependencies.refresh(cells[-1])
-        conflict = Conflict(Cause.EDITED, name)
-        return [Obstacle(cell, conflict) for cell in reversed(cells) if cell.claims.modules & edit.modules]
+    def _users(self, names: set[str]) -> list[Obstacle]:
+        """Of the old code, newest first. A foreground task is either over or the one that asks."""
+        pending, tasks = self._pending, self._core.unfinished_tasks()[::-1]
+        return [
+            Obstacle(task.cell, Conflict(Cause.EDITED, name))
+            for name in sorted(names & pending.keys())
+            for task in tasks
+            if task.number <= pending[name].after and not (task.cell.exited or task.foreground)
+            if task.cell.claims.modules & pending[name].modules
+        ]
 
     def _undecided(self, cell: Cell) -> list[Obstacle]:
         """An input that is still being made, by code of an edited module, may turn out to hold more of it."""
-        earlier = {name for name, edit in self._pending.items() if edit.after < cell.order}
-        bases, seen = [*cell.bases], set()
+        earlier, bases, seen = self._edited_before(cell), [*cell.bases], set()
         while bases:
             if (base := bases.pop()) not in seen and not base.exited:
                 if names := earlier & base.claims.modules:
@@ -125,25 +128,10 @@ class Edits:
             try:
                 edits[0].reload(modules)
             finally:
-                self._note_reloaded(modules)
+                self._core.atomically(lambda: self._note_reloaded(modules))
 
     def _note_reloaded(self, modules: set[str]) -> None:
-        shared = self._shared
-        with shared.lock:
-            self.reloads += 1
-            for name in modules:
-                del self._pending[name]
-            for task in list(shared.unfinished.values()):
-                if not task.cell.started and task.cell.claims.modules & modules:
-                    task.cell.sketched = True  # so it is traced again
-                    shared.nudge(task.number)
-
-    def _widen(self, cell: Cell, claims: Claims) -> None:
-        """Until a task's new code can be read, later cells must expect it to change whatever it is given."""
-        if self._pending and cell.name and not cell.started and self._due(cell, claims):
-            survey = self._shared.notebook.inspector.survey
-            for name in sorted(claims.reads):
-                claims.changes.append(
-                    Touch(name, survey(self._dependencies.version(cell, name).value).everything)
-                )
-            claims.files_written.add(paths.WILDCARD)
+        """At one moment, so that no task starts on the claims of the old code."""
+        self.reloads += 1
+        self._pending = {name: edit for name, edit in self._pending.items() if name not in modules}
+        self._core.retrace(lambda cell: not cell.started and cell.claims.modules & modules)

@@ -9,25 +9,32 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gpucells.core.runtime import Runtime
-from gpucells.patching.patches import Patches
+from gpucells.autoreload.edits import Edits
+from gpucells.core.state import Core
 
 
-def order_reloads(shell: Any, runtime: Runtime, patches: Patches) -> None:
+def order_reloads(shell: Any, core: Core, edits: Edits) -> None:
     def adopt() -> None:
         """Before each cell, and before autoreload's own hook: it may be loaded at any time."""
         reloader = getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
         if reloader is not None and "check" not in vars(reloader):
-            patches.set(reloader, "check", functools.partial(_check, runtime, reloader, reloader.check))
+            core.patches.set(
+                reloader, "check", functools.partial(_check, core, edits, reloader, reloader.check)
+            )
 
-    patches.listen(shell.events, "pre_execute", adopt)
+    core.patches.listen(shell.events, "pre_execute", adopt)
 
 
 def _check(
-    runtime: Runtime, reloader: Any, check: Any, check_all: bool = False, do_reload: bool = True, **more: Any
+    core: Core,
+    edits: Edits,
+    reloader: Any,
+    check: Any,
+    check_all: bool = False,
+    do_reload: bool = True,
+    **more: Any,
 ) -> None:
-    edits = runtime.edits
-    if not (do_reload and (reloader.enabled or check_all) and (runtime.shared.unfinished or edits)):
+    if not (do_reload and (reloader.enabled or check_all) and (core.unfinished or edits)):
         check(check_all, do_reload, **more)
         return
     with edits.reloading:

@@ -11,23 +11,23 @@ from gpucells.cache import files, lookups, options, versions
 from gpucells.cache.generators import Generators
 from gpucells.cache.key import Facts, Key, subject
 from gpucells.cache.rules import Uncacheable
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute import file_access
+from gpucells.isolation import library_settings as settings
 from gpucells.model.context import AccessLog
 from gpucells.model.spec import FILE_PREFIX, RAY
 from gpucells.serialize.fingerprint import Fingerprint, Lenient, digest
-from gpucells.workers import settings
 
 _LOOKING = {"os", os.name, "genericpath", "pathlib", "glob", "pandas"}
 
 
 class Conditions:
     def __init__(
-        self, shared: Shared, task: Task, key: Key, generators: Generators, value: Callable[[str], Any]
+        self, core: Core, task: Task, key: Key, generators: Generators, value: Callable[[str], Any]
     ) -> None:
         """Made before the run."""
-        self._shared = shared
+        self._core = core
         self._task = task
         self._key = key
         self._generators = generators
@@ -70,7 +70,7 @@ class Conditions:
         return lookups.answer(label) or "unknown"  # a later release stored it
 
     def _fingerprint(self) -> Lenient:
-        return Lenient(self._shared.dependencies.namespace, self._shared.notebook.inspector)
+        return Lenient(self._core.namespace, self._core.notebook.inspector)
 
     def _read_options(self) -> Facts:
         return {label: self._digest(label, value) for label, value in options.current(self._packages).items()}
@@ -96,7 +96,7 @@ class Conditions:
         return digest(self._settings[library]) if library in self._settings else None
 
     def _variable(self, name: str) -> str:
-        fingerprint = Fingerprint(self._shared.dependencies.namespace, self._shared.notebook.inspector)
+        fingerprint = Fingerprint(self._core.namespace, self._core.notebook.inspector)
         try:
             fingerprint.take(name, self._value(name))
         except Exception:

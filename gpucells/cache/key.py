@@ -10,7 +10,7 @@ from typing import Any
 
 from gpucells.cache import files
 from gpucells.cache.rules import Uncacheable
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT
 from gpucells.model.errors import describe
@@ -44,11 +44,11 @@ def of_code(task: Task) -> str:
 
 
 class Key:
-    def __init__(self, shared: Shared, task: Task, names: set[str], value: Callable[[str], Any]) -> None:
+    def __init__(self, core: Core, task: Task, names: set[str], value: Callable[[str], Any]) -> None:
         """`value` gives an input once it is final. `names` are those that the cell is seen to read."""
         assert task.body is not None
         self._task = task
-        self.fingerprint = fingerprint = Fingerprint(shared.dependencies.namespace, shared.notebook.inspector)
+        self.fingerprint = fingerprint = Fingerprint(core.namespace, core.notebook.inspector)
         nodes = [node for statement in task.body.program.statements for node in ast.walk(statement)]
         fingerprint.strings.update(
             node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)

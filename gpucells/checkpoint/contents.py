@@ -10,10 +10,9 @@ from typing import Any, Protocol, TypeVar
 from gpucells.execute.namespace import ABSENT
 from gpucells.model.context import current_task
 from gpucells.model.devices import gpu_index
-from gpucells.model.errors import BadRequest, describe
+from gpucells.model.errors import BadRequest, TravelError, describe
 from gpucells.serialize import archive
 from gpucells.store.entry import Part
-from gpucells.workers.object_table import TravelError
 
 T = TypeVar("T")
 _NAME = "checkpoint"

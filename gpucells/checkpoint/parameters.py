@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpucells.cache.key import Facts, imports
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import forks
@@ -32,25 +32,24 @@ class _Watched:
 
 
 class Parameters:
-    def __init__(self, shared: Shared, whole: Task, prefix: str) -> None:
-        self._shared = shared
+    def __init__(self, core: Core, whole: Task, prefix: str) -> None:
+        self._core = core
         self._whole = whole
         self._prefix = prefix
         self._lock = forks.lock()  # the items of a map share it
         self._watched: dict[str, _Watched] = {}
         self._changed: set[str] = set()
         self._rebound: set[str] = set()
+        self._names: set[str] = set()
         self.at_start: Facts = {}
 
     def names(self) -> set[str]:
         """Not those that only make a map's items, since each item goes by its own value."""
         cell, body = self._whole.cell, self._whole.body
         assert body is not None
-        with self._shared.lock:
-            self._shared.dependencies.refresh(cell)
-            assert cell.needs is not None
-            reached = (body.item_program or body.program).names | cell.claims.globals | {*cell.hints.reads}
-            return cell.needs.total.reads & reached
+        reads = self._core.needs(cell).total.reads
+        self._names = reads & (body.source.names | cell.claims.globals | {*cell.hints.reads})
+        return self._names
 
     def take(self, in_worker: bool) -> None:
         """Once no earlier task can still change them."""
@@ -79,7 +78,7 @@ class Parameters:
 
     def note_exit(self) -> None:
         """A counter that a failed run has moved on is not another value to the next run."""
-        body, real = self._whole.body, self._shared.dependencies.namespace
+        body, real = self._whole.body, self._core.namespace
         assert body is not None
         bound = {name: real.get(name, ABSENT) for name in body.published}
         bound |= body.namespace.written() if body.namespace is not None else {}
@@ -90,15 +89,15 @@ class Parameters:
                 _left[self._prefix, name] = _of_scalar(bound[name]), then
 
     def _variables(self) -> Iterator[tuple[str, object, bool]]:
-        shared, cell = self._shared, self._whole.cell
-        for name in sorted(self.names()):
-            value = shared.dependencies.version(cell, name).value
+        core, cell = self._core, self._whole.cell
+        for name in sorted(self._names):
+            value = core.dependencies.version(cell, name).value
             if name in cell.claims.binds:
                 self._rebound.add(name)
             elif is_optimizer(value):  # what it was made with stays, whatever a scheduler does
                 yield f"variable:{name}", vars(value).get("defaults"), False
             elif value is not ABSENT:
-                region = shared.notebook.inspector.survey(value).everything
+                region = core.notebook.inspector.survey(value).everything
                 changes = [touch for touch in cell.claims.changes if touch.region.overlaps(region)]
                 if all(touch.assumed for touch in changes):
                     yield f"variable:{name}", value, bool(changes)
@@ -118,7 +117,7 @@ class Parameters:
                 yield f"variable:{name}", began_with if now == left else now
 
     def _read(self, value: object) -> tuple[str, bool]:
-        fingerprint = Lenient(self._shared.dependencies.namespace, self._shared.notebook.inspector)
+        fingerprint = Lenient(self._core.namespace, self._core.notebook.inspector)
         return fingerprint.of(value), bool(fingerprint.extents)
 
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from gpucells.analysis.interpreter.world import Trace
 from gpucells.analysis.libraries import names
 from gpucells.analysis.objects.changes import Watch
+from gpucells.analysis.program import Program
 from gpucells.cuda.context import Fence
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.objects import Inspector
-from gpucells.model.spec import Hints
+from gpucells.model.spec import PROCESS, RAY, Hints, TaskSpec
 
 
 class Version(NamedTuple):
@@ -21,8 +22,18 @@ class Version(NamedTuple):
     value: Any
 
 
+@dataclass(slots=True)
+class LaterUses:
+    """What later cells have done while a cell ran, each with that cell's label. The backstop keeps it."""
+
+    objects: dict[frozenset[str], tuple[str, list[Touch]]] = field(default_factory=dict)  # read, by variables
+    files_read: dict[str, tuple[str, object]] = field(default_factory=dict)  # with the file's stamp then
+    files_written: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass(eq=False, slots=True)
 class Cell:
+    # Fixed before it is queued.
     number: int
     name: str
     statements: Sequence[ast.stmt]
@@ -33,22 +44,44 @@ class Cell:
     in_worker: bool = False  # by request, so it shares no stream or allocator with other cells
     exported: frozenset[str] | None = None  # the only private names that other cells get
     parent: Cell | None = None  # the map that it is an item of
-    items: dict[int, Cell] = field(default_factory=dict)  # unfinished, and able to conflict with each other
-    inputs: MutableMapping[str, Version] = field(default_factory=dict)  # as this cell must see them
-    missed: set[str] = field(default_factory=set)  # doubtful names that it did read from outside
+    index: int = 0  # among those items
+
+    # Its latest trace, which only `Dependencies` sets.
     claims: Claims = field(default_factory=Claims)  # all that it may touch; also holds those objects
     footprint: Trace | None = None  # what later cells must expect of it
     needs: Trace | None = None  # what it waits for itself
-    bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects its trace assumes
-    revision: int = 0
-    sketched: bool = False  # its trace left out some of a long queue
+    bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects the trace assumes
+    traced_for: int = 0  # the `invalidations` that it takes into account
+
+    # Changed by the core, under its lock.
+    invalidations: int = 0
+    revision: int = 0  # goes up with each trace, and at its exit
+    inputs: MutableMapping[str, Version] = field(default_factory=dict)  # as this cell must see them
+    missed: set[str] = field(default_factory=set)  # doubtful names that it did read from outside
+    items: dict[int, Cell] = field(default_factory=dict)  # unfinished, and able to conflict with each other
     started: bool = False
     stopping: bool = False
     exited: bool = False  # its Python has ended
-    fence: Fence | None = None  # the end of its device work
-    watch: Watch | None = None  # over what it has begun to read
-    readers: dict[frozenset[str], tuple[str, list[Touch]]] = field(default_factory=dict)  # later, and ended
+    later_uses: LaterUses = field(default_factory=LaterUses)
     hidden_change: str | None = None  # why it must fail: something that it uses has been changed unseen
+
+    # Set by the thread that runs it.
+    watch: Watch | None = None  # over what it has begun to read
+    fence: Fence | None = None  # the end of its device work
+
+    @classmethod
+    def of_task(cls, number: int, spec: TaskSpec, program: Program) -> Cell:
+        cell = cls(number, spec.name, program.statements, program.displayed, spec.hints, program.real_globals)
+        cell.in_worker = spec.backend in (PROCESS, RAY)
+        if spec.collect or spec.fans_out:
+            cell.exported = frozenset(spec.collect)
+        if program.displayed and not spec.fans_out:
+            cell.extra_binds = frozenset({f"_{spec.count}"})
+        return cell
+
+    def invalidate(self) -> None:
+        """Have it traced again, even if that is under way."""
+        self.invalidations += 1
 
     @property
     def shared(self) -> set[str]:
@@ -57,7 +90,7 @@ class Cell:
 
     @property
     def is_stale(self) -> bool:
-        if self.needs is None or self.sketched or self.has_imported:
+        if self.needs is None or self.traced_for != self.invalidations or self.has_imported:
             return True
         return bool(self.bases) and any(base.revision != seen for base, seen in self.bases.items())
 
@@ -80,7 +113,7 @@ class Cell:
         self.statements, self.inputs, self.bases = (), {}, {}
         self.claims = Claims()
         self.footprint = self.needs = self.fence = self.watch = None
-        self.readers = {}
+        self.later_uses = LaterUses()
 
 
 class Obstacle(NamedTuple):

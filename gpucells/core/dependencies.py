@@ -1,6 +1,6 @@
 """Who may touch what, which version of a variable each cell sees, and so who waits for whom.
 
-Every method expects the runtime's lock to be held.
+The methods under "Traces" take the core's lock only between analyses. The others expect it to be held.
 """
 
 from __future__ import annotations
@@ -8,14 +8,17 @@ from __future__ import annotations
 import bisect
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from gpucells.analysis.interpreter import tracer
 from gpucells.analysis.interpreter.values import UNBOUND, UNKNOWN, Value
-from gpucells.analysis.interpreter.world import Notebook, World
+from gpucells.analysis.interpreter.world import Notebook, Trace, World
 from gpucells.core.cells import Cell, Obstacle, Version
 from gpucells.core.failures import FailedRun, FailedRuns
+from gpucells.core.hooks import Feature
+from gpucells.cuda.context import Cuda
 from gpucells.execute.namespace import ABSENT, store
 from gpucells.isolation.figures import Figures
 from gpucells.model.claims import Cause, Claims, Conflict, data_conflicts
@@ -25,16 +28,25 @@ _number = operator.attrgetter("number")
 
 
 class Dependencies:
-    def __init__(self, notebook: Notebook, figures: Figures, has_gpu: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        notebook: Notebook,
+        lock: AbstractContextManager[object],
+        figures: Figures,
+        cuda: Cuda,
+        features: list[Feature],
+    ) -> None:
         self.namespace = notebook.namespace
         self.open: dict[int, Cell] = {}  # tasks that have not left the device, in order
         self.failed_runs = FailedRuns(notebook)
         self.newest = 0
         self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
-        self.widen: Callable[[Cell, Claims], None] = lambda cell, claims: None  # for code not yet loaded
+        self.edits = 0  # how often the code that cells reach has changed
+        self._lock = lock
+        self._features = features
         self._notebook = notebook
         self._figures = figures
-        self._has_gpu = has_gpu
+        self._cuda = cuda
         self._setters: dict[str, int] = {}
         self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
         self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
@@ -83,9 +95,8 @@ class Dependencies:
             if not other.exited:
                 yield other
 
-    @property
-    def is_long(self) -> bool:
-        return len(self.open) > NEAREST
+    def may_bind(self, names: Iterable[str]) -> bool:
+        return any(name in self._binders or self.failed_runs.may_bind(name) for name in names)
 
     def nearest(self) -> list[Cell]:
         """The latest tasks that are still to end, newest first."""
@@ -137,39 +148,71 @@ class Dependencies:
                 if later.number > number > later.inputs[name][0]:
                     later.inputs[name] = version
 
+    def is_stale(self, cell: Cell) -> bool:
+        """Whether it or one before it must be traced again."""
+        return any(not each.exited and each.is_stale for each in (cell, *self.earlier(cell)))
+
+    def needs_refresh(self, cell: Cell) -> bool:
+        return self.is_stale(cell) or bool(self.failed_runs.to_survey(cell.order))
+
     # Traces
 
     def refresh(self, cell: Cell) -> None:
         """Bring the claims of this cell and all before it up to date."""
+        with self._lock:
+            cells, failed_runs = (*self.earlier(cell), cell), self.failed_runs.to_survey(cell.order)
         changing: list[Cell] = []
-        for each in (*self.earlier(cell), cell):
+        for each in cells:
             if each.exited:
                 continue
             if each.is_stale:
                 self._trace(each, changing, changing)
-                each.sketched = False
-            if each.claims.changes or (each.footprint and each.footprint.stores):
+            if each.claims.changes or ((footprint := each.footprint) and footprint.stores):
                 changing.append(each)
+        for failed in failed_runs:
+            self.failed_runs.survey(failed)
 
     def sketch(self, cell: Cell) -> None:
-        """For a task that is being submitted. It is sure to be refreshed before it runs."""
-        if not self.is_long:
-            return self.refresh(cell)
-        cell.sketched = False
-        if cell.is_stale:
+        """Quickly, for a cell that is sure to be refreshed before it runs."""
+        with self._lock:
+            is_long, nearest = len(self.open) > NEAREST, self.nearest()[::-1]
             storing = sorted((each for each in self._storing if not each.exited), key=_number)
-            self._trace(cell, self.nearest()[::-1], storing)
-        cell.sketched = True
-        return None
+        if not is_long:
+            self.refresh(cell)
+        elif cell.needs is None:
+            self._trace(cell, nearest, storing)
+            cell.invalidate()
 
     def _trace(self, cell: Cell, earlier: list[Cell], storing: list[Cell]) -> None:
-        cell.bases = {}
-        stores = [other.footprint.stores for other in storing if other.footprint and other.footprint.stores]
-        world = World(self._notebook, lambda name: self._lookup(cell, name), stores)
-        needs = footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, cell.missed)
-        if needs.doubtful - cell.missed:
-            footprint = tracer.trace(cell.statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
+        with self._lock:
+            traced_for, statements, missed = cell.invalidations, cell.statements, cell.missed
+            changers = [(other, other.revision, other.claims) for other in earlier if other.claims.changes]
+            stores = [
+                other.footprint.stores for other in storing if other.footprint and other.footprint.stores
+            ]
+        bases: dict[Cell, int] = {}
+        world = World(self._notebook, lambda name: self._lookup(cell, name, bases), stores)
+        needs = footprint = tracer.trace(statements, world, cell.displayed, cell.hints, missed)
+        if needs.doubtful - missed:
+            footprint = tracer.trace(statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
         claims = footprint.total
+        self._adjust(cell, claims, needs)
+        for other, revision, theirs in changers:
+            if other not in bases and any(
+                each.cause is Cause.CHANGES for each in data_conflicts(claims, theirs)
+            ):
+                bases[other] = revision
+        with self._lock:
+            if not cell.exited:  # a cancel does not wait for the trace
+                cell.needs, cell.footprint, cell.claims = needs, footprint, claims
+                cell.bases, cell.traced_for = bases, traced_for
+                cell.revision += 1
+                self._note_stores(cell)
+                if self._listed.get(cell, claims.binds) != claims.binds:
+                    self._list(cell, claims.binds)
+
+    def _adjust(self, cell: Cell, claims: Claims, needs: Trace) -> None:
+        """For what the source does not show: how and where the cell runs."""
         if cell.exported is not None:
             claims.binds &= cell.exported | claims.globals | cell.real_globals
         claims.binds |= cell.extra_binds
@@ -181,7 +224,8 @@ class Dependencies:
             imports = dict(claims.imports)
             claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
             claims.imports = imports
-        self.widen(cell, claims)
+        for feature in self._features:
+            feature.traced(cell, claims)
         if cell.in_worker:
             claims.exclusive = None
             for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
@@ -189,25 +233,17 @@ class Dependencies:
                 each.packages &= claims.modules
         for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
             each.exclusive = claims.exclusive
-        cell.needs, cell.footprint, cell.claims = needs, footprint, claims
-        cell.revision += 1
-        self._note_stores(cell)
-        if self._listed.get(cell, claims.binds) != claims.binds:
-            self._list(cell, claims.binds)
-        for other in earlier:
-            if other.claims.changes and other not in cell.bases:
-                if any(conflict.cause is Cause.CHANGES for conflict in data_conflicts(claims, other.claims)):
-                    cell.bases[other] = other.revision
 
-    def _lookup(self, cell: Cell, name: str) -> tuple[list[object], Value]:
+    def _lookup(self, cell: Cell, name: str, bases: dict[Cell, int]) -> tuple[list[object], Value]:
         pending: Value = frozenset()
-        for other in self.binders(cell, name) if name in self._binders or cell.parent else ():
-            if other.footprint:
-                cell.bases[other] = other.revision
-                pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
-                if other.footprint.certainly_binds(name) and not other.stopping:
-                    return [], pending
-        current = self.version(cell, name).value
+        with self._lock:
+            for other in self.binders(cell, name) if name in self._binders or cell.parent else ():
+                if other.footprint:
+                    bases.setdefault(other, other.revision)
+                    pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
+                    if other.footprint.certainly_binds(name) and not other.stopping:
+                        return [], pending
+            current = self.version(cell, name).value
         return [] if current is ABSENT else [current], pending
 
     # Conflicts
@@ -227,15 +263,22 @@ class Dependencies:
                 found.append(Obstacle(other, conflict))
         return found
 
+    def conflicts(self, cell: Cell, earlier: Cell) -> bool:
+        """Whether a plain cell needs something of this task, or would disturb it."""
+        assert cell.needs is not None
+        return any(self._needed(cell, cell.needs.total, earlier.number, earlier.claims)) or bool(
+            cell.claims.binds & earlier.claims.globals or self._over_the_gpu(cell, cell.claims, earlier)
+        )
+
     def _over_the_gpu(self, cell: Cell, wanted: Claims, other: Cell) -> Conflict | None:
         reason = wanted.exclusive or (wanted.may_use_gpu and other.claims.exclusive)
-        if reason and not (cell.in_worker or other.in_worker) and self._has_gpu():
+        if reason and not (cell.in_worker or other.in_worker) and self._cuda.started:
             return Conflict(Cause.EXCLUSIVE, reason)
         return None
 
     def failure_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[FailedRun, Conflict] | None:
-        for failed, claims in self.failed_runs.affecting(cell.order):
-            for conflict in self._needed(cell, wanted, failed.number, claims):
+        for failed in self.failed_runs.affecting(cell.order):
+            for conflict in self._needed(cell, wanted, failed.number, failed.claims):
                 if conflict.needs_result:
                     return failed, conflict
         return None

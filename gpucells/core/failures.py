@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from gpucells.analysis.interpreter.world import Notebook
 from gpucells.core.cells import Cell
 from gpucells.model.claims import Claims, Touch
 
-_SWEPT_PER_CALL = 64  # wrecks, on average, while tasks are unfinished
+_SWEPT_PER_CALL = 64  # failed runs, on average, while tasks are unfinished
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +34,7 @@ class FailedRun:
     roots: dict[str, int]  # the id of each variable through which it changed objects
     newest_at_end: int  # the newest cell when it ended
     rerun_at: int | None = None
-    ids_only: bool = False
+    changed_ids: list[Touch] | None = None  # once it has let go of the objects that it changed
 
     @property
     def cleared_at(self) -> int | None:
@@ -62,10 +61,13 @@ class FailedRuns:
     def of(self, number: int) -> FailedRun | None:
         return next((failed for failed in reversed(self._all) if failed.number == number), None)
 
-    def affecting(self, number: int) -> Iterator[tuple[FailedRun, Claims]]:
+    def affecting(self, number: int) -> Iterator[FailedRun]:
         for failed in reversed(self._all):
             if failed.number < number and (failed.cleared_at is None or number <= failed.cleared_at):
-                yield failed, self._filled(failed) if failed.ids_only else failed.claims
+                yield failed
+
+    def to_survey(self, number: int) -> list[FailedRun]:
+        return [failed for failed in self.affecting(number) if failed.changed_ids] if self._all else []
 
     def may_bind(self, name: str) -> bool:
         return any(name in failed.claims.binds for failed in self._all)
@@ -80,23 +82,23 @@ class FailedRuns:
             failed for failed in self._all if failed.cleared_at is None or oldest <= failed.cleared_at
         ]
         for failed in self._all:
-            if not failed.ids_only and oldest > failed.newest_at_end:
-                failed.ids_only = True
-                failed.claims.changes = [
-                    Touch(t.variable, t.region.ids_only()) for t in failed.claims.changes
-                ]
+            if failed.changed_ids is None and oldest > failed.newest_at_end:
+                ids = [Touch(touch.variable, touch.region.ids_only()) for touch in failed.claims.changes]
+                failed.changed_ids = failed.claims.changes = ids
 
     def clear(self) -> None:
         self._all = []
 
-    def _filled(self, failed: FailedRun) -> Claims:
+    def survey(self, failed: FailedRun) -> None:
         """Ids and addresses get reused, so trust only those still reachable from the same variable."""
         namespace, inspector = self._notebook.namespace, self._notebook.inspector
         reachable = {
-            variable: inspector.survey(namespace[variable]).everything
+            variable: inspector.survey(value).everything
             for variable, root in failed.roots.items()
-            if variable in namespace and id(namespace[variable]) == root
+            if id(value := namespace.get(variable, failed)) == root
         }
-        touches = (touch for touch in failed.claims.changes if touch.variable in reachable)
-        changes = [Touch(touch.variable, touch.region.within(reachable[touch.variable])) for touch in touches]
-        return dataclasses.replace(failed.claims, changes=changes)
+        failed.claims.changes = [
+            Touch(touch.variable, touch.region.within(reachable[touch.variable]).ids_only())
+            for touch in failed.changed_ids or ()
+            if touch.variable in reachable
+        ]

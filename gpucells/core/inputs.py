@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.cuda.memory import copies
 from gpucells.execute.namespace import ABSENT
@@ -54,13 +54,14 @@ class _Variable:
 
 
 class Inputs:
-    def __init__(self, shared: Shared, task: Task) -> None:
-        """Expects the claims of `to_be_copied` to have had their turn."""
+    def __init__(self, core: Core, task: Task) -> None:
+        """Expects the claims of `to_be_copied` to have been waited for."""
         assert task.body is not None
-        self._shared = shared
+        self._core = core
         self._task = task
         self._body = task.body
         self._variables: dict[str, _Variable] = {}
+        self._replicas: list[tuple[str, Any, int | None]] = []
         claims = task.cell.claims
         for touch in claims.uses if task.spec.is_placed or task.spec.backend == RAY else ():
             if touch.variable not in task.spec.copy:
@@ -109,10 +110,10 @@ class Inputs:
             if len(slots) > 1 and (self._task.cell.parent is None or name == ITEM):
                 # What all items read is copied once, which is a small price for using every GPU.
                 slots = [dataclasses.replace(slot, cost=slot.cost + variable.cost(slot)) for slot in slots]
-        return dataclasses.replace(demand, slots=tuple(self._shared.budget.with_enough_memory(slots)))
+        return dataclasses.replace(demand, slots=tuple(self._core.budget.with_enough_memory(slots)))
 
-    def bring(self) -> list[tuple[str, Any]]:
-        """Put copies in the task's namespace. Return the read-only ones, by variable."""
+    def bring(self) -> None:
+        """Put copies in the task's namespace."""
         task = self._task
         assert task.slot is not None
         made: list[tuple[str, Any]] = []
@@ -123,10 +124,20 @@ class Inputs:
                 raise CannotPlace(f"`{name}` cannot be copied to {task.device}: {variable.fixed}.")
         if task.spec.copy:
             self._copy_privately(task.spec.copy)
-        return made
+        self._replicas = [(name, copy, buffers.version(copy)) for name, copy in made]
+
+    def check_replicas(self) -> None:
+        """After the run: the copies that it was only to read."""
+        for name, copy, version in self._replicas:
+            if buffers.version(copy) != version:
+                raise CannotPlace(
+                    f"This task changed `{name}` in a way that could not be seen, and had only a copy of it "
+                    f"on {self._task.device}. Add `--writes {name}`, or `--copy {name}` if the change is not "
+                    "to last. For a model with batch norm, call `.eval()` first."
+                )
 
     def _value(self, name: str) -> Any:
-        value = self._shared.dependencies.version(self._task.cell, name).value
+        value = self._core.dependencies.version(self._task.cell, name).value
         if value is ABSENT:
             raise NameError(f"name {name!r} is not defined", name=name)
         return value
@@ -141,17 +152,17 @@ class Inputs:
         if not from_host and variable.devices.keys() <= set(here):
             return []
         value = self._value(name)
-        graph = Graph([value], self._shared.notebook.inspector)
+        graph = Graph([value], self._core.notebook.inspector)
         wanted = [b for b in graph.buffers if (from_host or id(b) in variable.on_gpus) and self._can_go(b)]
         if variable.on_gpus and not graph.buffers:
             raise CannotPlace(
                 f"`{name}` holds tensors on {', '.join(variable.devices)} inside a function, where they "
                 f"cannot be replaced by copies on {task.device}. Pass them as arguments."
             )
-        self._shared.budget.guard_replicas()
+        self._core.budget.guard_replicas()
         replacements, new = {}, []
         for buffer in (each for each in wanted if gpu_label(buffers.gpu_of(each)) not in here):
-            copy, is_new = self._shared.budget.replicas.get(buffer, gpu_index(task.device), body.held)
+            copy, is_new = self._core.budget.replicas.get(buffer, gpu_index(task.device), body.held)
             replacements[id(buffer)] = copy
             new += [buffer] if is_new else []
         if len(new) < len(replacements):
@@ -162,7 +173,7 @@ class Inputs:
 
     def _copy_privately(self, names: tuple[str, ...]) -> None:
         """All at once, so that a copied optimizer trains the copied model."""
-        task, inspector, target = self._task, self._shared.notebook.inspector, gpu_index(self._task.device)
+        task, inspector, target = self._task, self._core.notebook.inspector, gpu_index(self._task.device)
         for name in names:
             if why := self._why_not_private(name):
                 raise CannotPlace(f"--copy cannot replace `{name}`: {why}.")
@@ -172,7 +183,7 @@ class Inputs:
             graph = Graph([value], inspector)
             new = [b for b in graph.buffers if id(b) not in replacements and self._can_go(b)]
             for buffer in new:
-                replacements[id(buffer)] = copies.copy_to(self._shared.cuda, buffer, target, self._body.held)
+                replacements[id(buffer)] = copies.copy_to(self._core.cuda, buffer, target, self._body.held)
             record(task, name, new, target)
             if not graph.buffers and target is not None:
                 task.note(f"`{name}` holds no tensor or CuPy array, so --copy left it on the host.")

@@ -1,257 +1,416 @@
-"""A task's life on its thread: find its place, make its attempts, publish, and leave the device."""
+"""A task's life, from top to bottom: submit, queue, run, publish, finish.
+
+`submit` runs on the notebook's thread. The scheduler decides when the task starts, and `Core` then gives it a
+thread, on which `run` does the rest.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
+import itertools
 import time
 import traceback
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
-from gpucells.autoreload.edits import Edits
-from gpucells.core import backstop, endings, gpu
-from gpucells.core.attempt import Attempt
+from gpucells.analysis import outlines
+from gpucells.analysis.program import Program
+from gpucells.core import backstop, endings, gpu, hooks, reasons
+from gpucells.core.cells import Cell
+from gpucells.core.dependencies import NEAREST
 from gpucells.core.inputs import Inputs, to_be_copied
-from gpucells.core.state import Shared
-from gpucells.core.task import Task
-from gpucells.core.usage import Stopwatch
+from gpucells.core.state import Core
+from gpucells.core.task import Body, Task
+from gpucells.core.usage import Stopwatch, Timed
 from gpucells.core.waits import Waits
 from gpucells.cuda.memory import readings
-from gpucells.execute.namespace import Namespace, store
-from gpucells.fanout.feature import Fanout
-from gpucells.model.context import Progress
-from gpucells.model.errors import CannotPlace, DeviceLost, HiddenChange, describe
+from gpucells.execute.compiler import Compiler
+from gpucells.execute.namespace import Namespace
+from gpucells.execute.runner import Runner
+from gpucells.isolation.thread_settings import ThreadSettings, tied_to_this_thread
+from gpucells.model.claims import Cause, Conflict
+from gpucells.model.context import CellOutput, TaskContext
+from gpucells.model.errors import BadRequest, CannotPlace, DeviceLost, HiddenChange, Interruption, describe
 from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
-from gpucells.rng.feature import Randomness
-from gpucells.tensors import buffers
+from gpucells.model.spec import PROCESS, TaskSpec
+from gpucells.scheduler.entries import Phase
+from gpucells.scheduler.messages import BodyExited, Drained, Submitted
+
+# 1. Submit: trace the cell, and decide where it may run.
 
 
-class Life:
-    def __init__(self, shared: Shared, randomness: Randomness, edits: Edits, task: Task) -> None:
-        assert task.body is not None
-        self._shared = shared
-        self._randomness = randomness
-        self._edits = edits
-        self._cuda = shared.cuda
+def submit(
+    core: Core,
+    spec: TaskSpec,
+    source: Program,
+    output: CellOutput,
+    cell_id: str | None,
+    announce: Callable[[Task], None],
+) -> Task:
+    """`announce` is called before the task can print. A foreground task then needs `run_here`."""
+    program = outlines.whole(source, spec) if spec.fans_out else source
+    with core.lock:
+        after, edits = tuple(core.history.runs_named(spec.after)), core.dependencies.edits
+        cell = Cell.of_task(core.dependencies.next_number(), spec, program)
+    core.sketch(cell)
+    _check_collect(spec, program, cell)
+    compiler = Compiler(program)
+    if not spec.fans_out:
+        compiler.warm_up(cell.shared)
+    default_gpu, why_foreground = _choose_thread(core, spec, cell)
+    demand = core.placement.demand(spec, default_gpu, why_foreground)
+    context = TaskContext(cell.number, output, foreground=bool(why_foreground))
+    body = Body(source, program, compiler, context, ThreadSettings(), core.cuda.fence(), after)
+    task = Task(spec, cell, body, demand, default_gpu, context.foreground, cell_id)
+    if why_foreground:
+        instead = " and not in a worker" if spec.backend == PROCESS else ""
+        task.note(f"It ran in the foreground{instead}, after all earlier tasks, because {why_foreground}.")
+    else:
+        core.idle()
+        if default_gpu is not None:
+            core.cuda.current.use_common()
+    announce(task)
+    try:
+        core.sketch(cell)  # again only if something has changed, as by starting CUDA
+    except BaseException:
+        task.state = State.FAILED  # or its status line would stay
+        raise
+    with core.lock:
+        if edits != core.dependencies.edits:
+            cell.invalidate()
+        _enqueue(core, task, body, why_foreground)
+    return task
+
+
+def _check_collect(spec: TaskSpec, program: Program, cell: Cell) -> None:
+    for name in spec.collect:
+        if name not in program.bound and name not in cell.claims.globals and name not in spec.scatter:
+            close = difflib.get_close_matches(name, program.bound, 1)
+            raise BadRequest(
+                f"--collect names `{name}`, which this cell never sets."
+                + (f" Did you mean `{close[0]}`?" if close else "")
+            )
+
+
+def _choose_thread(core: Core, spec: TaskSpec, cell: Cell) -> tuple[int | None, str | None]:
+    """The notebook's GPU, and why the task must run in the foreground."""
+    why_foreground = cell.claims.alone or cell.claims.foreground or tied_to_this_thread()
+    default_gpu = gpu.start(core, spec, in_foreground=bool(why_foreground))
+    objections = [feature.check(spec, cell, bool(why_foreground)) for feature in core.features]
+    on_this_device = None if default_gpu is None else cell.claims.foreground_on_gpu
+    why_foreground = why_foreground or next(filter(None, objections), on_this_device)
+    if why_foreground and (option := spec.needs_background):
+        raise BadRequest(
+            f"{option} cannot be used on this cell, which must run in the foreground because "
+            f"{why_foreground}. Move that part to a plain cell."
+        )
+    return default_gpu, why_foreground
+
+
+# 2. Queue, under the lock: take a place in the order of cells, and tell the scheduler.
+
+
+def _enqueue(core: Core, task: Task, body: Body, why_foreground: str | None) -> None:
+    cell, dependencies = task.cell, core.dependencies
+    for earlier in reversed(core.unfinished_tasks()) if task.spec.replace else ():
+        if earlier.spec.identity == task.spec.identity:
+            core.stop(earlier, endings.cancellation(earlier, task.number - 1))
+    # The values that it will see, whatever later cells do to the names.
+    cell.inputs = {name: dependencies.current(name) for name in body.program.names | {*cell.hints.copied}}
+    survive("record a task's inputs for the graph", lambda: core.lineage.connect(task, body.after))
+    dependencies.add(cell)
+    core.unfinished[cell.number] = core.live[cell.number] = task
+    try:
+        core.history.add(task, len(core.unfinished))
+        for feature in core.features:
+            feature.queued(task)
+        submitted = _admission(core, task, body, why_foreground)
+    except Exception as error:
+        core.abandon(task, error)
+    else:
+        core.tell(submitted)
+
+
+def _admission(core: Core, task: Task, body: Body, why_foreground: str | None) -> Submitted:
+    """A task that would only block at its first statement is not given a thread until then."""
+    cell, dependencies = task.cell, core.dependencies
+    assert cell.needs is not None
+    causes = {other.cell: Conflict(Cause.AFTER) for other in body.after if not other.state.finished}
+    if why_foreground:
+        causes = dict.fromkeys(dependencies.earlier(cell), Conflict(Cause.ALONE, why_foreground)) | causes
+    after_device = frozenset(other.number for other in causes)
+    for name in sorted(cell.needs.steps[0].reads):
+        for other in itertools.islice(dependencies.binders(cell, name), NEAREST):
+            causes.setdefault(other, Conflict(Cause.SETS, name))
+            if other.footprint and other.footprint.certainly_binds(name):
+                break
+    if causes:
+        other = max(causes, key=lambda each: each.number)
+        line = cell.statements[0].lineno if causes[other].cause is Cause.SETS else None
+        task.begin_wait(reasons.waiting_for(causes[other], other.name), reasons.hint(causes[other]), line)
+    may_block = any(slot.memory or slot.sms for slot in task.demand.slots) and (
+        cell.is_stale
+        or any(feature.may_wait(task) for feature in core.features)
+        or any(
+            not other.exited and other not in causes
+            for other, _ in dependencies.obstacles(cell, cell.claims, cell.shared, private=True)
+        )
+    )
+    demand, expects = (None, task.demand.slots) if task.chooses_later else (task.demand, ())
+    after_body = frozenset(other.number for other in causes)
+    return Submitted(cell.number, demand, after_body, after_device, may_block, expects=expects)
+
+
+# 3. Run, on the task's thread.
+
+
+def run_here(core: Core, task: Task) -> None:
+    """Run a foreground task on this thread, once it may start."""
+    if (body := task.body) is not None:
+        body.go.acquire()
+        if core.atomically(lambda: task.body):  # else it was discarded
+            _Run(core, task, body).run()
+
+
+def run(core: Core, task: Task) -> None:
+    assert task.body is not None
+    task.body.thread_settings.context.copy().run(_Run(core, task, task.body).run)
+
+
+class _Run:
+    def __init__(self, core: Core, task: Task, body: Body) -> None:
+        self._core = core
         self._task = task
-        self._cell = task.cell
-        self._body = task.body
-        self._output = task.body.context.output
-        self._waits = task.body.waits = Waits(shared, task)
+        self._body = body
+        self._output = body.context.output
+        self._waits = body.waits = Waits(core, task)
 
     def run(self) -> None:
-        if self._task.foreground:
-            self._run()
-        else:
-            self._body.thread_settings.context.copy().run(self._run)
-
-    def _run(self) -> None:
-        entered = contextlib.ExitStack()
-        self._guarded(lambda: self._work(entered))
-        for step in (
-            self._record_end_of_device_work,
-            self._report_hidden_changes,
-            lambda: self._randomness.check(self._task),
-            self._report,
-            entered.close,
-        ):
-            self._guarded(step)
-        self._publish_and_leave()
+        core, task, cleanup = self._core, self._task, contextlib.ExitStack()
+        self._guarded(lambda: self._work(cleanup))
+        self._guarded(lambda: gpu.record_end(core, task))
+        self._guarded(self._check_for_hidden_changes)
+        self._guarded(self._report)
+        self._guarded(cleanup.close)
+        self._publish_and_finish()
 
     def _guarded(self, step: Callable[[], object]) -> None:
         """Any error fails the task, which must still go on to its end: others are waiting."""
         try:
             step()
         except BaseException as error:
-            endings.note_error(self._shared, self._task, error)
+            endings.note_error(self._core, self._task, error)
 
-    def _work(self, entered: contextlib.ExitStack) -> None:
-        task, body, waits = self._task, self._body, self._waits
-        if task.foreground:
-            entered.enter_context(self._randomness.in_foreground(task.spec.seed))
-        else:
-            body.namespace = Namespace(self._shared.dependencies.namespace, waits.fetch)
-            entered.enter_context(body.thread_settings.applied())
-            entered.callback(self._shared.autocast.leave_open_blocks)
-        body.context.checkpoint = self._checkpoint
-        entered.enter_context(body.context.entered())
-        entered.callback(self._shared.children.release, task.number)
-        entered.callback(self._shared.signals.release, body.context)
+    def _work(self, cleanup: contextlib.ExitStack) -> None:
+        core, task, body, waits = self._core, self._task, self._body, self._waits
+        if not task.foreground:
+            body.namespace = Namespace(core.namespace, waits.fetch)
+            cleanup.enter_context(body.thread_settings.applied())
+            cleanup.callback(core.autocast.leave_open_blocks)
+        cleanup.enter_context(body.context.entered())
+        cleanup.callback(core.children.release, task.number)
+        cleanup.callback(core.signals.release, body.context)
         waits.check_after()
-        self._edits.catch_up_task(task)
-        if task.slot is None and not task.spec.fans_out:
+        for feature in core.features:
+            feature.start(task, cleanup)
+        if task.slot is None and not task.spec.fans_out:  # its inputs decide where it runs
             waits.await_claims(to_be_copied)
-            waits.request(Inputs(self._shared, task).narrow(task.demand))
-        gpu.arrive(self._shared, task, entered)
-        if not task.spec.cache:
-            return self._run_body()
-        from gpucells.cache.feature import CachedRun  # which imports cloudpickle
+            waits.request(Inputs(core, task).narrow(task.demand))
+        gpu.arrive(core, task, cleanup)
+        hooks.nest([feature.run for feature in core.features], task, self._make_attempts)
 
-        cached = CachedRun(self._shared, self._randomness, task, waits)
-        if not cached.restore():
-            entered.callback(self._output.recorded)
-            self._run_body()
-            self._record_end_of_device_work()
-            if self._cell.fence and not body.ending:  # a device error may have spoilt the results
-                self._guarded(self._await_device)
-            if not body.ending:
-                cached.keep()
-        return None
-
-    def _checkpoint(self) -> Progress:
-        from gpucells.checkpoint import feature as checkpoints  # which imports cloudpickle
-
-        return checkpoints.in_kernel(self._shared, self._task)
-
-    def _run_body(self) -> None:
-        task = self._task
-        if task.spec.fans_out:
-            return Fanout(self._shared, self._randomness, task, self._waits).run()
-        if task.spec.timeout:
-            self._shared.monitor()
-        rewinds = self._randomness.save() if task.foreground and task.spec.retries else []
+    def _make_attempts(self) -> None:
+        if self._task.spec.timeout:
+            self._core.monitor()
         self._guarded(self._attempt)
         while self._prepare_retry():
-            for rewind in rewinds:
-                rewind()
             self._guarded(self._attempt)
-        return None
 
     def _attempt(self) -> None:
-        task, inputs = self._task, None
+        core, task, inputs = self._core, self._task, None
         if task.spec.copy or (task.spec.is_placed and task.default_gpu is not None):
             self._waits.await_claims(to_be_copied)
-            inputs = Inputs(self._shared, task)
+            inputs = Inputs(core, task)
             assert task.slot is not None
             inputs.narrow(dataclasses.replace(task.demand, slots=(task.slot,)))
         began = time.thread_time()
         try:
-            if task.in_worker:
-                from gpucells.workers.kernel_side.attempt import RemoteAttempt  # which imports cloudpickle
-
-                RemoteAttempt(self._shared, self._randomness, task, self._waits).run()
-            else:
-                Attempt(self._shared, self._randomness, task, self._waits).run(inputs)
+            hooks.nest([feature.attempt for feature in core.features], task, lambda: self._execute(inputs))
         finally:
             task.usage.processor += time.thread_time() - began
             task.usage.python += self._body.clock.seconds
 
+    def _execute(self, inputs: Inputs | None) -> None:
+        """In the kernel: wait and run, statement by statement."""
+        core, body, program = self._core, self._body, self._body.program
+        runner = Runner(program, body.compiler, core.namespace, body.namespace)
+        try:
+            if inputs:
+                self._prepare_statement(len(program.statements) - 1)
+                inputs.bring()
+            self._waits.before_statement(0)
+            self._prepare_statement(0)
+            body.clock.start()
+            with Timed(core.cuda, program.timed):
+                value = self._run_statement(runner, 0)
+                for index in range(1, len(program.statements)):
+                    self._show(value)
+                    self._waits.before_statement(index)
+                    self._prepare_statement(index)
+                    value = self._run_statement(runner, index)
+            self._show(value)
+        finally:
+            runner.close()
+            with contextlib.suppress(Interruption):
+                body.interrupter.exposed(core.figures.show)
+            body.clock.stop()
+        if inputs:
+            inputs.check_replicas()
+
+    def _prepare_statement(self, index: int) -> None:
+        assert self._task.cell.needs is not None
+        steps = self._task.cell.needs.steps[: index + 1]
+        for feature in self._core.features:
+            feature.before_statement(self._task, steps)
+
+    def _run_statement(self, runner: Runner, index: int) -> object:
+        value = runner.run(index, self._body.interrupter, self._waits.waited_for)
+        gpu.enforce_limit(self._core, self._task)
+        return value
+
+    def _show(self, value: object) -> None:
+        if value is not None:
+            self._body.interrupter.exposed(lambda: self._output.show_result(value))
+
     def _prepare_retry(self) -> bool:
-        shared, task, body = self._shared, self._task, self._body
-        ending = body.ending
+        core, task, body, ending = self._core, self._task, self._body, self._body.ending
         if ending is None or ending.state is not State.FAILED or isinstance(ending.error, CannotPlace):
             return False
         if body.final or not 0 < task.attempts <= task.spec.retries:
             return False
         try:
-            if fence := self._cuda.fence():
-                self._cuda.wait_for(fence)
+            if fence := core.cuda.fence():
+                core.cuda.wait_for(fence)
         except DeviceLost:
             return False
         alone = bool(body.meter) and readings.is_out_of_memory(ending.error)
         traceback.clear_frames(ending.error.__traceback__)
-        with shared.lock:
+        note = f"Attempt {task.attempts} failed ({describe(ending.error)})." + " The next ran alone." * alone
+        with core.lock:
             if body.final:
                 return False
-            task.notes.append(
-                f"Attempt {task.attempts} failed ({describe(ending.error)})." + " The next ran alone." * alone
-            )
-            body.ending, body.clock, body.step, body.revision = None, Stopwatch(), -1, 0
-            task.state = State.QUEUED
+            task.notes.append(note)
+            body.ending, body.clock, task.state = None, Stopwatch(), State.QUEUED
             body.interrupter.withdraw()
-            self._restore_names()
+            self._waits.rewind()
         del ending
-        self._randomness.rewind(body.context.generators)
-        gpu.restart_meter(shared, task)
-        assert task.slot is not None
-        task.demand = dataclasses.replace(
-            task.demand, slots=(task.slot,), share=Fraction(1) if alone else task.demand.share
-        )
-        self._waits.request(task.demand)
-        for stream in body.streams if alone else ():
-            shared.budget.give_back(stream.index)
-        return True
-
-    def _restore_names(self) -> None:
-        body, real = self._body, self._shared.dependencies.namespace
-        for name, value in body.overwritten.items():
-            store(real, name, value)
         body.held.clear()
         if body.namespace is not None:
             body.namespace.forget()
-            body.namespace = Namespace(real, self._waits.fetch)
+            body.namespace = Namespace(core.namespace, self._waits.fetch)
+        gpu.restart_meter(core, task)
+        assert task.slot is not None
+        share = Fraction(1) if alone else task.demand.share
+        task.demand = dataclasses.replace(task.demand, slots=(task.slot,), share=share)
+        self._waits.request(task.demand)
+        for stream in body.streams if alone else ():
+            core.budget.give_back(stream.index)
+        return True
 
-    # Ending
-
-    def _record_end_of_device_work(self) -> None:
-        self._cuda.captures.end_abandoned()
-        try:
-            self._cell.fence = self._cuda.fence()
-        except DeviceLost as error:
-            endings.lose_device(self._shared, self._task, error)
-
-    def _report_hidden_changes(self) -> None:
-        failure, note = backstop.check(self._shared, self._cell, has_items=self._task.spec.fans_out)
+    def _check_for_hidden_changes(self) -> None:
+        failure, note = backstop.check(self._core, self._task.cell, has_items=self._task.spec.fans_out)
         if note:
             self._task.note(note)
         if failure:
             raise HiddenChange(failure)
 
     def _report(self) -> None:
-        with self._shared.lock:
+        with self._core.lock:
             self._body.concluded = True
         if self._body.ending:
             self._output.show_error(self._body.ending.error)
         self._output.flush()
 
-    def _publish_and_leave(self) -> None:
-        shared, task, cell = self._shared, self._task, self._cell
-        with shared.lock:
-            variables: dict[str, object] = {}
-            shared.settle(task, lambda: variables.update(self._waits.variables()))
-            if is_drained := cell.fence is None and self._body.meter is None:
-                shared.pool.offer_this_thread()
-            shared.exit(task, variables)
+    def _publish_and_finish(self) -> None:
+        core, task, body = self._core, self._task, self._body
+        with contextlib.ExitStack() as locks:
+            variables = endings.settle(core, task, lambda: locks.enter_context(self._waits.variables())) or {}
+            locks.enter_context(core.lock)
+            if is_drained := task.cell.fence is None and body.meter is None:
+                core.pool.offer_this_thread()
+            _publish(core, task, body, variables)
             variables.clear()
             if is_drained:
-                return self._leave()
-        ended_well = self._body.ending is None
-        self._guarded(self._drain)
-        if failed_late := ended_well and self._body.ending is not None:
+                return _finish(core, task, body)
+        ended_well = body.ending is None
+        self._guarded(lambda: gpu.drain(core, task))
+        if failed_late := ended_well and body.ending is not None:
             self._guarded(self._report)
-        with shared.lock:
+        with core.lock:
             if failed_late:
-                shared.record_failure(task)
-            shared.pool.offer_this_thread()  # and with it, its stream
-            return self._leave()
+                endings.record_failure(core, task)
+            core.pool.offer_this_thread()  # and with it, its stream
+            return _finish(core, task, body)
 
-    def _await_device(self) -> None:
-        usage, fence, began = self._task.usage, self._cell.fence, time.monotonic()
-        try:
-            if fence and self._cuda.wait_for(fence) and self._task.slot:
-                usage.drain, usage.touched_gpu = usage.drain + time.monotonic() - began, True
-        except DeviceLost as error:
-            endings.lose_device(self._shared, self._task, error)
 
-    def _drain(self) -> None:
-        usage = self._task.usage
-        try:
-            self._await_device()
-        finally:
-            gpu.read_meter(self._shared, self._task)
-        if not usage.touched_gpu and usage.peak is not None and self._task.slot:
-            reached = (each for touch in self._cell.claims.uses for each in buffers.in_region(touch.region))
-            if any(buffers.gpu_of(each) is not None for each in reached):
-                usage.touched_gpu = None  # work in place allocates nothing
+# 4. Publish, under the lock: its Python has ended, so later cells can have its variables.
 
-    def _leave(self) -> None:
-        for action in self._body.on_success.values() if self._body.ending is None else ():
-            survive("clean up after a task", action)
-        gpu.leave(self._task)
-        if self._body.namespace is not None:
-            self._body.namespace.forget()
-            self._body.namespace = None
-        self._body.overwritten.clear()
-        self._shared.finish(self._task)
+
+def _publish(core: Core, task: Task, body: Body, variables: dict[str, Any]) -> None:
+    cell = task.cell
+    if cell.parent is None:
+        endings.settle(core, task, lambda: core.dependencies.commit(cell, variables))
+        if cell.started:
+            survive("record a task's outputs for the graph", lambda: core.lineage.record(cell, variables))
+    cell.exited = True
+    cell.revision += 1
+    if body.ending:
+        endings.record_failure(core, task)
+    for action in body.on_exit:
+        endings.settle(core, task, action)
+    for watcher in body.watchers:
+        watcher.set()
+    if core.scheduler.phase(task.number) is Phase.RUNNING:
+        core.tell(BodyExited(task.number))
+
+
+# 5. Finish, under the lock: it has left the device, so its inputs can go.
+
+
+def _finish(core: Core, task: Task, body: Body) -> None:
+    gpu.leave(task)
+    if body.namespace is not None:
+        body.namespace.forget()
+    task.end_wait()
+    task.state = body.ending.state if body.ending else State.DONE
+    task.ended_at = time.time()
+    del core.live[task.number]
+    core.placed.pop(task.number, None)
+    if task.cell.parent is None:
+        del core.unfinished[task.number]
+        survive("forget a task", lambda: core.dependencies.remove(task.cell))
+        core.finished.append(task)
+        core.thread_rows.discard(task.usage.stream or "")
+        survive("remember a task's peak", lambda: core.placement.remember(task))
+        survive("forget old failures", core.sweep)
+    for action in body.on_finish:
+        survive("clean up after a task", action)
+    if isinstance(body.waits, Waits):
+        body.waits.overwritten.clear()
+    task.let_go()
+    core.tell(Drained(task.number))
+    task.finished.set()
+
+
+def discard(core: Core, task: Task) -> None:
+    """Under the lock: end a task that never started."""
+    body = task.body
+    assert body is not None and body.ending is not None
+    endings.show_error(body)
+    body.go.release()
+    _publish(core, task, body, {})
+    _finish(core, task, body)

@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 
 from gpucells.core import gpu
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.cuda import native
 from gpucells.model.errors import GPUCellsError, TaskTimeout
@@ -19,25 +19,25 @@ _REST = 50  # times as long as a round took
 
 
 class Monitor:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._running = False
 
     def start(self) -> None:
-        with self._shared.lock:
+        with self._core.lock:
             if not self._running:
                 start_thread("gpucells monitor", self._run)
                 self._running = True
 
     def _run(self) -> None:
-        shared, pause = self._shared, _WITH_A_LIMIT
+        core, pause = self._core, _WITH_A_LIMIT
         while True:
             time.sleep(pause)
-            with shared.lock:
-                if not shared.live:
+            with core.lock:
+                if not core.live:
                     self._running = False
                     return
-                tasks = list(shared.placed.values())
+                tasks = list(core.placed.values())
             began = time.thread_time()
             survive("sample memory", functools.partial(self._look, tasks))
             self._enforce(tasks)
@@ -48,32 +48,32 @@ class Monitor:
             del tasks
 
     def _look(self, tasks: list[Task]) -> None:
-        shared = self._shared
+        core = self._core
         # A foreground task may be capturing a CUDA graph, which calls from other threads would break.
-        may_call_cuda = shared.cuda.started and not any(task.foreground for task in tasks)
+        may_call_cuda = core.cuda.started and not any(task.foreground for task in tasks)
         with contextlib.suppress(RuntimeError):  # a sticky error, which the tasks report
-            if shared.cuda.started:
-                shared.budget.meters.sample()
+            if core.cuda.started:
+                core.budget.meters.sample()
             if may_call_cuda:
                 with native.ignoring_captures():
                     self._poll_streams(tasks)
-        with shared.lock:
-            if may_call_cuda and shared.scheduler.wants_memory:  # a plain cell may have freed some
-                shared.remeasure()
+        with core.lock:
+            if may_call_cuda and core.scheduler.wants_memory:  # a plain cell may have freed some
+                core.remeasure()
 
     def _enforce(self, tasks: list[Task]) -> None:
-        with self._shared.lock:
+        with self._core.lock:
             for task in tasks:
                 if task.body and task.body.clock.running and not task.body.ending:
                     survive("stop a task at its limit", functools.partial(self._check, task))
 
     def _check(self, task: Task) -> None:
         try:
-            error = _timed_out(task) or gpu.over_limit(self._shared, task)
+            error = _timed_out(task) or gpu.over_limit(self._core, task)
         except Exception as fault:  # it must not run on without the limit that was asked for
             error = internal_error("watch this task's limits", fault)
         if error:
-            self._shared.stop(task, task.failing(error), final=False)
+            self._core.stop(task, task.failing(error), final=False)
 
     def _poll_streams(self, tasks: list[Task]) -> None:
         in_use: set[int] = set()
@@ -89,7 +89,7 @@ class Monitor:
                 task.usage.busy_polls += 1
                 task.usage.shared_polls += len(together) > 1
         for index in in_use:
-            self._shared.budget.tidy(index)
+            self._core.budget.tidy(index)
 
 
 def _timed_out(task: Task) -> GPUCellsError | None:

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from fractions import Fraction
 
+from gpucells.core.task import Task
 from gpucells.cuda.context import Cuda
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.memory import allocator
-from gpucells.model.devices import DeviceInfo, gpu_index, gpu_label, needs_worker
+from gpucells.model.devices import MOST_WORKERS, DeviceInfo, gpu_index, gpu_label, needs_worker
 from gpucells.model.errors import BadRequest
+from gpucells.model.snapshots import State
 from gpucells.model.spec import ANY, CPU, PROCESS, RAY, THREAD, Resources, TaskSpec
 from gpucells.model.units import MIB, size_text
 from gpucells.scheduler.messages import Demand, Slot
-from gpucells.workers.kernel_side.feature import WorkerBackend
-from gpucells.workers.kernel_side.pool import MOST_AT_ONCE
 
 _WORTH_RESERVING = 16 * MIB  # a smaller peak is not worth a measurement at every admission
 
 
 class Placement:
-    def __init__(self, cuda: Cuda, inventory: Inventory, remote: WorkerBackend) -> None:
-        self._remote = remote
+    def __init__(self, cuda: Cuda, inventory: Inventory, of_backend: Callable[[TaskSpec], list[str]]) -> None:
+        self._of_backend = of_backend
         self._cuda = cuda
         self._inventory = inventory
         self._peaks: dict[str, int] = {}  # by the task's identity
 
-    def remember(self, identity: str, peak: int) -> None:
-        self._peaks[identity] = peak if peak >= _WORTH_RESERVING else 0
+    def remember(self, task: Task) -> None:
+        """The peak of one that has finished, for its next run."""
+        usage = task.usage
+        if usage.peak is not None and (usage.needed or task.state is State.DONE):
+            peak = max(usage.peak, usage.needed)
+            self._peaks[task.spec.identity] = peak if peak >= _WORTH_RESERVING else 0
 
     def forget(self, identity: str) -> None:
         self._peaks.pop(identity, None)
@@ -35,15 +40,15 @@ class Placement:
         wanted = spec.resources
         share = min(wanted.gpus, Fraction(1))
         if share and spec.backend in (PROCESS, RAY):
-            share = max(share, Fraction(1, MOST_AT_ONCE))
+            share = max(share, Fraction(1, MOST_WORKERS))
         if spec.backend == RAY:
-            slots = [Slot((device,)) for device in self._remote.cluster.devices(spec)]
+            slots = [Slot((device,)) for device in self._of_backend(spec)]
             return Demand(share, tuple(slots), wanted.priority)
         if default_gpu is None or wanted.device == CPU:
             return Demand(share, (Slot((CPU,)),), wanted.priority)
         groups = self._within_reach(self._groups(spec, default_gpu), spec, why_foreground)
         if share and any(needs_worker(group[0]) for group in groups):
-            share = max(share, Fraction(1, MOST_AT_ONCE))
+            share = max(share, Fraction(1, MOST_WORKERS))
         in_kernel = why_foreground or not (spec.backend == PROCESS or all(needs_worker(g[0]) for g in groups))
         if wanted.memory_limit and in_kernel and (backend := allocator.backend()) != "native":
             raise BadRequest(

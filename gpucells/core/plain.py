@@ -11,135 +11,116 @@ from typing import Any
 
 from gpucells.core import backstop, handover, reasons
 from gpucells.core.cells import Cell, Obstacle
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
+from gpucells.core.waits import Waiter
 from gpucells.cuda.context import Fence
 from gpucells.execute.namespace import ABSENT, store
-from gpucells.gil import openmp
 from gpucells.model.errors import DeviceLost, HiddenChange, TaskFailed
 
 
 class PlainCell:
-    def __init__(self, shared: Shared, statements: Sequence[ast.stmt], as_written: bool = False) -> None:
+    def __init__(self, core: Core, statements: Sequence[ast.stmt], as_written: bool = False) -> None:
         """Statements that run `as_written` cannot fetch a name later, so they wait for all they may read."""
-        self._as_written = as_written
-        self._shared = shared
-        self._dependencies = shared.dependencies
-        self._aside: set[str] = set()
         self.held: list[object] = []
-        self._leave_turns: Callable[[], object] = bool
-        with shared.lock:
-            self._cell = Cell(
-                self._dependencies.next_number(), "", statements, displayed={len(statements) - 1}
-            )
-            shared.plain_cells[self._cell.number] = self._cell
+        self._as_written = as_written
+        self._core = core
+        self._dependencies = core.dependencies
+        self._aside: set[str] = set()
+        self._cleanup = contextlib.ExitStack()
+        with core.lock:
+            self.cell = Cell(self._dependencies.next_number(), "", statements, {len(statements) - 1})
+            core.plain_cells[self.cell.number] = self.cell
         if as_written:
-            self._cell.missed = {
-                node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)
-            }
+            self.cell.missed = {node.id for node in _names(statements)}
+
+    def resume_after(self, task: Cell) -> bool:
+        """For a statement that is part-way, and has just submitted this task. Return whether to `begin`."""
+        core, cell, dependencies = self._core, self.cell, self._dependencies
+        core.sketch(cell)
+        # The trace starts from the top, so it takes what the statement sets to be new, and no task's.
+        loaded = {node.id for node in _names(cell.statements) if isinstance(node.ctx, ast.Load)}
+        if rebound := cell.claims.binds & (loaded | cell.claims.globals):
+            uses = ast.parse("\n".join(f"f'{{{name}}}'" for name in sorted(rebound))).body
+            cell.statements, cell.displayed, cell.needs = [*uses, *cell.statements], (), None
+            core.sketch(cell)
+        with core.lock:  # the earlier tasks were compared with it when they were submitted
+            return dependencies.may_bind(cell.claims.binds) or dependencies.conflicts(cell, task)
 
     def begin(self) -> set[str]:
         """Wait, and return the names that the cell must read through `fetch`, and `forget` on deleting."""
-        with self._turn():
-            cell, dependencies = self._cell, self._dependencies
+        core, cell, dependencies = self._core, self.cell, self._dependencies
+        with self._when_clear():
             assert cell.needs is not None
             cell.started = True
-            self._shared.budget.replicas.drop_changed(cell.claims)
+            core.budget.replicas.drop_changed(cell.claims)
+            backstop.note_files(core, cell, cell.needs.total)
             running = [other.claims for other in dependencies.open.values() if not other.exited]
             doubtful = cell.needs.doubtful - cell.needs.total.reads
             # Whether the cell binds a name shows in nothing but its being there afterwards.
             # One that can read any name has waited for every task, and must find them all.
             for name in () if cell.claims.any_name else cell.needs.total.binds - cell.needs.total.reads:
-                contested = any(
-                    name in claims.binds for claims in running
-                ) or dependencies.failed_runs.may_bind(name)
-                if (contested or name in doubtful) and not any(name in claims.globals for claims in running):
-                    dependencies.aside[name] = dependencies.namespace.pop(name, ABSENT)
+                contested = any(name in each.binds for each in running) or dependencies.failed_runs.may_bind(
+                    name
+                )
+                if (contested or name in doubtful) and not any(name in each.globals for each in running):
+                    dependencies.aside[name] = core.namespace.pop(name, ABSENT)
                     self._aside.add(name)
             through_gate = (doubtful | cell.needs.deleted) & self._aside
-        if directory := self._shared.remote.directory:
-            directory.prepare(cell.needs.total)
-        if self._shared.live:
-            cell.keep_watch(cell.needs.total, self._shared.notebook.inspector)
-            self._leave_turns = self._shared.turn_taking.join()
+        for feature in core.features:
+            feature.before_statement(None, [cell.needs.total])
+        if core.live:
+            cell.keep_watch(cell.needs.total, core.notebook.inspector)
+            for feature in core.features:
+                feature.plain_cell(self._cleanup)
         return set() if self._as_written else through_gate
-
-    @property
-    def cell(self) -> Cell:
-        return self._cell
-
-    @property
-    def libraries(self) -> set[str]:
-        return self._cell.claims.libraries
 
     def forget(self, name: str) -> None:
         """The cell has bound this name, and is about to delete it or has just done so."""
-        with self._shared.lock:
+        with self._core.lock:
             if name in self._aside:
                 self._aside.remove(name)
                 del self._dependencies.aside[name]
-                self._dependencies.mark_set(name, self._cell.number)
+                self._dependencies.mark_set(name, self.cell.number)
 
     def fetch(self, name: str) -> Any:
         """A name that the cell may or may not have bound by now."""
-        namespace = self._dependencies.namespace
+        namespace = self._core.namespace
         if name in self._aside and name not in namespace:
-            self._cell.missed.add(name)
-            self._cell.needs = None
-            with self._turn():
+            self._miss({name})
+            with self._when_clear():
                 self._aside.remove(name)
                 store(namespace, name, self._dependencies.aside.pop(name))
-        value = namespace.get(name, vars(builtins).get(name, ABSENT))
-        if value is ABSENT:
-            raise NameError(f"name {name!r} is not defined", name=name)
-        return value
+        return look_up(namespace, name)
+
+    def _miss(self, names: set[str]) -> None:
+        self.cell.missed = self.cell.missed | names
+        self.cell.invalidate()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _when_clear(self) -> Iterator[None]:
         """Hold the lock at a moment when no task is in the way."""
-        shared, cell = self._shared, self._cell
-        while True:
-            with shared.lock:
-                obstacles = self._obstacles()
-                obstacle = next((each for each in obstacles if not each.cell.exited), None)
-                if obstacle is None:
-                    fences = [fence for other, _ in obstacles if (fence := other.fence)]
-                    is_first, is_alone = not cell.started, len(obstacles) == len(shared.unfinished)
-                    yield
-                    break
-                woken = shared.watch(obstacle.worth_watching())
-            conflict = obstacle.conflict
-            shared.notice(woken, reasons.waiting_for(conflict, obstacle.cell.name), reasons.hint(conflict))
-            cell.needs = None  # the objects may be other ones by now
-        if shared.cuda.started:
+        core, cell = self._core, self.cell
+        with Waiter(core).until_clear(self._obstacles, cell, self._miss_certain_reads) as obstacles:
+            fences = [fence for other, _ in obstacles if (fence := other.fence)]
+            is_first, is_alone = not cell.started, len(obstacles) == len(core.unfinished)
+            yield
+        if core.cuda.started:
             if is_first and is_alone:
-                shared.cuda.current.use_default()
+                core.cuda.current.use_default()
             elif is_first:
-                shared.cuda.current.use_common()
+                core.cuda.current.use_common()
             with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
                 self._follow_on_the_gpu(obstacles, fences)
 
-    def _follow_on_the_gpu(self, obstacles: list[Obstacle], fences: list[Fence]) -> None:
-        shared, cuda, claims = self._shared, self._shared.cuda, self._cell.claims
-        for fence in fences:
-            cuda.queue_behind(fence)
-        for finished in shared.ends_of(obstacles) if claims.exclusive else ():
-            shared.notice(finished, f"the GPU, which this cell needs to itself: {claims.exclusive}", "")
-        if claims.uses and (here := cuda.fence()) and not cuda.has_passed(here):
-            if name := handover.shared_with_the_gpu(claims):
-                passed = threading.Event()
-                shared.helpers.run(lambda: _after(shared, here, passed.set))
-                shared.notice(passed, *reasons.for_host_memory(name))
-        handover.leave_old_streams(claims, self._dependencies.namespace, ())
+    def _miss_certain_reads(self) -> None:
+        """A name that it also reads for certain stays in the namespace, so no fetch will report a miss."""
+        assert self.cell.needs is not None
+        if read := (self.cell.needs.doubtful & self.cell.needs.total.reads) - self.cell.missed:
+            self._miss(read)
 
     def _obstacles(self) -> list[Obstacle]:
-        cell, dependencies = self._cell, self._dependencies
-        dependencies.refresh(cell)
+        cell, dependencies = self.cell, self._dependencies
         assert cell.needs is not None
-        # A name that it also reads for certain stays in the namespace, so no fetch will report a miss.
-        while read := (cell.needs.doubtful & cell.needs.total.reads) - cell.missed:
-            cell.missed |= read
-            cell.sketched = True
-            dependencies.refresh(cell)
         wanted = cell.needs.total
         wanted.pyplot &= cell.claims.pyplot
         if found := dependencies.failure_in_the_way(cell, wanted):
@@ -151,48 +132,75 @@ class PlainCell:
                 f"{reasons.needs_failed(conflict, failed.name, failed.failure)}.\n"
                 "Run that task again, or run this cell again to use what the task left."
             )
-        return dependencies.obstacles(cell, wanted, wanted.binds, private=False)
+        obstacles = dependencies.obstacles(cell, wanted, wanted.binds, private=False)
+        if not all(other.exited for other, _ in obstacles):
+            cell.invalidate()  # the objects may be other ones after the wait
+        return obstacles
+
+    def _follow_on_the_gpu(self, obstacles: list[Obstacle], fences: list[Fence]) -> None:
+        core, cuda, claims = self._core, self._core.cuda, self.cell.claims
+        for fence in fences:
+            cuda.queue_behind(fence)
+        for finished in core.ends_of(obstacles) if claims.exclusive else ():
+            core.notice(finished, f"the GPU, which this cell needs to itself: {claims.exclusive}", "")
+        if claims.uses and (here := cuda.fence()) and not cuda.has_passed(here):
+            if name := handover.shared_with_the_gpu(claims):
+                passed = threading.Event()
+                core.helpers.run(lambda: _after(core, here, passed.set))
+                core.notice(passed, *reasons.for_host_memory(name))
+        handover.leave_old_streams(claims, core.namespace, ())
 
     def settle_names(self) -> None:
         """Keep what the cell has bound, and put back the rest."""
-        dependencies = self._dependencies
-        with self._shared.lock:
+        namespace, dependencies = self._core.namespace, self._dependencies
+        with self._core.lock:
             for name in self._aside:
                 value = dependencies.aside.pop(name)
-                if name in dependencies.namespace:
-                    dependencies.mark_set(name, self._cell.number)
+                if name in namespace:
+                    dependencies.mark_set(name, self.cell.number)
                 else:
-                    store(dependencies.namespace, name, value)
+                    store(namespace, name, value)
             self._aside = set()
 
     def check(self) -> None:
         """Once the cell has run: raise if something that it shares with a task was changed unseen."""
-        if failure := backstop.check(self._shared, self._cell)[0]:
+        if failure := backstop.check(self._core, self.cell)[0]:
             raise HiddenChange(failure)
 
     def end(self) -> None:
-        shared, cell = self._shared, self._cell
-        self._leave_turns()
+        core, cell = self._core, self.cell
+        self._cleanup.close()
         self.settle_names()
-        with shared.lock:
-            del shared.plain_cells[cell.number]
-            shared.sweep()
-            others_running = bool(shared.unfinished)
+        with core.lock:
+            del core.plain_cells[cell.number]
+            core.sweep()
+            others_running = bool(core.unfinished)
         if others_running:
-            openmp.dismiss_team()
+            core.idle()
         # A running task's stream could reuse memory that this cell's queued work has yet to read.
         # A task that is submitted later cannot: it starts behind that work.
         held = [cell.claims, self.held] if cell.claims.uses or self.held else None
         if held and others_running:
             with contextlib.suppress(DeviceLost):
-                if fence := shared.cuda.fence():
-                    shared.helpers.run(lambda: _after(shared, fence, held.clear))
+                if fence := core.cuda.fence():
+                    core.helpers.run(lambda: _after(core, fence, held.clear))
         cell.let_go()
 
 
-def _after(shared: Shared, fence: Fence, action: Callable[[], object]) -> None:
+def look_up(namespace: dict[str, Any], name: str) -> Any:
+    value = namespace.get(name, vars(builtins).get(name, ABSENT))
+    if value is ABSENT:
+        raise NameError(f"name {name!r} is not defined", name=name)
+    return value
+
+
+def _names(statements: Sequence[ast.stmt]) -> Iterator[ast.Name]:
+    return (node for each in statements for node in ast.walk(each) if isinstance(node, ast.Name))
+
+
+def _after(core: Core, fence: Fence, action: Callable[[], object]) -> None:
     try:
         with contextlib.suppress(DeviceLost):
-            shared.cuda.wait_for(fence)
+            core.cuda.wait_for(fence)
     finally:
         action()

@@ -123,50 +123,20 @@ def hidden_change(names: list[str], cells: list[str], calls: list[str], readonly
     return f"{what} Add `--writes {','.join(names)}`{instead} to the task that changes it."
 
 
-def overtaken(library: str, task: str, later: str) -> str:
+def hidden_file(path: str, later: str, call: str, was_read: bool) -> str:
+    what = f"changed after {later} had read it" if was_read else f"was opened here after {later} wrote it"
     return (
-        f"It could not be foreseen that {'this task' if task.startswith('[') else called(task)} uses the "
-        f"random generator of `{library}`, so {later} went on without it and got other numbers than top to "
-        "bottom. Add `--seed N` or `--wait` to this task, or take the code that draws out of "
-        "GPUCells.assume_safe. Then run both cells again."
+        f"The file `{path}` {what}. That cell comes later but did not wait, since gpucells cannot see which "
+        f"files `{call}` uses, so the results may differ from top to bottom. Add `--writes file:{path}` to "
+        "the task that uses it unseen, and run both cells again."
     )
 
 
-def generator_bypassed(library: str) -> str:
+def for_autocast(task: str | None) -> tuple[str, str]:
+    holder = label(task) if task else "a plain cell"
     return (
-        f"While this task ran, the notebook's random generator of `{library}` was used directly, by an older "
-        "thread or by a library that holds the generator itself, so the numbers are not those of top to "
-        "bottom. Start such threads in the cell that uses them, or run that code in a plain cell after "
-        "`%gpuwait`."
-    )
-
-
-def drawn_in_an_older_thread(library: str, task: str) -> str:
-    return (
-        f"This thread draws from `{library}` while {called(task)} may too. It was started before that task, "
-        "so whose numbers it should get cannot be told. Start it in the cell that uses it, use a "
-        "ThreadPoolExecutor, or give it a generator of its own."
-    )
-
-
-def cannot_wait_to_draw(library: str, task: str, place: str) -> str:
-    return (
-        f"The numbers from `{library}` depend on {called(task)}, which has not ended, and a draw inside "
-        f"{place} cannot wait for it. Add `--seed N` to either task, or call `gpucells.wait()` first."
-    )
-
-
-def state_cannot_travel(library: str) -> str:
-    return (
-        f"This task draws from `{library}`, whose seeded state cannot be sent to a worker. "
-        "Add `--seed N`, or use `--backend thread`."
-    )
-
-
-def state_left_in_worker(library: str, task: str) -> str:
-    return (
-        f"The numbers from `{library}` go on from {called(task)}, and that state cannot leave its worker. "
-        "Seed before drawing here, or give that task `--seed N` in place of seeding in it."
+        f"{holder} to leave `autocast`, whose cache of weights all cells share",
+        "keep that block to one forward pass, or put `torch.no_grad()` around it, or add `--backend process`",
     )
 
 

@@ -1,4 +1,4 @@
-"""The runtime's record of one run of a task."""
+"""The core's record of one run of a task."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from gpucells.analysis.program import Program
-from gpucells.core.cells import Cell, Obstacle
+from gpucells.core.cells import Cell
 from gpucells.core.failures import Failure
 from gpucells.core.usage import Stopwatch, Usage
 from gpucells.cuda.context import Fence
@@ -50,74 +49,79 @@ class Ending:
     failure: Failure
 
 
-class Waiting(Protocol):
-    def block_on(self, obstacles: list[Obstacle]) -> bool: ...
-
-
 @dataclass(eq=False, slots=True)
 class Body:
     """All that a task needs only until it has finished."""
 
-    program: Program
+    # Fixed at submit.
+    source: Program  # the cell as it was written
+    program: Program  # what runs, which differs for a map or scatter and for its items
     compiler: Compiler
     context: TaskContext
     thread_settings: ThreadSettings
-    after: tuple[Task, ...]
     submit_fence: Fence | None
-    item_program: Program | None = None  # of a map or scatter
-    items: dict[int, Task] = field(default_factory=dict)  # those that are unfinished
+    after: tuple[Task, ...] = ()
     from_host: frozenset[str] = frozenset()  # inputs that follow it to its GPU even from the host
-    waits: Waiting | None = None
+    interrupter: Interrupter = field(default_factory=Interrupter)
+    go: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+
+    # Changed by the core, under its lock.
+    ending: Ending | None = None
+    final: bool = False  # no retry may follow
+    concluded: bool = False  # too late to stop it
+    items: dict[int, Task] = field(default_factory=dict)  # those that are unfinished
+    published: set[str] = field(default_factory=set)  # names that it may have bound in the real namespace
+    watchers: list[threading.Event] = field(default_factory=list)  # woken when its Python ends
+
+    # Features add to these, and the core calls them under its lock.
+    on_exit: list[Callable[[], object]] = field(default_factory=list)
+    on_finish: list[Callable[[], object]] = field(default_factory=list)
+
+    # Changed by the task's own thread.
+    waits: object = None  # see `Waits.of`
+    step: int = -1  # the statement that it is at
     namespace: Namespace | None = None
     streams: list[Stream] = field(default_factory=list)
     meter: Meter | None = None
     held: list[object] = field(default_factory=list)  # until it has left the device
     clock: Stopwatch = field(default_factory=Stopwatch)  # of the present attempt
-    interrupter: Interrupter = field(default_factory=Interrupter)
-    go: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
-    step: int = -1  # the statement that it is at
-    revision: int = 0  # of the trace that its earlier statements waited by
-    published: set[str] = field(default_factory=set)  # names that it may have bound in the real namespace
-    overwritten: dict[str, object] = field(default_factory=dict)  # their earlier values, for a retry
     peek: Callable[[str], object] | None = None  # while it runs in a worker: a copy of a variable there
-    concluded: bool = False  # too late to stop it
-    fenced: set[int] = field(default_factory=set)  # tasks that its stream already waits for
-    ending: Ending | None = None
-    final: bool = False  # no retry may follow
-    storage: Any = None  # where its checkpoint is kept, once it has used one
-    on_success: dict[str, Callable[[], None]] = field(default_factory=dict)
-    on_exit: list[Callable[[], object]] = field(default_factory=list)
-    on_finish: list[Callable[[], None]] = field(default_factory=list)
-    watchers: list[threading.Event] = field(default_factory=list)  # plain cells, woken when it exits
 
 
 @dataclass(eq=False, slots=True)
 class Task:
+    """One run. It is remembered after its end, without its body."""
+
+    # Fixed at submit, but for the demand of a retry.
     spec: TaskSpec
     cell: Cell
     body: Body | None
     demand: Demand  # of a map or scatter: that of each item
-    default_gpu: int | None  # the notebook's GPU at submit, if there is one
+    default_gpu: int | None  # the notebook's at submit, if there is one
     foreground: bool  # it runs on the notebook's own thread
     cell_id: str | None = None
-    needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
+    submitted_at: float = field(default_factory=time.time)
+
+    # Changed by the core, under its lock.
+    state: State = State.QUEUED
     slot: Slot | None = None
     attempts: int = 0
-    cached: bool = False
-    usage: Usage = field(default_factory=Usage)
-    transfers: list[Transfer] = field(default_factory=list)
-    progress: tuple[int, int | None] | None = None
-    state: State = State.QUEUED
+    started_at: float | None = None
+    ended_at: float | None = None
     failure: Failure | None = None
     error: str | None = None
     rerun_at: int | None = None
+    needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
     waits: list[Wait] = field(default_factory=list)
-    item_waits: list[tuple[str, Wait]] = field(default_factory=list)  # the first few
-    notes: list[str] = field(default_factory=list)
-    submitted_at: float = field(default_factory=time.time)
-    started_at: float | None = None
-    ended_at: float | None = None
     finished: threading.Event = field(default_factory=threading.Event)
+
+    # Only shown, and added to by whatever works for the task.
+    usage: Usage = field(default_factory=Usage)
+    notes: list[str] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    cached: bool = False
+    progress: tuple[int, int | None] | None = None
+    item_waits: list[tuple[str, Wait]] = field(default_factory=list)  # the first few
 
     @property
     def number(self) -> int:
@@ -132,7 +136,7 @@ class Task:
 
     @property
     def chooses_later(self) -> bool:
-        """Whether it asks for room only once it has seen its inputs, or leaves that to its items."""
+        """Whether it asks for a slot only once it has seen its inputs, or leaves that to its items."""
         return self.spec.fans_out or len(self.demand.slots) > 1
 
     @property
@@ -147,6 +151,15 @@ class Task:
         self.cell.started, self.state = True, State.RUNNING
         self.started_at = self.started_at or time.time()
         self.attempts += 1
+
+    def let_go(self) -> None:
+        """Threads and callbacks may still have the body, and must keep nothing alive through it."""
+        if body := self.body:
+            body.context.end()
+            for emptied in (body.held, body.on_exit, body.on_finish):
+                emptied.clear()
+            body.ending = body.waits = body.namespace = self.body = None
+        self.cell.let_go()
 
     def failing(self, error: BaseException) -> Ending:
         """For an error that comes from no line of its cell."""

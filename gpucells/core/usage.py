@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
+from gpucells.cuda.context import Cuda
+
 
 class Stopwatch:
     def __init__(self) -> None:
@@ -62,3 +64,21 @@ class Usage:
         self.polls += item.polls
         self.busy_polls += item.busy_polls
         self.devices |= item.devices
+
+
+class Timed:
+    """What `%%time` prints. Not a generator, through which an error that refuses assignment cannot pass."""
+
+    def __init__(self, cuda: Cuda, wanted: bool) -> None:
+        self._cuda = cuda
+        self._wanted = wanted
+
+    def __enter__(self) -> None:
+        self._began = time.thread_time(), time.perf_counter()
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._wanted and failure is None:
+            if fence := self._cuda.fence():
+                self._cuda.wait_for(fence)
+            processor, wall = time.thread_time() - self._began[0], time.perf_counter() - self._began[1]
+            print(f"CPU times: total: {processor:.3g} s\nWall time: {wall:.3g} s")

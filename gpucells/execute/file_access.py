@@ -27,25 +27,27 @@ _SCRATCH = ("__pycache__", "torchinductor_", ".triton", ".cupy", "joblib_memmapp
 
 
 def start() -> AccessLog:
-    _listen()
+    listen()
     return AccessLog()
 
 
 @functools.cache
-def _listen() -> None:
+def listen() -> None:
     """A hook cannot be removed, so it is added only once a task needs it."""
     sys.addaudithook(_hear)
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (task := current_task()) is None or (access_log := task.access_log) is None:
+    if event not in _EVENTS or (task := current_task()) is None or not (task.access_log or task.on_open):
         return
     given = arguments[1 if event == "os.rename" else 0]
     caller = str(sys._getframe(1).f_globals.get("__name__"))
     if isinstance(given, int) or caller.startswith(_SEARCHERS):
         return
     path = os.fsdecode(given or ".")
-    if not is_users(path):
+    if event == "open" and (on_open := task.on_open):
+        on_open(path)
+    if (access_log := task.access_log) is None or not is_users(path):
         return
     if event in ("os.listdir", "os.scandir"):
         access_log.listed.add(path)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 ABSENT: Any = object()  # the value of a variable that does not exist
+RESULT = "<result>"  # among variables that are stored or sent: the last value that the cell showed
 
 
 class Namespace(dict[str, Any]):

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from gpucells.gil import openmp
 from gpucells.model import forks
 from gpucells.model.faults import start_thread, survive
 
@@ -18,7 +17,8 @@ _Inbox = SimpleQueue[Callable[[], object] | None]
 class ThreadPool:
     """Grows on demand. Its threads are daemons, so a task cannot keep the kernel from exiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_sleep: Callable[[], object]) -> None:
+        self._before_sleep = before_sleep
         self._idle: list[_Inbox] = []
         self._lock = forks.lock()
         self._closed = False
@@ -49,7 +49,7 @@ class ThreadPool:
             if self._here.busy is not None:
                 return
             if inbox.empty():
-                survive("dismiss OpenMP's threads", openmp.dismiss_team)
+                survive("prepare a thread to sleep", self._before_sleep)
 
     def close(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.core.inputs import record
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.cuda.memory import copies
 from gpucells.execute.namespace import ABSENT
@@ -21,16 +21,16 @@ from gpucells.tensors.rebuild import Graph
 
 
 class Scatter:
-    def __init__(self, shared: Shared, task: Task) -> None:
+    def __init__(self, core: Core, task: Task) -> None:
         """Expects the task's inputs to be final. Raises what rules the scatter out, on any machine."""
-        self._shared = shared
+        self._core = core
         self._task = task
         self._values = {name: self._input(name) for name in task.spec.scatter}
         self._parts = rows.split(self._common_length(), len(task.demand.slots))
-        cell, inspector = task.cell, shared.notebook.inspector
+        cell, inspector = task.cell, core.notebook.inspector
         reached = {touch.variable for touch in cell.claims.uses} - {*self._values, *task.spec.copy}
         surveys = {
-            name: inspector.survey(shared.dependencies.version(cell, name).value) for name in sorted(reached)
+            name: inspector.survey(core.dependencies.version(cell, name).value) for name in sorted(reached)
         }
         models = {name: found for name, found in surveys.items() if found.modules}
         self._refuse_training(surveys)
@@ -38,12 +38,11 @@ class Scatter:
         with_tensors = (name for name, value in self._values.items() if Graph([value], inspector).buffers)
         self.from_host = frozenset({*with_tensors, *models})
         self.resources = dataclasses.replace(task.spec.resources, device=ANY)
-        with shared.lock:
-            cell.hints = dataclasses.replace(cell.hints, readonly=(*cell.hints.readonly, *models))
-            cell.needs = None
+        cell.hints = dataclasses.replace(cell.hints, readonly=(*cell.hints.readonly, *models))
+        core.retrace(lambda each: each is cell)
 
     def _input(self, name: str) -> Any:
-        value = self._shared.dependencies.version(self._task.cell, name).value
+        value = self._core.dependencies.version(self._task.cell, name).value
         if value is ABSENT:
             raise BadRequest(f"--scatter names `{name}`, which is not defined.")
         if name in self._task.cell.claims.globals:
@@ -119,11 +118,11 @@ class Scatter:
         assert task.body is not None
         if task.default_gpu is None:
             return values
-        held, graph = task.body.held, Graph([values], self._shared.notebook.inspector)
+        held, graph = task.body.held, Graph([values], self._core.notebook.inspector)
         away = [each for each in graph.buffers if buffers.gpu_of(each) not in (None, task.default_gpu)]
         held.append(graph.buffers)
         if not away:
             return values
         record(task, name, away, task.default_gpu)
-        brought = {id(each): copies.copy_to(self._shared.cuda, each, task.default_gpu, held) for each in away}
+        brought = {id(each): copies.copy_to(self._core.cuda, each, task.default_gpu, held) for each in away}
         return list(graph.rebuilder(brought, share_the_rest=True)(values))

@@ -1,4 +1,4 @@
-"""Cells that fight over the GIL take turns at it, in long slices.
+"""Cells that fight over the GIL take turns at it, each for a while.
 
 Turns are kept only while they get more done, and one that waits loses its turn, so cells that wait for each
 other still meet.
@@ -14,6 +14,9 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from gpucells.core.hooks import Feature, Proceed
+from gpucells.core.state import Core
+from gpucells.core.task import Task
 from gpucells.core.usage import Usage
 from gpucells.execute.interrupter import Interrupter
 from gpucells.gil import clocks, openmp
@@ -22,32 +25,44 @@ from gpucells.gil.suspend import Suspender, can_suspend
 from gpucells.model import forks
 from gpucells.model.faults import start_thread, survive
 from gpucells.rng.libraries.torch import is_drawing
-from gpucells.workers.messages import BusyCores
 
 SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
-_TICK, _SLICE, _ROUND = 0.02, 0.075, 1.5  # seconds
+_TICK, _TURN, _ROUND = 0.02, 0.075, 1.5  # seconds
 _CYCLE = 0.5  # seconds that a few tasks share out between them, since each change of turn starts cold
 _WORTH_OVERLAP = 1.15  # cores' worth of work
 _JOB = "let cells take turns at the GIL"
 
 
-class TurnTaking:
-    def __init__(self, runtime_lock: Any, is_awaited: Callable[[], bool]) -> None:
-        """`is_awaited` tells whether other cells may be waiting for the calling thread."""
-        self._is_awaited = is_awaited
+class TurnTaking(Feature):
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._threads: set[CellThread] = set()
         self._rotation: list[CellThread] = []  # those that take turns now
         self._lock = forks.rlock()
-        self._locks: tuple[Any, ...] = self._lock, runtime_lock  # no thread is held with one of these
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.local()
         self._watching = False
         self._users = 0
-        self._workers: set[Callable[[BusyCores], object]] = set()  # they want cores, but not this GIL
+        self._workers: set[Callable[[int], object]] = set()  # they want cores, but not this GIL
         self._busy = 0  # the cores that the threads used at the last look
         self._interval = sys.getswitchinterval()
 
-    def join(
+    def attempt(self, task: Task, proceed: Proceed) -> None:
+        body = task.body
+        assert body is not None
+        leave = self._join(task.usage, body.interrupter, lambda: body.ending)
+        try:
+            proceed()
+        finally:
+            leave()
+
+    def plain_cell(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.callback(self._join())
+
+    def idle(self) -> None:
+        openmp.dismiss_team()
+
+    def _join(
         self,
         usage: Usage | None = None,
         interrupter: Interrupter | None = None,
@@ -79,9 +94,8 @@ class TurnTaking:
             self._start_watching()
         return lambda: self._leave(thread)
 
-    def join_from(self, tell_worker: Callable[[BusyCores], object]) -> Callable[[], object]:
-        """For a task in a worker on this machine. Return how to leave."""
-
+    def join_from(self, tell_worker: Callable[[int], object]) -> Callable[[], object]:
+        """For a worker on this machine, which is told how many cores others use. Return how to leave."""
         if not clocks.AVAILABLE:
             return bool
 
@@ -98,7 +112,7 @@ class TurnTaking:
         with self._lock:
             self._busy = busy
             for tell in self._workers:
-                tell(BusyCores(busy + len(self._workers) - 1))
+                tell(busy + len(self._workers) - 1)
 
     @property
     def _has_several(self) -> bool:
@@ -106,7 +120,7 @@ class TurnTaking:
 
     def _start_watching(self) -> None:
         if self._has_several and not self._watching:
-            self._watching = survive(_JOB, lambda: start_thread("gpucells slices", self._run))
+            self._watching = survive(_JOB, lambda: start_thread("gpucells turns", self._run))
 
     def _run(self) -> None:
         if not survive(_JOB, self._watch):
@@ -114,7 +128,8 @@ class TurnTaking:
                 self._watching = False  # the next cell to join tries again
 
     def _keeps_others_out(self) -> bool:
-        return is_drawing() or self._is_awaited() or any(lock._is_owned() for lock in self._locks)
+        is_locked = self._core.is_locked_here() or self._lock._is_owned()  # type: ignore[attr-defined]
+        return is_locked or is_drawing() or self._core.autocast.is_held_here()
 
     def _leave(self, thread: CellThread | None) -> None:
         with self._lock:
@@ -166,7 +181,7 @@ class TurnTaking:
                 others = (each for each in waiting if each is not holder)
                 holder = min(others, key=lambda each: (each.usage is not None, each.last_turn))
                 sleeps = clocks.sleeps_of_all_threads()
-                length = max(_SLICE, _CYCLE / len(waiting) * all(each.usage for each in waiting))
+                length = max(_TURN, _CYCLE / len(waiting) * all(each.usage for each in waiting))
                 self._judge(holder, self._turn(holder, length) >= 0.75 * min(1, done_side_by_side))
                 holder.last_turn = now = time.monotonic()
                 for each in waiting:
@@ -186,7 +201,7 @@ class TurnTaking:
         began = at = time.monotonic()
         first = seen = holder.clock.seconds()
         while at - began < length:
-            with self._lock:  # under which the threads in the ring are alive
+            with self._lock:  # under which the threads in the rotation are alive
                 if holder not in self._rotation or len(self._rotation) < 2:
                     return 1.0
                 for each in self._rotation:

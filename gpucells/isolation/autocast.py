@@ -1,44 +1,61 @@
 """Autocast's cache of cast weights, which the process shares and whoever leaves `autocast` empties.
 
-A weight that is used twice gets other gradients if its cast is lost in between. So the last thread to leave
-empties the cache, and until then nobody enters anew, who could find casts of weights that have since changed.
+A weight that is used twice gets other gradients if its cast is lost in between. So a thread that may record
+gradients holds the cache until it leaves. Until then nobody enters anew, who could find casts of weights that
+have since changed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
-import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.isolation.compiled import is_compiling_here, never_compiled
 from gpucells.model import forks
+from gpucells.model.context import current_task
+from gpucells.model.errors import GPUCellsError
 from gpucells.patching.patches import Patches
 
-_LONGEST = 5.0  # seconds. A block that lasts longer is a loop and not a forward pass, and holds nobody up
+Owner = int | None  # a task's number, or None for the plain cells
+Wait = Callable[[threading.Event, Owner], object]  # until the event is set, because of this holder
+# `no_grad` goes through the first. It cannot be patched itself, since TorchScript compiles it.
+_GRAD_MODES = {
+    "set_grad_enabled": ("__init__", "__enter__", "__exit__"),
+    "enable_grad": ("__enter__", "__exit__"),
+    "inference_mode": ("__enter__", "__exit__"),
+}
 
 
 class _Thread(threading.local):
     outermost: tuple[Any, int] | None = None  # the block that it is in, and torch's nesting there
-    casts: bool = False  # that block, or one inside it, uses the cache
+    first_node: int | None = None  # if that block uses the cache: autograd's count of nodes at its start
 
 
 class SharedCache:
-    def __init__(self, waited: Callable[[float], object]) -> None:
-        """`waited` is told how long this thread had to."""
-        self._waited = waited
-        self._changed = threading.Condition(forks.rlock())
-        self._inside: dict[int, float] = {}  # threads that are computing gradients, and until when they count
+    def __init__(self) -> None:
+        self.before_holding: Callable[[], object] = (
+            bool  # to wait now for what could not be waited for inside
+        )
+        self._lock = forks.rlock()
+        self._holders: dict[int, Owner] = {}  # by thread
+        self._paused: Counter[Owner] = Counter()  # cells that wait for others, and so cannot hold them up
         self._is_stale = False  # it holds casts of a thread that has left
+        self._emptied = threading.Event()  # replaced each time
         self._thread = _Thread()
 
-    def is_kept_here(self) -> bool:
+    def is_held_here(self) -> bool:
         """Whether this thread may keep others waiting."""
-        return self._inside.get(threading.get_ident(), 0) > time.monotonic()
+        return threading.get_ident() in self._holders
 
-    def guard(self, patches: Patches, torch: Any) -> None:
+    def guard(self, patches: Patches, wait: Wait) -> None:
+        patches.when_imported("torch", lambda torch: self._guard(patches, torch, wait))
+
+    def _guard(self, patches: Patches, torch: Any, wait: Wait) -> None:
         enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
         @functools.wraps(enter)
@@ -48,8 +65,8 @@ class SharedCache:
             if forks.in_child():
                 return enter(manager)
             uses_cache = getattr(manager, "_enabled", True) and getattr(manager, "_cache_enabled", True)
-            if uses_cache and not (thread.casts or is_compiling_here()):  # the compiler has no real weights
-                self._enter(torch)
+            if uses_cache and thread.first_node is None and not is_compiling_here():  # it has no real weights
+                self._enter(torch, wait)
             entered = enter(manager)
             thread.outermost = thread.outermost or (manager, _depth(torch))
             return entered
@@ -68,40 +85,104 @@ class SharedCache:
 
         patches.set(torch.autocast, "__enter__", enter_in_turn)
         patches.set(torch.autocast, "__exit__", leave_in_turn)
+        for mode, methods in _GRAD_MODES.items():
+            for name in methods:
+                cls = getattr(torch, mode)
+                patches.set(cls, name, self._following_grad_mode(torch, getattr(cls, name)))
+
+    def _following_grad_mode(self, torch: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+        """So that a long evaluation under `autocast` and then `no_grad` holds nobody up."""
+
+        @functools.wraps(method)
+        @never_compiled
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if self._thread.first_node is not None and not forks.in_child():
+                self._update_hold(torch)
+            return result
+
+        return call
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """While this cell waits for an earlier one, which may need the cache emptied in order to go on."""
+        if not self._holders:
+            yield
+            return
+        torch, emptied = sys.modules["torch"], self._emptied
+        with self._not_holding(torch):
+            yield
+        if emptied.is_set() and self._has_recorded(torch):
+            raise GPUCellsError(
+                "This cell had to wait for an earlier task inside `autocast`, and meanwhile lost its cast "
+                "weights, so its gradients could differ from top to bottom. Add `--after` with that task, or "
+                "call `gpucells.wait()` before the block."
+            )
 
     def leave_open_blocks(self) -> None:
         """At the end of a task, whose thread will serve others."""
-        if self._thread.outermost or self._thread.casts:
+        if self._thread.outermost or self._thread.first_node is not None:
             torch = sys.modules["torch"]
             for _ in range(_depth(torch)):
                 torch.autocast_decrement_nesting()
             self._leave(torch)
 
-    def _enter(self, torch: Any) -> None:
-        began = time.monotonic()
-        with self._changed:
-            while not self._empty_if_free(torch):
-                self._changed.wait(0.05)  # in steps, so that a cancellation can land
-            if torch.is_grad_enabled():
-                self._inside[threading.get_ident()] = time.monotonic() + _LONGEST
-        self._thread.casts = True
-        self._waited(time.monotonic() - began)
+    def _enter(self, torch: Any, wait: Wait) -> None:
+        if torch.is_grad_enabled():
+            self.before_holding()
+        with self._not_holding(torch):  # its cell's other threads may be waiting for this one
+            while True:
+                with self._lock:
+                    if not self._is_stale:
+                        self._thread.first_node = torch.autograd._get_sequence_nr()
+                        return self._update_hold(torch)
+                    emptied, holder = self._emptied, next(iter(self._holding()), None)
+                wait(emptied, holder)
+
+    def _has_recorded(self, torch: Any) -> bool:
+        return self._thread.first_node not in (None, torch.autograd._get_sequence_nr())
+
+    def _update_hold(self, torch: Any) -> None:
+        with self._lock:
+            if torch.is_grad_enabled() or self._has_recorded(torch):
+                self._holders[threading.get_ident()] = _owner()
+            elif self._holders.pop(threading.get_ident(), False) is not False:
+                self._empty_if_free(torch)
+
+    @contextlib.contextmanager
+    def _not_holding(self, torch: Any) -> Iterator[None]:
+        owner = _owner()
+        with self._lock:
+            self._paused[owner] += 1
+        try:
+            self._empty_if_free(torch)
+            yield
+        finally:
+            with self._lock:
+                self._paused -= Counter([owner])
 
     def _leave(self, torch: Any) -> None:
         thread = self._thread
-        with self._changed:
-            self._inside.pop(threading.get_ident(), None)
-            self._is_stale |= thread.casts or not self._inside
-            thread.outermost, thread.casts = None, False
+        with self._lock:
+            self._holders.pop(threading.get_ident(), None)
+            self._is_stale |= thread.first_node is not None or not self._holders
+            thread.outermost = thread.first_node = None
             self._empty_if_free(torch)
 
-    def _empty_if_free(self, torch: Any) -> bool:
-        """Return whether it is now free of stale casts."""
-        if self._is_stale and max(self._inside.values(), default=0) < time.monotonic():
-            torch.clear_autocast_cache()
-            self._is_stale = False
-            self._changed.notify_all()
-        return not self._is_stale
+    def _holding(self) -> list[Owner]:
+        return [owner for owner in self._holders.values() if owner not in self._paused]
+
+    def _empty_if_free(self, torch: Any) -> None:
+        with self._lock:
+            if self._is_stale and not self._holding():
+                torch.clear_autocast_cache()
+                self._is_stale = False
+                self._emptied.set()
+                self._emptied = threading.Event()
+
+
+def _owner() -> Owner:
+    return task.number if (task := current_task()) else None
 
 
 def _depth(torch: Any) -> int:

@@ -11,29 +11,28 @@ from typing import Any
 
 from gpucells.model.context import current_task, on_behalf_of
 from gpucells.patching.patches import Patches
-from gpucells.rng.libraries.redirection import Redirection
+
+Setup = Callable[[], AbstractContextManager[None]]
 
 
-def _inside(
-    context: Callable[[], AbstractContextManager[None]], work: Callable[..., Any]
-) -> Callable[..., Any]:
+def _inside(setup: Setup, work: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with context():
+        with setup():
             return work(*args, **kwargs)
 
     return run
 
 
-def follow_tasks_into_threads(patches: Patches, redirection: Redirection) -> None:
+def follow_tasks_into_threads(patches: Patches, for_plain_cell: Callable[[], Setup | None]) -> None:
+    """`for_plain_cell` gives what to enter on a thread that works for no task."""
     start = threading.Thread.start
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_for_task(thread: threading.Thread) -> None:
         task = current_task()
-        if task or redirection.active:
-            # A plain cell's thread too must take the lock when it draws, or it would disturb a task's draw.
-            run = _inside(task.entered if task else redirection.on_this_thread, thread.run)
+        if setup := task.entered if task else for_plain_cell():
+            run = _inside(setup, thread.run)
 
             def run_once() -> None:
                 del vars(thread)["run"]  # a cycle would keep the thread's arguments alive
@@ -46,7 +45,7 @@ def follow_tasks_into_threads(patches: Patches, redirection: Redirection) -> Non
     def submit_for_task(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
         task = current_task()
         if task is None:
-            work = _inside(redirection.on_this_thread, work) if redirection.active else work
+            work = _inside(setup, work) if (setup := for_plain_cell()) else work
             return submit(pool, work, *args, **kwargs)
         with on_behalf_of(None):  # a worker that this starts will serve other cells too
             return submit(pool, _inside(task.entered, work), *args, **kwargs)

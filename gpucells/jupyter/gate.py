@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
+import functools
 import threading
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from IPython.core.error import InputRejected
 
 from gpucells.analysis import rewrite
-from gpucells.core.plain import PlainCell
-from gpucells.core.runtime import Runtime
+from gpucells.core.plain import PlainCell, look_up
+from gpucells.core.task import Task
+from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.interrupts import stop_deferred
 from gpucells.jupyter.status_lines import StatusLines
 from gpucells.jupyter.trees import visit_trees
@@ -39,46 +43,57 @@ class Interrupted(errors.GPUCellsError, InputRejected):
     pass
 
 
-class _Running(threading.local):
-    """The cells that this thread is in. Magics such as `%%capture` run one inside another."""
+@dataclass(slots=True)
+class _Level:
+    """A cell that is running. Magics such as `%%capture` run one inside another."""
 
+    statements: list[ast.stmt] = field(default_factory=list)  # as written
+    code: CodeType | None = None  # of the top-level statement that it is at
+    cell: PlainCell | None = None
+    has_submitted: bool = False
+
+    def current_statements(self) -> list[ast.stmt]:
+        lines = {line for _, _, line in self.code.co_lines() if line} if self.code else set()
+        return [each for each in self.statements if not lines.isdisjoint(_lines(each))]
+
+
+class _Running(threading.local):
     def __init__(self) -> None:
-        self.cells: list[PlainCell | None] = []
-        self.has_submitted = False
+        self.levels: list[_Level] = []
         self.failure: errors.HiddenChange | None = None  # of the cell that has just ended
         self.expected = False  # magics such as `%time` call the transformers too
 
 
 class Gate:
-    def __init__(self, shell: Any, runtime: Runtime, status_lines: StatusLines, patches: Patches) -> None:
+    def __init__(self, shell: Any, runtime: FullRuntime, status_lines: StatusLines, patches: Patches) -> None:
         self._shell = shell
         self._runtime = runtime
         self._status_lines = status_lines
         self._running = _Running()
-        self._submits_by_call = False  # some cell has spelt out the magic's call, perhaps in a function
-        self._statements: weakref.WeakValueDictionary[int, ast.stmt] = weakref.WeakValueDictionary()
         visit_trees(shell, patches, self.visit)
         patches.listen(shell.events, "pre_execute", self._before)
         patches.listen(shell.events, "post_execute", self._after)
         patches.listen(shell.events, "post_run_cell", self._report)
         patches.set(builtins, _HANDLE, self)
+        patches.set(shell, "run_code", self._by_statement(shell.run_code))
         patches.on_undo(self._end_all)
 
     @property
     def cell(self) -> PlainCell | None:
-        return self._running.cells[-1] if self._running.cells else None
+        return self._running.levels[-1].cell if self._running.levels else None
 
     def _before(self) -> None:
-        self._running.cells.append(None)
-        self._running.expected, self._running.has_submitted = True, False
+        self._running.levels.append(_Level())
+        self._running.expected = True
 
     def _after(self) -> None:
         running = self._running
         running.expected = False
-        if running.cells:  # widget messages end without having begun
-            self._end(running.cells.pop())
+        if running.levels:  # widget messages end without having begun
+            self._end(running.levels.pop())
 
-    def _end(self, cell: PlainCell | None) -> None:
+    def _end(self, level: _Level) -> None:
+        cell, level.cell = level.cell, None
         if cell:
             with stop_deferred():
                 try:
@@ -96,7 +111,7 @@ class Gate:
             self._shell.showtraceback((type(failure), failure, None), exception_only=True)
 
     def _end_all(self) -> None:
-        while self._running.cells:
+        while self._running.levels:
             self._after()
 
     def visit(self, tree: ast.Module) -> ast.Module:
@@ -104,99 +119,126 @@ class Gate:
         expected, running.expected = running.expected, False
         if not expected or current_task() or _only_submits(tree):
             return tree
-        statements = tree.body
-        self._submits_by_call = self._submits_by_call or "run_cell_magic" in self._typed()
-        if names := self._admit(statements, self._submits_by_call):
-            tree.body = [_through_gate(statement, names) for statement in statements]
-        if self._submits_by_call:
-            tree.body = self._statement_by_statement(statements, tree)
+        level = running.levels[-1]
+        level.statements = list(tree.body)
+        if names := self._admit(level, level.statements, as_written=False):
+            tree.body = [_through_gate(statement, names) for statement in level.statements]
         return tree
 
-    def _typed(self) -> str:
-        return str(self._shell.history_manager.input_hist_raw[-1])
-
-    def note_submitted(self) -> None:
-        """The rest of a plain cell that submits a task comes after it."""
-        self._running.has_submitted = True
-        if self.cell:
-            self.cell.settle_names()
-
-    def _statement_by_statement(self, statements: list[ast.stmt], tree: ast.Module) -> list[ast.stmt]:
-        body = tree.body[:1]
-        vars(tree)["_as_written"] = statements  # which keeps them for as long as the cell runs
-        for written, statement in zip(statements[1:], tree.body[1:], strict=True):
-            self._statements[id(written)] = written
-            call = ast.copy_location(ast.Expr(_calling("resume")(id(written))), written)
-            body += (
-                [statement] if _is_future_import(written) else [ast.fix_missing_locations(call), statement]
-            )
-        return body
-
-    def resume(self, key: int) -> None:
-        running = self._running
-        if running.cells and running.has_submitted:
-            self._end(running.cells.pop())
-            running.cells.append(None)
-            self._admit([self._statements[key]], as_written=True)
-
-    def _admit(self, statements: list[ast.stmt], as_written: bool) -> set[str]:
+    def _admit(self, level: _Level, statements: list[ast.stmt], as_written: bool) -> set[str]:
         """Return the names that the statements must reach through the gate."""
-        names: set[str] = set()
-        try:
-            if self._runtime.busy:
-                cell, names = self._begin(statements, as_written)
-                self._runtime.randomness.prepare(cell.libraries)
+        runtime, names = self._runtime, set[str]()
+        with _refusing():
+            if runtime.busy:
+                names = self._begin(level, statements, as_written)
             else:
-                self._runtime.edits.catch_up_idle()
-            self._runtime.prepare_plain_cell()
-            if self._runtime.randomness.redirection.in_use:
+                runtime.edits.catch_up_idle()
+            runtime.prepare_plain_cell()
+            if runtime.randomness.redirection.in_use:
                 with stop_deferred():
-                    self._runtime.randomness.rest()
-        except errors.TaskFailed as failure:
-            raise TaskFailed(str(failure)) from None
-        except errors.VariableLost as loss:
-            raise VariableLost(f"This cell did not run: {loss}") from None
-        except KeyboardInterrupt:
-            raise Interrupted(
-                "This cell was stopped while it waited, and did not run. The tasks go on."
-            ) from None
-        except Exception as error:
-            raise Interrupted(
-                f"This cell did not run, because gpucells could not order it ({errors.describe(error)}). "
-                "That is a bug in gpucells. Once the tasks have ended, run the cell again."
-            ) from None
+                    runtime.randomness.rest()
         return names
 
-    def _begin(self, statements: list[ast.stmt], as_written: bool) -> tuple[PlainCell, set[str]]:
+    def _begin(self, level: _Level, statements: list[ast.stmt], as_written: bool) -> set[str]:
         """Again if a module had to be reloaded, since the new code may conflict with other tasks."""
         edits = self._runtime.edits
         while True:
             reloads = edits.reloads
-            cell = self._running.cells[-1] = PlainCell(self._runtime.shared, statements, as_written)
-            names = cell.begin()
-            if not (due := edits.due(cell.cell)) and edits.reloads == reloads:
-                return cell, names
+            plain = level.cell = PlainCell(self._runtime.core, statements, as_written)
+            names = plain.begin()
+            if not (due := edits.due(plain.cell, plain.cell.claims)) and edits.reloads == reloads:
+                return names
             with stop_deferred():
-                self._running.cells[-1] = None
-                cell.end()
+                level.cell = None
+                plain.end()
             edits.catch_up_plain(due)
 
     def wait_for(self, statements: list[ast.stmt]) -> None:
         """For code that a magic is about to evaluate itself."""
         if statements and self._runtime.busy:
-            cell = PlainCell(self._runtime.shared, statements)
+            cell = PlainCell(self._runtime.core, statements)
             try:
                 cell.begin()
             finally:
                 cell.end()
 
     def fetch(self, name: str) -> Any:
-        assert self.cell is not None
-        return self.cell.fetch(name)
+        return self.cell.fetch(name) if self.cell else look_up(self._shell.user_ns, name)
 
     def forget(self, name: str) -> None:
-        assert self.cell is not None
-        self.cell.forget(name)
+        if self.cell:
+            self.cell.forget(name)
+
+    # Plain cells that submit tasks. What they do afterwards comes after those tasks.
+
+    def note_submitted(self) -> None:
+        for level in self._running.levels:
+            level.has_submitted = True
+            if level.cell:
+                level.cell.settle_names()
+
+    def resume_after(self, task: Task) -> None:
+        """The rest of the statement that submitted it, such as a loop, waits here if it may conflict."""
+        for level in self._running.levels:
+            if statements := [each for each in level.current_statements() if not _only_runs_cells(each)]:
+                plain = PlainCell(self._runtime.core, statements, as_written=True)
+                try:
+                    must_wait = plain.resume_after(task.cell)
+                    statements = list(plain.cell.statements)
+                finally:
+                    plain.end()
+                if must_wait:
+                    self._end(level)
+                    self._admit(level, statements, as_written=True)
+
+    def _by_statement(self, run_code: Callable[..., Any]) -> Callable[..., Any]:
+        """IPython runs each top-level statement through this."""
+
+        @functools.wraps(run_code)
+        def run_statement(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+            if self._running.levels and not current_task():
+                level = self._running.levels[-1]
+                level.code = code
+                if level.has_submitted and (statements := level.current_statements()):
+                    self._end(level)
+                    self._admit(level, statements, as_written=True)
+            return run_code(code, *args, **kwargs)
+
+        return run_statement
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except errors.TaskFailed as failure:
+        raise TaskFailed(str(failure)) from None
+    except errors.VariableLost as loss:
+        raise VariableLost(f"This cell did not run: {loss}") from None
+    except KeyboardInterrupt:
+        raise Interrupted(
+            "This cell was stopped while it waited, and did not run. The tasks go on."
+        ) from None
+    except Exception as error:
+        raise Interrupted(
+            f"This cell did not run, because gpucells could not order it ({errors.describe(error)}). "
+            "That is a bug in gpucells. Once the tasks have ended, run the cell again."
+        ) from None
+
+
+def _lines(statement: ast.stmt) -> range:
+    first = min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ())))
+    return range(first, (statement.end_lineno or first) + 1)
+
+
+def _only_runs_cells(statement: ast.stmt) -> bool:
+    """Such as `%run` of a notebook. Those cells come to the gate themselves."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(attr="run_cell"))):
+            return True
+        case ast.Expr(ast.Call(ast.Attribute(attr="run_line_magic"), [ast.Constant("run"), *_])):
+            return True
+    return False
 
 
 def _only_submits(tree: ast.Module) -> bool:
@@ -206,11 +248,7 @@ def _only_submits(tree: ast.Module) -> bool:
     return False
 
 
-def _is_future_import(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
-
-
-def _calling(method: str) -> Callable[[str | int], ast.expr]:
+def _calling(method: str) -> Callable[[str], ast.expr]:
     function = ast.Attribute(ast.Name(_HANDLE, ast.Load()), method, ast.Load())
     return lambda argument: ast.Call(function, [ast.Constant(argument)], [])
 

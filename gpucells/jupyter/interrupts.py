@@ -32,7 +32,7 @@ def cancel_on_second_stop(shell: Any, runtime: Runtime, status_lines: StatusLine
             offered_until = 0.0
             status_lines.offer("", 0)
             _cancel_from_handler(runtime, runtime.unfinished)
-        elif runtime.shared.unfinished:
+        elif runtime.core.unfinished:
             offered_until = time.monotonic() + SECOND_STOP_WITHIN
             status_lines.offer("Press Stop again to cancel all tasks.", SECOND_STOP_WITHIN)
 
@@ -92,5 +92,5 @@ def _cancel_from_handler(runtime: Runtime, tasks: Callable[[], list[Task]]) -> N
     try:
         start_thread("gpucells cancel", lambda: runtime.cancel(tasks()))
     except GPUCellsError:  # Stop must work when threads have run out
-        if not runtime.shared.lock._is_owned():  # type: ignore[attr-defined]
+        if not runtime.core.is_locked_here():
             runtime.cancel(tasks())

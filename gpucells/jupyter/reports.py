@@ -40,7 +40,7 @@ class _Reporter:
         """Called under the runtime's lock at every change, so that not even the shortest run is missed."""
         if self._request is None:
             return
-        shared = self._runtime.shared
+        shared = self._runtime.core
         for tasks in (shared.finished, shared.unfinished.values()):
             if (task := next(reversed(tasks), None)) and task.number > self._newest:
                 self._newest, self._followed[task] = task.number, None
@@ -49,15 +49,17 @@ class _Reporter:
         if self._request is None:
             return
         with self._sending:
-            with self._runtime.shared.lock:
-                changed = [task for task, signs in self._followed.items() if signs != _signs(task)]
-                runs = [self._describe(task) for task in changed]
-                for task in changed:
-                    self._followed[task] = _signs(task)
-                    if task.state.finished:
-                        del self._followed[task]
-            if runs:
+            if runs := self._runtime.core.atomically(self._changed_runs):
                 send(self._shell, self._request, "gpucells_report", {"runs": runs})
+
+    def _changed_runs(self) -> list[dict[str, Any]]:
+        changed = [task for task, signs in self._followed.items() if signs != _signs(task)]
+        runs = [self._describe(task) for task in changed]
+        for task in changed:
+            self._followed[task] = _signs(task)
+            if task.state.finished:
+                del self._followed[task]
+        return runs
 
     def close(self) -> None:
         self._closed.set()
@@ -88,7 +90,7 @@ def _signs(task: Task) -> object:
 
 def link(session: Session) -> None:
     reporter, patches = _Reporter(session), session.patches
-    observers = session.runtime.shared.observers
+    observers = session.runtime.core.observers
     observers.append(reporter.follow_newest)
     patches.on_undo(lambda: observers.remove(reporter.follow_newest))
     patches.on_undo(reporter.close)

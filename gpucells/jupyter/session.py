@@ -12,10 +12,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpucells.autoreload.reloader import order_reloads
-from gpucells.core.runtime import Runtime
 from gpucells.jupyter import older, prompts
-from gpucells.jupyter.client import Request
 from gpucells.jupyter.dashboard.sampler import Sampler
+from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.gate import Gate
 from gpucells.jupyter.interrupts import cancel_on_second_stop
 from gpucells.jupyter.magics.completion import complete_magics
@@ -46,10 +45,9 @@ class Session:
             raise BadRequest("gpucells cannot run in an embedded shell, whose variables are not globals.")
         self.shell = shell
         self.patches = patches = Patches()
-        self.runtime = Runtime(shell.user_ns, shell.transform_cell, patches)
-        self.runtime.shared.notebook.count_of = getattr(shell.compile, "_filename_map", {}).get
-        self.runtime.shared.notice = functools.partial(wait_with_notice, shell)
-        self.runtime.requesting_cell = lambda: Request.current(shell).cell_id
+        self.runtime = FullRuntime(shell.user_ns, shell.transform_cell, patches)
+        self.runtime.core.notebook.count_of = getattr(shell.compile, "_filename_map", {}).get
+        self.runtime.core.notice = functools.partial(wait_with_notice, shell)
         self.status_lines = StatusLines(shell, self.runtime)
         self.sampler = Sampler(self.runtime, self.status_lines)
         patches.on_undo(self.sampler.close)
@@ -60,7 +58,7 @@ class Session:
         self._holds_prints = False
         prompts.refuse_prompts(shell, patches)
         cancel_on_second_stop(shell, self.runtime, self.status_lines, patches)
-        order_reloads(shell, self.runtime, patches)
+        order_reloads(shell, self.runtime.core, self.runtime.edits)
         complete_magics(shell, self.runtime, patches)
         self._forget_failures_on_reset()
         atexit.register(self._stop_at_exit)
@@ -116,4 +114,4 @@ class Session:
         for task in tasks:
             task.finished.wait(max(0, deadline - time.monotonic()))
         if not hasattr(self.shell, "kernel"):  # programs outlive a terminal's IPython, but not a kernel
-            self.runtime.shared.children.disown()
+            self.runtime.core.children.disown()

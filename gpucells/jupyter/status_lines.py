@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from gpucells.core.runtime import Runtime
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request, send
+from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.model import forks
 from gpucells.model.faults import start_thread, survive
@@ -72,7 +72,7 @@ def wait_with_notice(shell: Any, event: threading.Event, what: str, hint: str | 
 class StatusLines:
     """Keeps the lines of unfinished tasks current, from a thread that lives only while there are some."""
 
-    def __init__(self, shell: Any, runtime: Runtime) -> None:
+    def __init__(self, shell: Any, runtime: FullRuntime) -> None:
         self._shell = shell
         self._runtime = runtime
         self._lines: dict[Task, tuple[Line, TaskOutput]] = {}
@@ -81,7 +81,7 @@ class StatusLines:
         self._watching = False
         self._offer = "", 0.0
         self.on_add: Callable[[Task, TaskOutput], None] = lambda task, output: None
-        runtime.shared.on_change = self.wake
+        runtime.core.observers.append(self.wake)
 
     def wake(self) -> None:
         if not self._changed.is_set():

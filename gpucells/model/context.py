@@ -90,6 +90,7 @@ class TaskContext:
     generators: Any = None
     checkpoint: Callable[[], Progress] | None = None
     access_log: AccessLog | None = None
+    on_open: Callable[[str], None] | None = None  # told of each file that it opens
     has_several_gpus: bool = False
     ended: bool = False
 
@@ -109,7 +110,7 @@ class TaskContext:
         self.ended = True
         self.thread_setups = []
         self.figures, self.streams = OrderedDict(), CellStreams()
-        self.meter = self.generators = self.checkpoint = self.access_log = None
+        self.meter = self.generators = self.checkpoint = self.access_log = self.on_open = None
 
 
 _current: ContextVar[TaskContext | None] = ContextVar("gpucells_task", default=None)

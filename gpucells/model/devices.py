@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 
 _PROFILE = re.compile(r"(?:(\d+)c\.)?(\d+)g\.(\d+)gb((?:[+.-][a-z]+)*)")
 _KUBERNETES = "nvidia.com/mig-"
+
+MOST_WORKERS = max(8, os.cpu_count() or 1)  # that run on one device, and that idle there with no results
 
 
 @dataclass(frozen=True, slots=True)

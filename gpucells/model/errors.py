@@ -71,3 +71,11 @@ def describe(error: BaseException) -> str:
     except Exception:  # the user's own __str__
         lines = []
     return type(error).__name__ + (f": {lines[0]}" if lines else "")
+
+
+class TravelError(Exception):
+    """One variable could not be pickled or unpickled."""
+
+    def __init__(self, name: str, culprit: type | None) -> None:
+        self.name = name
+        self.culprit = culprit

@@ -6,13 +6,18 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpucells.core import reasons
-from gpucells.core.state import Shared
+from gpucells.core.cells import Cell
+from gpucells.core.hooks import Feature, Proceed
+from gpucells.core.state import Core
 from gpucells.core.task import Task
+from gpucells.isolation.threads import follow_tasks_into_threads
+from gpucells.model.claims import Claims
+from gpucells.model.spec import TaskSpec
 from gpucells.patching.patches import Patches, loaded
+from gpucells.rng import reasons
 from gpucells.rng.libraries.family import Family
 from gpucells.rng.libraries.redirection import MODULES
 from gpucells.rng.provider import SequenceProvider
@@ -21,78 +26,105 @@ from gpucells.rng.sequence import UNSEEDED, Fork, GeneratorUse, Origin, Sequence
 _SHORTEN_EVERY = 32  # tasks. Not each, since an undecided one would have the whole chain walked in vain
 
 
-class Randomness:
-    def __init__(self, shared: Shared, patches: Patches) -> None:
-        self._shared = shared
-        self._provider = SequenceProvider(shared, patches)
-        self.redirection = self._provider.redirection
+class Randomness(Feature):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._provider = SequenceProvider(core)
+        self._lock = self._provider.lock
+        self.redirection = redirection = self._provider.redirection
         self._assigned = itertools.count(1)
-        patches.on_undo(self.rest)
+        self._rewinds: dict[int, list[Callable[[], object]]] = {}  # for retries in the foreground
+        core.patches.on_undo(self.rest)
+        core.own_cuda_state = redirection.own_cuda_state
+        core.autocast.before_holding = self._provider.await_earlier_draws
+        # A plain cell's thread too must take the lock when it draws, or it would disturb a task's draw.
+        follow_tasks_into_threads(
+            core.patches, lambda: redirection.on_this_thread if redirection.active else None
+        )
 
     def set_exact(self, exact: bool) -> None:
         """Under "split", nothing waits any longer for the end of a task that is there already."""
-        with self._shared.lock:
-            self._provider.exact = exact
-            for task in () if exact else list(self._shared.unfinished.values()):
-                for use in _uses(task).values():
+        self._provider.exact = exact
+        for task in () if exact else self._core.unfinished_tasks():
+            for use in list(_uses(task).values()):
+                with self._lock:
                     use.exact &= use.ended
-                    if use.seed is not None:
-                        self._provider.note_seed(use, use.seed)
-                self._shared.nudge(task.number)
+                if use.seed is not None:
+                    self._provider.note_seed(use, use.seed)
+            self._core.nudge(task.number)
 
-    # A task's life
+    # Hooks
 
-    def assign(self, task: Task, exact: bool) -> None:
-        """Expects the lock to be held, and the redirection to have begun."""
-        seed, fans_out = task.spec.seed, task.spec.fans_out
+    def check(self, spec: TaskSpec, cell: Cell, in_foreground: bool) -> str | None:
+        if not in_foreground:
+            self.redirection.begin()
+        return self.redirection.unsupported
 
-        def make(name: str, before: Source) -> GeneratorUse:
-            use = GeneratorUse(name, task.cell, before, exact, own=seed is not None, fans_out=fans_out)
-            use.will_seed = use.library in task.cell.claims.seeds and not (fans_out or use.own)
-            use.start = Origin(seed) if use.own else None
-            return use
-
-        names = {*MODULES, *self.redirection.families}
-        uses = {name: self._provider.append(name, functools.partial(make, name)) for name in names}
-        self._give(task, uses)
-        if task.body and not next(self._assigned) % _SHORTEN_EVERY:
-            # Nothing else frees the chain of a library that no task draws from.
-            task.body.on_exit += [functools.partial(resolve, use) for use in uses.values()]
-
-    def assign_item(self, item: Task, whole: dict[str, GeneratorUse], index: int) -> None:
-        self._give(
-            item,
-            {name: GeneratorUse(name, item.cell, Fork(each, index)) for name, each in list(whole.items())},
-        )
-
-    def _give(self, task: Task, uses: dict[str, GeneratorUse]) -> None:
+    def queued(self, task: Task) -> None:
+        if task.foreground:
+            return
         assert task.body is not None
-        task.body.context.generators = uses
-        task.body.context.thread_setups.append(lambda: self._provider.on_this_thread(uses))
-        task.body.on_exit.append(lambda: self._close(uses))
+        cell, body = task.cell, task.body
+        if cell.parent:
+            whole = list(_uses(self._core.live[cell.order]).items())
+            uses = {name: GeneratorUse(name, cell, Fork(each, cell.index)) for name, each in whole}
+        else:
+            names = {*MODULES, *self.redirection.families}
+            uses = {
+                name: self._provider.append(name, functools.partial(_new_use, task, name)) for name in names
+            }
+        body.context.generators = uses
+        body.context.thread_setups.append(lambda: self._provider.on_this_thread(uses))
+        shortens = not cell.parent and not next(self._assigned) % _SHORTEN_EVERY
+        body.on_exit.append(lambda: self._close(uses, shortens))
 
     def may_wait(self, task: Task) -> bool:
-        """Whether a draw could make it wait for an earlier task. Expects the lock to be held."""
-        uses = _uses(task).values()
-        return any(resolve(each.before).awaited for each in uses if each.start is None and each.may_draw)
+        with self._lock:
+            uses = (each for each in list(_uses(task).values()) if each.start is None and each.may_draw)
+            return any(resolve(each.before).awaited for each in uses)
 
-    def rewind(self, uses: dict[str, GeneratorUse] | None) -> None:
-        """For another attempt."""
-        for use in (uses or {}).values():
-            use.generator = use.final = None
+    def start(self, task: Task, cleanup: contextlib.ExitStack) -> None:
+        """In the foreground, a task draws from the libraries' own generators."""
+        if task.foreground:
+            self.rest()
+            if task.spec.seed is not None:
+                self._seed_until(cleanup, task.spec.seed)
+            if task.spec.retries:
+                self._rewinds[task.number] = [_rewinding(family) for family in self.redirection.known()]
+                cleanup.callback(self._rewinds.pop, task.number)
 
-    def check(self, task: Task) -> None:
-        """At its end. Raise if it or a later cell has had other numbers than top to bottom."""
-        if task.cell.parent is not None or (task.body and task.body.ending):
-            return
-        with self._shared.lock:
-            for name, use in list(_uses(task).items()):
-                family = self.redirection.families.get(name)
-                if use.overtaken_by and use.exact and _changed_the_sequence(use, family):
-                    raise SequenceBroken(reasons.overtaken(use.library, task.spec.name, use.overtaken_by))
-                if family and use.may_draw and self._was_bypassed(use, family):
-                    del self._provider.left[name]
-                    raise SequenceBroken(reasons.generator_bypassed(use.library))
+    def run(self, task: Task, proceed: Proceed) -> None:
+        proceed()
+        if task.cell.parent is None and task.body and not task.body.ending:
+            with self._lock:
+                self._check_sequence(task)
+
+    def attempt(self, task: Task, proceed: Proceed) -> None:
+        if task.attempts:
+            for use in list(_uses(task).values()):
+                use.generator = use.final = None
+            for rewind in self._rewinds.get(task.number, ()):
+                rewind()
+        proceed()
+
+    def before_statement(self, task: Task | None, steps: Sequence[Claims]) -> None:
+        """A thread can opt in to the redirection only once torch is there, so import it a little early."""
+        if task is None or not task.foreground:
+            if "torch" in steps[-1].libraries and self.redirection.active and not loaded("torch"):
+                importlib.import_module("torch")
+            self.redirection.follow()
+
+    # A task's end
+
+    def _check_sequence(self, task: Task) -> None:
+        """Raise if it or a later cell has had other numbers than top to bottom."""
+        for name, use in list(_uses(task).items()):
+            family = self.redirection.families.get(name)
+            if use.overtaken_by and use.exact and _changed_the_sequence(use, family):
+                raise SequenceBroken(reasons.overtaken(use.library, task.spec.name, use.overtaken_by))
+            if family and use.may_draw and self._was_bypassed(use, family):
+                del self._provider.left[name]
+                raise SequenceBroken(reasons.generator_bypassed(use.library))
 
     def _was_bypassed(self, use: GeneratorUse, family: Family) -> bool:
         left = self._provider.left.get(family.name)
@@ -100,55 +132,43 @@ class Randomness:
             return False
         return family.exact_digest(family.state(family.real)) != left.exact_digest(family)
 
-    def _close(self, uses: dict[str, GeneratorUse]) -> None:
-        for name, use in uses.items():
-            if use.exact and use.handed_on is None:
-                use.handed_on = use.outcome(self.redirection.families.get(name))
-            use.ended, use.generator = True, None
-            if use.handed_on:
-                use.before = UNSEEDED  # or the chain of streams would never be freed
+    def _close(self, uses: dict[str, GeneratorUse], shortens: bool) -> None:
+        with self._lock:
+            for name, use in list(uses.items()):
+                if use.exact and use.handed_on is None:
+                    use.handed_on = use.outcome(self.redirection.families.get(name))
+                use.ended, use.generator = True, None
+                if use.handed_on:
+                    use.before = UNSEEDED  # or the chain of uses would never be freed
+                if shortens:  # nothing else frees the chain of a library that no task draws from
+                    resolve(use)
 
     # The foreground
 
-    def prepare(self, libraries: set[str]) -> None:
-        """A thread can opt in to the redirection only once torch is there, so import it a little early."""
-        if "torch" in libraries and self.redirection.active and not loaded("torch"):
-            importlib.import_module("torch")
-        self.redirection.follow()
-
     def rest(self) -> None:
         """Called before code runs in the foreground. With no task left, the libraries are put back."""
-        with self._shared.lock:
-            is_idle = all(task.foreground for task in self._shared.unfinished.values())
-            if self.redirection.active and is_idle and self._provider.settle_all():
-                self.redirection.end()
+        if self.redirection.active:
+            self._core.atomically(self._end_if_idle)
         self.redirection.follow()
 
-    def save(self) -> list[Callable[[], object]]:
-        """How to rewind the libraries' own generators, which a task in the foreground draws from."""
-        return [_rewinding(family) for family in self.redirection.known()]
+    def _end_if_idle(self) -> None:
+        if all(task.foreground for task in self._core.unfinished.values()) and self._provider.settle_all():
+            self.redirection.end()
 
-    @contextlib.contextmanager
-    def in_foreground(self, seed: int | None) -> Iterator[None]:
-        """With a seed, the libraries' own generators are lent to the task."""
-        self.rest()
-        with contextlib.ExitStack() as afterwards:
+    def _seed_until(self, cleanup: contextlib.ExitStack, seed: int) -> None:
+        def seed_library(name: str, _: object) -> None:
+            for family in self.redirection.known():
+                if family.name.partition(".")[0] == name:
+                    afterwards.callback(_rewinding(family))
+                    with contextlib.suppress(*[RuntimeError] * (name == "cupy")):  # which may find no GPU
+                        family.restore(family.real, family.state(Origin(seed).generator(family)))
+            if name == "torch" and (torch := self.redirection.torch_families) and not torch.cuda():
+                afterwards.enter_context(torch.cuda_seeded_once_started(seed))
 
-            def lend(name: str, seed: int, _: object) -> None:
-                for family in self.redirection.known():
-                    if family.name.partition(".")[0] == name:
-                        afterwards.callback(_rewinding(family))
-                        with contextlib.suppress(*[RuntimeError] * (name == "cupy")):  # which may find no GPU
-                            family.restore(family.real, family.state(Origin(seed).generator(family)))
-                if name == "torch" and (torch := self.redirection.torch_families) and not torch.cuda():
-                    afterwards.enter_context(torch.cuda_seeded_once_started(seed))
-
-            if seed is not None:
-                imports = Patches()
-                afterwards.callback(imports.undo)
-                for name, module in MODULES.items():
-                    imports.when_imported(module, functools.partial(lend, name, seed))
-            yield
+        afterwards, imports = cleanup.enter_context(contextlib.ExitStack()), Patches()
+        afterwards.callback(imports.undo)
+        for name, module in MODULES.items():
+            imports.when_imported(module, functools.partial(seed_library, name))
 
     # Workers and stored runs
 
@@ -196,9 +216,17 @@ class Randomness:
         return family.from_plain(plain) if family else None
 
 
+def _new_use(task: Task, name: str, before: Source) -> GeneratorUse:
+    spec = task.spec
+    use = GeneratorUse(name, task.cell, before, spec.exact_random, spec.seed is not None, spec.fans_out)
+    use.will_seed = use.library in task.cell.claims.seeds and not (spec.fans_out or use.own)
+    use.start = Origin(spec.seed) if use.own else None
+    return use
+
+
 def _uses(task: Task) -> dict[str, GeneratorUse]:
-    assert task.body is not None
-    return task.body.context.generators or {}
+    body = task.body
+    return (body and body.context.generators) or {}
 
 
 def _changed_the_sequence(use: GeneratorUse, family: Family | None) -> bool:

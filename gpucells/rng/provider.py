@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from gpucells.core import reasons
+from gpucells.core import waits
 from gpucells.core.cells import Obstacle
-from gpucells.core.state import Shared
+from gpucells.core.reasons import called
+from gpucells.core.state import Core
 from gpucells.model import forks
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.context import current_task, originating_task
-from gpucells.model.errors import Interruption
-from gpucells.patching.patches import Patches
-from gpucells.rng import sequence
+from gpucells.rng import reasons, sequence
 from gpucells.rng.libraries import callers
 from gpucells.rng.libraries.family import Family, Placeholder
 from gpucells.rng.libraries.redirection import Redirection
-from gpucells.rng.sequence import UNSEEDED, Fork, GeneratorUse, Origin, Resolution, SequenceBroken, Source
+from gpucells.rng.sequence import UNSEEDED, Fork, GeneratorUse, Origin, SequenceBroken, Source
 
 T = TypeVar("T")
 _IMPORT_CHECK = 0.1  # seconds
@@ -34,27 +34,29 @@ class _ImportedFor(Exception):
 
 
 def _as_later(task: str) -> str:
-    return "a later unnamed task" if task.startswith("[") else reasons.called(task)
+    return "a later unnamed task" if task.startswith("[") else called(task)
 
 
 class SequenceProvider:
-    def __init__(self, shared: Shared, patches: Patches) -> None:
+    def __init__(self, core: Core) -> None:
+        self.lock = forks.rlock()  # the core's is never taken while this is held
         self.exact = True  # the present setting
         self.tails: dict[str, Source] = {}  # the notebook's next numbers come after these
         self.left: dict[str, Origin] = {}  # what is in the library's own generator meanwhile
-        self._shared = shared
+        self._core = core
         self._settled: dict[str, tuple[int, int | None]] = {}  # a digest, and the key that led to it
         self._saved: dict[str, tuple[Placeholder, Source]] = {}  # by a plain cell
         self._threads: dict[int, dict[str, GeneratorUse]] = {}
-        self.redirection = Redirection(self, shared.notebook.namespace, patches)
+        self.redirection = Redirection(self, core.namespace, core.patches)
 
-    # The runtime's side
+    # The tasks' side
 
     def append(self, name: str, make: Callable[[Source], GeneratorUse]) -> GeneratorUse:
-        if name not in self.tails:
-            self.tails[name] = self.left[name] = self._present(name)
-        self._saved.pop(name, None)
-        use = self.tails[name] = make(self.tails[name])
+        with self.lock:
+            if name not in self.tails:
+                self.tails[name] = self.left[name] = self._present(name)
+            self._saved.pop(name, None)
+            use = self.tails[name] = make(self.tails[name])
         return use
 
     def _present(self, name: str) -> Origin:
@@ -68,14 +70,15 @@ class SequenceProvider:
 
     def settle_all(self) -> bool:
         """With no task left. Return False if a draw would still have to be refused."""
-        self._saved.clear()
-        for name, tail in list(self.tails.items()):
-            origin, family = sequence.resolve(tail).origin, self.redirection.families.get(name)
-            if family is None:
-                del self.tails[name]
-            elif not (origin.left_in and self.exact):
-                self._load(family, origin)
-        return not self.tails
+        with self.lock:
+            self._saved.clear()
+            for name, tail in list(self.tails.items()):
+                origin, family = sequence.resolve(tail).origin, self.redirection.families.get(name)
+                if family is None:
+                    del self.tails[name]
+                elif not (origin.left_in and self.exact):
+                    self._load(family, origin)
+            return not self.tails
 
     @contextlib.contextmanager
     def on_this_thread(self, own: dict[str, GeneratorUse]) -> Iterator[None]:
@@ -93,35 +96,32 @@ class SequenceProvider:
                 origin = self.fork(before.whole).for_item(before.index)
             else:
                 origin = self._await(use.name, lambda: use.before, _as_later(use.cell.name))
-            with self._shared.lock:
+            with self.lock:
                 if use.overtaken_by and not origin.seeded:  # that cell has used this very state
                     origin = Origin.independent()
                 use.start = use.start or origin
         return use.start
 
     def fork(self, use: GeneratorUse) -> Origin:
-        """Its start, to derive seeds from. The notebook moves on, or the next map would repeat them."""
         origin = self.start_of(use)
-        with self._shared.lock:
-            if not use.forked and use.exact and not use.own:
-                self.hand_on(use, origin.next())
-            use.forked = True
+        if not use.forked and use.exact and not use.own:
+            self.hand_on(use, origin.next())
+        use.forked = True
         return origin
 
     def hand_on(self, use: GeneratorUse, origin: Origin) -> None:
-        with self._shared.lock:
+        with self.lock:
             use.handed_on = use.handed_on or origin
-            self._shared.nudge(use.cell.number)
+        self._core.nudge(use.cell.number)
 
     def note_seed(self, use: GeneratorUse, digest: int) -> None:
-        with self._shared.lock:
+        with self.lock:
             use.seed = digest if use.seed is None else use.seed
-            if use.will_seed and not use.exact:
-                self.hand_on(use, Origin(use.seed).next())
+        if use.will_seed and not use.exact:
+            self.hand_on(use, Origin(use.seed).next())
 
     def shielded(self, work: Callable[[], T]) -> T:
-        body = self._shared.callers_body()
-        return body.interrupter.shielded(work) if body and not forks.in_child() else work()
+        return work() if forks.in_child() else self._core.shielded(work)
 
     # The libraries' side
 
@@ -221,7 +221,7 @@ class SequenceProvider:
         return family.real
 
     def _load(self, family: Family, origin: Origin) -> None:
-        with self._shared.lock:
+        with self.lock:
             if family.name not in self.tails:  # another thread came first
                 return
             if origin is not self.left.pop(family.name, None):
@@ -235,8 +235,10 @@ class SequenceProvider:
 
     def _is_ambiguous(self, name: str) -> bool:
         """An older thread may be working for any cell, and must not wait for the one that waits for it."""
-        with self._shared.lock:
-            everyones = (task.body.context.generators for task in self._shared.live.values() if task.body)
+        with self.lock:
+            everyones = (
+                body.context.generators for task in list(self._core.live.values()) if (body := task.body)
+            )
             running = (own[name] for own in everyones if own and name in own and not own[name].ended)
             suspects = [each for each in running if (each.exact or each.own) and each.may_draw]
             resolution = sequence.resolve(self.tails.get(name, UNSEEDED))
@@ -246,32 +248,44 @@ class SequenceProvider:
 
     # Waiting
 
-    def _await(self, name: str, source: Callable[[], Source | Fork], asker: str) -> Origin:
-        shared, body = self._shared, self._shared.callers_body()
-        conflict = Conflict(Cause.RANDOM, name.partition(":")[0])
-        while True:
-            with shared.lock:
-                resolution = self._look(source())
-                if (awaited := resolution.awaited) is None:
-                    for use in resolution.running:
-                        use.overtaken_by = use.overtaken_by or asker
-                    return Origin.independent() if resolution.decider else resolution.origin
-                if body and body.ending:
-                    raise Interruption
-                self._check_that_it_can_wait(awaited)
-                obstacle = Obstacle(awaited.cell, conflict)
-                if body and body.waits:
-                    body.waits.block_on([obstacle])
-                    continue
-                woken = shared.watch(obstacle.worth_watching())
-            shared.notice(woken, reasons.waiting_for(conflict, awaited.cell.name), reasons.hint(conflict))
+    def await_earlier_draws(self) -> None:
+        """Wait now where this cell's first draw from torch would, if it is foreseen to draw."""
+        task = current_task()
+        plain = () if task else list(self._core.plain_cells.values())
+        if task and task.generators:
+            for use in list(task.generators.values()):
+                first = use.before.whole if isinstance(use.before, Fork) else use
+                is_undecided = use.generator is None and first.start is None and not use.will_seed
+                if use.name.startswith("torch") and use.may_draw and is_undecided:
+                    self.shielded(functools.partial(self._await_decision, use.name, first.before))
+        elif any("torch" in cell.claims.draws - cell.claims.seeds for cell in plain):
+            for name, tail in list(self.tails.items()):
+                if name.startswith("torch") and self.redirection.thread_is_after_all_tasks:
+                    self._await_decision(name, tail)
 
-    def _look(self, source: Source | Fork) -> Resolution:
-        resolution = sequence.resolve(source)
-        if resolution.running and not forks.in_child():
-            self._shared.dependencies.refresh(resolution.running[-1].cell)
-            return sequence.resolve(source)
-        return resolution
+    def _await_decision(self, name: str, source: Source | Fork) -> None:
+        self._await(name, lambda: source, None)
+
+    def _await(self, name: str, source: Callable[[], Source | Fork], asker: str | None) -> Origin:
+        """The `asker`, who is about to draw, overtakes the running tasks that it need not wait for."""
+        conflict = Conflict(Cause.RANDOM, name.partition(":")[0])
+        with self.lock:
+            found = sequence.resolve(source())
+
+        def find() -> list[Obstacle]:
+            nonlocal found
+            with self.lock:
+                found = sequence.resolve(source())
+                for use in found.running if found.awaited is None else ():
+                    use.overtaken_by = use.overtaken_by or asker
+            if found.awaited is None:
+                return []
+            self._check_that_it_can_wait(found.awaited)
+            return [Obstacle(found.awaited.cell, conflict)]
+
+        latest = found.running[-1].cell if found.running and not forks.in_child() else None
+        waits.here(self._core).wait(find, traced=latest)
+        return Origin.independent() if found.decider else found.origin
 
     def _check_that_it_can_wait(self, awaited: GeneratorUse) -> None:
         if forks.in_child() or callers.is_compiler():
@@ -282,9 +296,8 @@ class SequenceProvider:
                 use = own.get(awaited.name)
                 if use and use.cell.order <= awaited.cell.order and callers.holds_up_import_by(thread):
                     raise _ImportedFor(use)
-            self._shared.helpers.run(lambda: self._nudge_soon(awaited.cell.number))
+            self._core.helpers.run(lambda: self._nudge_soon(awaited.cell.number))
 
     def _nudge_soon(self, task: int) -> None:
         time.sleep(_IMPORT_CHECK)
-        with self._shared.lock:
-            self._shared.nudge(task)
+        self._core.nudge(task)

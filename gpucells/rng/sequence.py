@@ -138,7 +138,7 @@ class Resolution:
 
 
 def unsettled(source: Source | Fork) -> tuple[list[GeneratorUse], Origin]:
-    """The streams that have handed nothing on yet, oldest first, and what comes before them."""
+    """The uses that have handed nothing on yet, oldest first, and what comes before them."""
     chain: list[GeneratorUse] = []
     while isinstance(source, GeneratorUse):
         if source.handed_on is None:
@@ -149,7 +149,7 @@ def unsettled(source: Source | Fork) -> tuple[list[GeneratorUse], Origin]:
 
 
 def resolve(source: Source | Fork) -> Resolution:
-    """Expects the lock to be held. It shortens the chain as far as that is decided."""
+    """Expects the provider's lock to be held. It shortens the chain as far as that is decided."""
     chain, origin = unsettled(source)
     found = Resolution(origin, origin.seeded)
     for use in chain:

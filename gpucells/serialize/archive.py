@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from gpucells.model.errors import TravelError
 from gpucells.serialize import frames, memory_index, renamed
 from gpucells.serialize.memory_index import MemoryIndex
 from gpucells.serialize.pickler import Packer, Unpacker
 from gpucells.store.entry import Part
 from gpucells.tensors import autograd, blocks
 from gpucells.tensors.blocks import Block, Extent
-from gpucells.workers.object_table import TravelError
 
 Reference = int | str
 

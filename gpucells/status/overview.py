@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter
-from collections.abc import Sized
+from typing import NamedTuple
 
-from gpucells.core.state import Shared
+from gpucells.core.runtime import Runtime
 from gpucells.core.task import Task, Wait
 from gpucells.cuda.context import with_context
 from gpucells.cuda.memory import cupy_pool
@@ -25,49 +25,64 @@ Parts = tuple[int | None, int | None, int | None]  # tasks, variables and cache
 _UNKNOWN: Parts = None, None, None
 
 
+class _Moment(NamedTuple):
+    tasks_run: bool
+    quiet: bool  # a foreground task may be capturing a CUDA graph, which calls from other threads would break
+    cupy: dict[int, Pool] | None
+    runs: tuple[RunView, ...]
+    promised: Counter[str]
+    unmetered: set[str]
+    ended: int  # the latest run to finish
+    omitted: int
+    at: float
+
+
 class OverviewBuilder:
-    def __init__(self, shared: Shared, history: Sized) -> None:
-        self.variable_memory = VariableMemory(shared.dependencies.namespace)
-        self.cells_run = 0  # each may have changed the variables
-        self._shared = shared
-        self._history = history
+    def __init__(self, runtime: Runtime) -> None:
+        self.variable_memory = VariableMemory(runtime.core.namespace)
+        self._runtime = runtime
+        self._core = runtime.core
         self._lock = forks.lock()
         self._finished: dict[int, RunView] = {}
 
     def overview(self) -> Overview:
-        shared = self._shared
+        core = self._core
         with self._lock:
-            torch = shared.budget.meters.pools() if shared.cuda.in_use else {}
-            with shared.lock:  # which keeps a foreground task from starting meanwhile
-                placed = list(shared.placed.values())
-                # It may be capturing a CUDA graph, which calls from other threads would break.
-                quiet = any(task.foreground for task in placed)
-                if not quiet:
-                    shared.inventory.ask_cuda()
-                cupy = self._cupy_pools(quiet)
-                runs = self._runs()
-                omitted = max(0, len(self._history) - len(runs))
-                promised, unmetered = _promised(placed), _unmetered(placed, shared.cuda.in_use)
-                ended, at = shared.finished[-1].number if shared.finished else 0, time.time()
-            pools = _together(torch, cupy)
-            if not quiet and (shared.cuda.in_use or loaded("cupy")):
+            torch = core.budget.meters.pools() if core.cuda.in_use else {}
+            now = core.atomically(self._moment)
+            pools = _together(torch, now.cupy)
+            if not now.quiet and (core.cuda.in_use or loaded("cupy")):
                 settled = {index: pool.others for index, pool in (pools or torch or {}).items()}
-                self.variable_memory.advance((self.cells_run, ended, settled), bool(placed))
+                self.variable_memory.advance((self._runtime.cells_run, now.ended, settled), now.tasks_run)
             devices = []
-            for position, info in enumerate(shared.inventory.devices(ask_cuda=False)):
+            for position, info in enumerate(core.inventory.devices(ask_cuda=False)):
                 label = _label(info, position)
                 parts = self._with_workers(label, self._parts(info, torch, pools))
-                if label in unmetered or (info.index is not None and ANY in unmetered):
+                if label in now.unmetered or (info.index is not None and ANY in now.unmetered):
                     parts = None, parts[1], parts[2]
-                devices.append(_device(info, label, parts, promised[label]))
-            return Overview(at, tuple(devices), runs, omitted, self.variable_memory.largest)
+                devices.append(_device(info, label, parts, now.promised[label]))
+            return Overview(now.at, tuple(devices), now.runs, now.omitted, self.variable_memory.largest)
+
+    def _moment(self) -> _Moment:
+        """Under the core's lock, which keeps a foreground task from starting meanwhile."""
+        core = self._core
+        placed = list(core.placed.values())
+        if not (quiet := any(task.foreground for task in placed)):
+            core.inventory.ask_cuda()
+        cupy, runs = self._cupy_pools(quiet), self._runs()
+        promised, unmetered = _promised(placed), _unmetered(placed, core.cuda.in_use)
+        ended, omitted = (
+            core.finished[-1].number if core.finished else 0,
+            max(0, len(core.history.runs) - len(runs)),
+        )
+        return _Moment(bool(placed), quiet, cupy, runs, promised, unmetered, ended, omitted, time.time())
 
     def _cupy_pools(self, quiet: bool) -> dict[int, Pool] | None:
         if not loaded("cupy"):
             return {}
         if quiet:
             return None
-        owned, pools = self._shared.budget.meters.cupy_blocks(), {}
+        owned, pools = self._core.budget.meters.cupy_blocks(), {}
         for index in with_context() | set(self.variable_memory.devices):
             if (figures := cupy_pool.figures(index)) is None:
                 return None
@@ -80,13 +95,13 @@ class OverviewBuilder:
             return _UNKNOWN
         if info.index is None:
             # Without CUDA's list of devices, nothing tells which of them this process is using.
-            may_be_ours = self._shared.cuda.in_use or loaded("cupy")
-            unsure = may_be_ours and not info.unusable and not self._shared.inventory.knows_cuda
+            may_be_ours = self._core.cuda.in_use or loaded("cupy")
+            unsure = may_be_ours and not info.unusable and not self._core.inventory.knows_cuda
             return _UNKNOWN if unsure else (0, 0, 0)
         if torch is None:
             return None, self.variable_memory.bytes_on(info.index, ()), None
         if pools is None:
-            cupy = self._shared.budget.meters.cupy_blocks().get(info.index, {})
+            cupy = self._core.budget.meters.cupy_blocks().get(info.index, {})
             own = torch.get(info.index, Pool()).tasks | cupy
             return sum(own.values()), self.variable_memory.bytes_on(info.index, own), None
         pool = pools.get(info.index, Pool())
@@ -98,14 +113,14 @@ class OverviewBuilder:
         """Their caches count as other memory. An idle worker has none."""
         tasks, variables, cache = parts
         if tasks is not None:
-            tasks += self._shared.budget.meters.in_workers(device)
+            tasks += self._core.budget.meters.in_workers(device)
         if variables is not None:
-            variables += self._shared.remote.directory.bytes_on(device)
+            variables += self._core.backend.bytes_on(device)
         return tasks, variables, cache
 
     def _runs(self) -> tuple[RunView, ...]:
-        unfinished, known = self._shared.unfinished.values(), self._finished
-        self._finished = {task.number: known.get(task.number) or _run(task) for task in self._shared.finished}
+        unfinished, known = self._core.unfinished.values(), self._finished
+        self._finished = {task.number: known.get(task.number) or _run(task) for task in self._core.finished}
         begun = (task for task in unfinished if task.state is not State.QUEUED)
         queued = (task for task in unfinished if task.state is State.QUEUED)
         shown = map(_run, itertools.islice(itertools.chain(begun, queued), MOST_UNFINISHED))

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpucells.analysis.program import Program
+from gpucells.isolation.library_settings import Settings
 from gpucells.model.context import AccessLog
 from gpucells.tensors.blocks import Block
-from gpucells.workers.settings import Settings
 from gpucells.workers.transports.payloads import Payload
 
 if TYPE_CHECKING:  # they import cloudpickle

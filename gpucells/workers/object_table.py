@@ -9,23 +9,15 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucells.model.errors import TravelError
 from gpucells.serialize import frames
 from gpucells.serialize.pickler import Unpacker, unable_to_travel
 from gpucells.tensors.blocks import Block, Extent
 from gpucells.workers.live import LivePacker
 from gpucells.workers.messages import Batch
 
-RESULT = "<result>"  # in a worker's shipment: the last value that the cell showed
 EDITS = "<edits>"  # in a worker's shipment: the changes to what it was sent
 _PER_BATCH = 1 << 40  # keys of objects, and numbers of blocks
-
-
-class TravelError(Exception):
-    """One variable could not be pickled or unpickled."""
-
-    def __init__(self, name: str, culprit: type | None) -> None:
-        self.name = name
-        self.culprit = culprit
 
 
 @dataclass(slots=True)

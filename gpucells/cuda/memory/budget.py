@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from gpucells.core.task import Task
 from gpucells.cuda.context import Cuda
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.memory import cupy_pool, readings, workspaces
 from gpucells.cuda.memory.copies import Replicas
-from gpucells.cuda.memory.meters import Meters
+from gpucells.cuda.memory.meters import Meter, Meters
 from gpucells.cuda.streams import Stream
 from gpucells.model.context import current_task
 from gpucells.model.devices import gpu_index
@@ -34,9 +33,9 @@ class Budget:
         patches.on_undo(self._abandon_streams)
         patches.on_undo(self.replicas.clear)
 
-    def measure(self, tasks: Iterable[Task]) -> Measured:
+    def measure(self, meters: dict[int, Meter]) -> Measured:
         self.meters.sample()
-        spent = {task.number: task.body.meter.current for task in tasks if task.body and task.body.meter}
+        spent = {task: meter.current for task, meter in meters.items()}
         return Measured({device: self._available(device) for device in self.devices}, spent)
 
     def _available(self, device: str) -> int:
@@ -47,6 +46,11 @@ class Budget:
             if (each.uuid == device if index is None else each.index == index) and each.total_bytes:
                 return each.total_bytes - (each.used_bytes or 0)
         return 0 if index is None else self._cuda.total_memory(index)
+
+    def outside_the_kernel(self, device: str) -> int:
+        if (index := gpu_index(device)) is not None:
+            return readings.outside_the_pools(index)
+        return next((each.used_bytes or 0 for each in self._inventory.devices() if each.uuid == device), 0)
 
     def after_running_tasks(self, device: str) -> int:
         """What would be free once the running tasks had given theirs back, by the latest sample."""
@@ -108,10 +112,10 @@ class Budget:
         if (size := self.replicas.drop_idle(index)) and (task := current_task()):
             self._dropped = task.number, size
 
-    def dropped_for(self, task: Task) -> int:
+    def dropped_for(self, task: int) -> int:
         """The size of the replicas that were in the way when it ran out of memory. It tells only once."""
         (number, size), self._dropped = self._dropped, (0, 0)
-        return size if number == task.number else 0
+        return size if number == task else 0
 
     def trim_cupy(self, index: int, keep: Collection[Stream] = ()) -> bool:
         """Free what tasks have left in CuPy's caches if that is much, and return whether it did.

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpucells.core import reasons
-from gpucells.core.state import Shared
-from gpucells.core.task import Task
 from gpucells.cuda.memory import readings
-from gpucells.model.devices import gpu_index, gpu_label, needs_worker
+from gpucells.cuda.memory.budget import Budget
+from gpucells.cuda.memory.meters import Meter
+from gpucells.model.devices import gpu_label, needs_worker
+from gpucells.model.objects import Inspector
 from gpucells.model.snapshots import Holding
 from gpucells.model.units import size_option, size_text
 
@@ -19,9 +19,24 @@ _RESULT = re.compile(r"_(\d+)")
 _LISTED = 8
 
 
-def variables(shared: Shared) -> list[Holding]:
+class OtherTask(NamedTuple):
+    label: str
+    meter: Meter
+    is_waiting: bool
+
+
+class DeviceState(NamedTuple):
+    device: str
+    total: int
+    others: list[OtherTask]
+    variables: list[Holding]
+    kept_by_workers: int
+    copied_by_workers: int  # the part of that which is also somewhere else
+
+
+def variables(namespace: dict[str, Any], inspector: Inspector) -> list[Holding]:
     """The notebook's variables that hold GPU memory, largest first."""
-    return readings.holdings(_named(shared.dependencies.namespace), shared.notebook.inspector)
+    return readings.holdings(_named(namespace), inspector)
 
 
 def shown_name(name: object) -> str | None:
@@ -41,60 +56,48 @@ def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield from results  # last, so that they are blamed only for what nothing else holds
 
 
-def explain_out_of_memory(shared: Shared, task: Task, error: BaseException) -> str:
-    assert task.body is not None and task.body.meter is not None
-    budget, meter, directory = shared.budget, task.body.meter, shared.remote.directory
+def explain_out_of_memory(
+    error: BaseException, task: int, meter: Meter, state: DeviceState, budget: Budget
+) -> tuple[str, int]:
+    """The report, and the bytes that the task needs."""
     budget.meters.sample(exact=True)
-    device = _short_of_memory(task, error)
+    device = state.device
     own = meter.current_on(device)
     needed = max(meter.peak, own + readings.asked_for(str(error)), 1)
-    with shared.lock:
-        others = [
-            (size, other)
-            for other in shared.live.values()
-            if other is not task and other.body and other.body.meter
-            if (size := other.body.meter.current_on(device))
-        ]
+    others = [(size, other) for other in state.others if (size := other.meter.current_on(device))]
     others.sort(key=lambda pair: -pair[0])
     held = [("this task", own)]
-    held += _few([(reasons.label(other.cell.name), size) for size, other in others], "tasks")
-    held += _few([(_names(v), v.nbytes) for v in variables(shared) if v.device == device], "variables")
+    held += _few([(other.label, size) for size, other in others], "tasks")
+    held += _few([(_names(v), v.nbytes) for v in state.variables if v.device == device], "variables")
     if dropped := budget.dropped_for(task):
         held.append(("copies of earlier tasks' inputs, which have now been dropped", dropped))
-    if copies := directory.copies_on(device):
+    if copies := state.copied_by_workers:
         held.append(("copies that workers keep of variables, until those change or are deleted", copies))
     # This task's worker has by now freed all but its results.
-    in_workers = directory.bytes_on(device) + budget.meters.in_workers(device) - meter.in_worker_on(device)
-    if (outside := _outside_the_kernel(shared, device) - in_workers) > 0:
+    in_workers = state.kept_by_workers + budget.meters.in_workers(device) - meter.in_worker_on(device)
+    if (outside := budget.outside_the_kernel(device) - in_workers) > 0:
         held.append(("CUDA itself and other processes", outside))
-    option, total = f"`--mem {size_option(needed)}`", shared.placement.total(device)
-    if needed > min(total, budget.after_running_tasks(device) + dropped) or not (others or dropped):
+
+    option = f"`--mem {size_option(needed)}`"
+    if needed > min(state.total, budget.after_running_tasks(device) + dropped) or not (others or dropped):
         advice = "Waiting would not help: use less, as with a smaller batch, or delete variables."
     elif not others:
         advice = f"Run it again. With {option}, such copies are dropped in time."
-    elif all(other.current_wait for _, other in others):
+    elif all(other.is_waiting for _, other in others):
         advice = (
             f"Those tasks wait for earlier ones, and keep their memory meanwhile. Add {option} here and "
             "--mem to them, or give them --after."
         )
     else:
         advice = f"Add {option}, and it will wait its turn."
-    if needed <= total:  # otherwise the next run will be of other code
-        task.usage.needed = max(task.usage.needed, needed)
     lines = [f"Memory on {device} is held by:", *(f"  {who}: {size_text(size)}" for who, size in held)]
-    return "\n".join([*lines, f"This task needs at least {size_text(needed)}. {advice}"])
+    return "\n".join([*lines, f"This task needs at least {size_text(needed)}. {advice}"]), needed
 
 
-def _short_of_memory(task: Task, error: BaseException) -> str:
+def short_of_memory(error: BaseException, placed_on: str) -> str:
     index = readings.failed_on(str(error))
-    is_renumbered = needs_worker(task.device) and hasattr(error, "_cell_line")  # it was raised in the worker
-    return task.device if index is None or is_renumbered else gpu_label(index)
-
-
-def _outside_the_kernel(shared: Shared, device: str) -> int:
-    if (index := gpu_index(device)) is not None:
-        return readings.outside_the_pools(index)
-    return next((each.used_bytes or 0 for each in shared.inventory.devices() if each.uuid == device), 0)
+    is_renumbered = needs_worker(placed_on) and hasattr(error, "_cell_line")  # it was raised in the worker
+    return placed_on if index is None or is_renumbered else gpu_label(index)
 
 
 def _names(holding: Holding) -> str:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpucells.core.runtime import Runtime
+from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.status_lines import StatusLines
 from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Sampler:
-    def __init__(self, runtime: Runtime, status_lines: StatusLines) -> None:
+    def __init__(self, runtime: FullRuntime, status_lines: StatusLines) -> None:
         self._runtime = runtime
         self._status_lines = status_lines
         self._lock = forks.lock()
@@ -32,7 +32,7 @@ class Sampler:
         self._urgent = threading.Event()  # a view has opened, or the last has closed
         self._throttle = Throttle(_SHARE, _SAVINGS)
         self._failures: set[type] = set()
-        runtime.shared.observers.append(self.wake)
+        runtime.core.observers.append(self.wake)
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Return how to unsubscribe. A call that is already under way may still reach the listener."""

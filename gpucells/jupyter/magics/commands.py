@@ -17,6 +17,7 @@ from traitlets import Bool, Enum, Int, List, TraitError, Unicode, observe, valid
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.analysis.libraries.descriptions import Description, read
 from gpucells.analysis.magics import expansions
+from gpucells.core import lifecycle
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request
 from gpucells.jupyter.interrupts import stop_cancels
@@ -158,7 +159,7 @@ class GPUCells(Magics):
             raise BadRequest("A task cannot submit another. Give each its own cell.")
         session, request = self._session, Request.current(self._session.shell)
         count = session.shell.displayhook.prompt_count
-        program = source.parse(session.shell, self._runtime.shared.notebook.sources, line, cell, count)
+        program = source.parse(session.shell, self._runtime.core.notebook.sources, line, cell, count)
         known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
         spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
         if source.is_empty(cell):
@@ -177,14 +178,17 @@ class GPUCells(Magics):
                 session.status_lines.add(task, output)
 
         with stop_cancels(self._runtime) as aim:
-            task = self._runtime.submit(spec, program, output, announce)
+            task = lifecycle.submit(self._runtime.core, spec, program, output, request.cell_id, announce)
             aim(task)
-            return self._block(task, output) if blocking or task.foreground else None
+            if blocking or task.foreground:
+                return self._block(task, output)
+        session.gate.resume_after(task)
+        return None
 
     def _block(self, task: Task, output: TaskOutput) -> BaseException | None:
         try:
             if task.foreground:
-                self._runtime.run_here(task)
+                lifecycle.run_here(self._runtime.core, task)
             task.finished.wait()
         finally:
             self._session.status_lines.clear_finished()

@@ -8,14 +8,17 @@ import time
 from typing import Any, NoReturn
 
 from gpucells.core import gpu
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.core.waits import Waits
 from gpucells.execute.namespace import ABSENT
+from gpucells.gil.turns import TurnTaking
+from gpucells.isolation.library_settings import Settings
 from gpucells.model.errors import Interruption, WorkerDied
 from gpucells.model.spec import PROCESS, RAY
 from gpucells.rng.feature import Randomness
 from gpucells.workers import messages
+from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.backups import back_up
 from gpucells.workers.kernel_side.exchange import KernelExchange
 from gpucells.workers.kernel_side.files import Files
@@ -26,44 +29,46 @@ from gpucells.workers.kernel_side.requests import RequestHandler
 from gpucells.workers.kernel_side.results import fetch_results
 from gpucells.workers.kernel_side.stopping import Stopper, describe_death
 from gpucells.workers.messages import Failed
-from gpucells.workers.settings import Settings
 
 
 class RemoteAttempt:
     _worker: Worker
     _modules: Modules
 
-    def __init__(self, shared: Shared, randomness: Randomness, task: Task, waits: Waits) -> None:
+    def __init__(self, core: Core, backend: WorkerBackend, randomness: Randomness, task: Task) -> None:
         assert task.body is not None
-        self._shared = shared
+        self._core = core
         self._randomness = randomness
         self._task = task
         self._body = task.body
-        self._waits = waits
+        self._backend = backend
+        self._waits = Waits.of(task)
         self._site = Site(task.spec.backend or PROCESS, task.device)
-        self._exchange = KernelExchange(shared, task, self._site)
-        self._inputs = WorkerInputs(shared, task, waits)
+        self._exchange = KernelExchange(core, backend.directory, task, self._site)
+        self._inputs = WorkerInputs(core, task)
 
-    def run(self) -> None:
-        body, exchange, workers = self._body, self._exchange, self._shared.remote.workers
-        shared, task = self._shared, self._task
+    def run(self, turns: TurnTaking) -> None:
+        body, exchange, workers = self._body, self._exchange, self._backend.workers
+        backend, task = self._backend, self._task
         self._waits.before_statement(0)
-        self._modules = Modules(self._shared, self._task, self._inputs, exchange)
+        self._modules = Modules(self._core, self._task, self._inputs, exchange)
         private, first = (
             exchange.pack(self._inputs.copies(), private=True),
             exchange.pack(self._inputs.at_start()),
         )
         worker = self._worker = workers.lease(self._site, exchange.holdings())
-        files = None if worker.link.local else Files(self._task, worker, self._shared.remote.copied_files)
+        files = None if worker.link.local else Files(self._task, worker, self._backend.copied_files)
         handler = RequestHandler(
-            self._shared, self._randomness, self._task, worker, self._supply, self._modules, files
+            self._core, self._randomness, self._task, worker, self._supply, self._modules, files
         )
-        stopper = Stopper(worker, lambda: back_up(shared, task, worker, set()))
+        stopper = Stopper(worker, lambda: back_up(backend, task, worker, set()))
         self._task.usage.stream = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
-        leave = self._shared.turn_taking.join_from(worker.tell) if worker.link.local else bool
+        leave = (
+            turns.join_from(lambda busy: worker.tell(messages.BusyCores(busy))) if worker.link.local else bool
+        )
         try:
-            back_up(shared, task, worker, exchange.inputs)
+            back_up(backend, task, worker, exchange.inputs)
             self._begin()
             try:
                 if private.batch.names:
@@ -75,7 +80,7 @@ class RemoteAttempt:
                 body.clock.stop()
                 stopper.code_has_ended = True
                 if not worker.death:
-                    fetch_results(self._shared, self._task, exchange, handler)
+                    fetch_results(self._core, backend, self._task, exchange, handler)
                     if files:
                         files.fetch()
         except WorkerDied:
@@ -85,25 +90,22 @@ class RemoteAttempt:
             stopper.dismiss()
             body.interrupter.relay = body.peek = None
             if worker.death:
-                self._shared.remote.directory.drop_changed(self._task.cell.claims)
+                self._backend.directory.drop_changed(self._task.cell.claims)
             workers.release(worker)
 
     def _begin(self) -> None:
         task, body, worker, site = self._task, self._body, self._worker, self._site
         if body.ending:
             raise Interruption
-        if not worker.started:
-            with self._shared.lock:
-                task.begin_wait(f"{site} to start")
         every = 0.025 if task.spec.resources.memory_limit else 0.1
         source = self._exchange.code_dependencies.source([body.program.filename])
         settings = Settings(same_machine=worker.link.local)
         thread_settings = body.thread_settings.for_worker()
-        try:
+        with contextlib.nullcontext() if worker.started else self._waits.showing(f"{site} to start"):
             where = site.gpu, site.backend != RAY, site.sees_our_gpus
             logs_access = body.context.access_log is not None
             modules = self._modules.mentions, own_modules()
-            files = frozenset(self._shared.remote.copied_files.copy())
+            files = frozenset(self._backend.copied_files.copy())
             worker.request(
                 messages.Begin(
                     body.program,
@@ -117,9 +119,6 @@ class RemoteAttempt:
                     files,
                 )
             )
-        finally:
-            with self._shared.lock:
-                task.end_wait()
 
     def _run_statements(self, handler: RequestHandler, files: Files | None) -> None:
         task, body = self._task, self._body
@@ -141,7 +140,7 @@ class RemoteAttempt:
             run = messages.Run(index, set(body.namespace.shared), libraries, set(self._waits.waited_for))
             if failed := handler.ask(run):
                 raise self._error(failed)
-            if error := gpu.over_limit(self._shared, task):
+            if error := gpu.over_limit(self._core, task):
                 raise error
         if body.program.timed:
             print(f"Wall time: {time.perf_counter() - began:.3g} s")
@@ -169,11 +168,11 @@ class RemoteAttempt:
         error = rebuilt(failed)
         if failed.sticky:
             self._worker.end("could no longer use CUDA, and was ended")
-            error.args = (f"{failed.text.strip()}\n\n{describe_death(self._shared, self._worker)}",)
+            error.args = (f"{failed.text.strip()}\n\n{describe_death(self._backend, self._worker)}",)
         return error
 
     def _raise_death(self) -> NoReturn:
-        text = describe_death(self._shared, self._worker)
+        text = describe_death(self._backend, self._worker)
         if ending := self._body.ending:
             if self._worker.started:
                 ending.error.args = (f"{ending.error} {text}",)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 
-from gpucells.core.state import Shared
 from gpucells.core.task import Task
 from gpucells.model.errors import VariableLost, WorkerDied
 from gpucells.model.units import size_text
+from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.directory import StoredBlock
 from gpucells.workers.kernel_side.pool import Worker
 from gpucells.workers.messages import BlockInfo, Free, Keep, MustLeaveGPU
 
 
-def back_up(shared: Shared, task: Task, worker: Worker, inputs: set[StoredBlock]) -> None:
+def back_up(backend: WorkerBackend, task: Task, worker: Worker, inputs: set[StoredBlock]) -> None:
     """Each result is copied once, until it changes. The task's `inputs` stay on their slice if they can."""
     copied = {}
     may_be_ended = task.spec.timeout or task.spec.resources.memory_limit
-    for stored, nbytes in shared.remote.directory.held_by(worker).items():
+    for stored, nbytes in backend.directory.held_by(worker).items():
         if any(each.holds_backups for each in stored.alive):
             continue
         on_its_slice = stored in inputs and worker.link.local and not worker.site.sees_our_gpus
@@ -30,7 +30,7 @@ def back_up(shared: Shared, task: Task, worker: Worker, inputs: set[StoredBlock]
                     continue
                 on_its_slice = False
             if not (
-                (on_its_slice or not worker.link.local) and _in_backup_worker(shared, worker, stored, nbytes)
+                (on_its_slice or not worker.link.local) and _in_backup_worker(backend, worker, stored, nbytes)
             ):
                 _in_kernel(stored)
             copied[stored] = nbytes
@@ -50,8 +50,8 @@ def _in_kernel(stored: StoredBlock) -> None:
         stored.backup = None
 
 
-def _in_backup_worker(shared: Shared, worker: Worker, stored: StoredBlock, nbytes: int) -> bool:
-    backup_worker, revision = shared.remote.workers.backup_worker(worker.site), stored.revision
+def _in_backup_worker(backend: WorkerBackend, worker: Worker, stored: StoredBlock, nbytes: int) -> bool:
+    backup_worker, revision = backend.workers.backup_worker(worker.site), stored.revision
     gpu = stored.holders.get(worker) if worker.link.local else None
     try:
         with stored.exported(gpu, stored.name, backup_worker.site) as (_, payload):

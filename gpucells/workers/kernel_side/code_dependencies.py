@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 
 from gpucells.analysis.program import Program
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.workers.live import LivePacker
 from gpucells.workers.modules.code import is_own_source
 
@@ -20,8 +20,8 @@ _OF_THE_PROCESS = ("sys", "os", "time", "tempfile", "builtins")
 
 
 class CodeDependencies:
-    def __init__(self, shared: Shared, program: Program) -> None:
-        self._shared = shared
+    def __init__(self, core: Core, program: Program) -> None:
+        self._core = core
         self._nodes = [node for statement in program.statements for node in ast.walk(statement)]
         self._attributes = {node.attr for node in self._nodes if isinstance(node, ast.Attribute)}
         self._modules: set[ModuleType] = set()
@@ -31,14 +31,14 @@ class CodeDependencies:
     def source(self, filenames: Iterable[str]) -> Source:
         new = set(filenames) - self._files
         self._files |= new
-        return {name: (linecache.getlines(name), self._shared.notebook.count_of(name)) for name in new}
+        return {name: (linecache.getlines(name), self._core.notebook.count_of(name)) for name in new}
 
     def of(
         self, packer: LivePacker, local: bool
     ) -> tuple[Source, dict[str, str], dict[str, dict[str, object]]]:
         """The source of its functions, the modules among their globals, and modules to set up."""
         names = {name for code in packer.codes for name in _names(code)}
-        namespace = self._shared.dependencies.namespace
+        namespace = self._core.namespace
         modules = {name: value for name in names if _is_imported(value := namespace.get(name))}
         self._attributes |= names
         self._modules |= {*packer.modules, *modules.values()}  # type: ignore[arg-type]

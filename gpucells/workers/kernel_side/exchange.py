@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
+from gpucells.execute.namespace import RESULT
 from gpucells.model.devices import gpu_index, gpu_label
-from gpucells.model.errors import CannotPlace, describe
+from gpucells.model.errors import CannotPlace, TravelError, describe
 from gpucells.model.snapshots import Transfer
 from gpucells.patching.patches import loaded
 from gpucells.serialize import frames
@@ -20,28 +21,28 @@ from gpucells.tensors import autograd, blocks, buffers
 from gpucells.tensors.blocks import LARGE, Block
 from gpucells.tensors.proxies import RemoteMemory
 from gpucells.workers.kernel_side.code_dependencies import CodeDependencies
-from gpucells.workers.kernel_side.directory import StoredBlock, region_of, route_of
+from gpucells.workers.kernel_side.directory import BlockDirectory, StoredBlock, region_of, route_of
 from gpucells.workers.kernel_side.pool import Site, Worker
 from gpucells.workers.live import as_unpatched
 from gpucells.workers.messages import BlockInfo, Deliver, Finished, ModuleState
 from gpucells.workers.modules import standins
 from gpucells.workers.modules.members import Address, is_mutable_container
-from gpucells.workers.object_table import EDITS, RESULT, ObjectTable, Packed, TravelError
+from gpucells.workers.object_table import EDITS, ObjectTable, Packed
 from gpucells.workers.transports.payloads import DeviceHandle, Inline, Payload
 
 _WORTH_LISTING = 1 << 16  # bytes of a pickle; tensors and arrays are listed whatever their size
 
 
 class KernelExchange:
-    def __init__(self, shared: Shared, task: Task, site: Site) -> None:
+    def __init__(self, core: Core, directory: BlockDirectory, task: Task, site: Site) -> None:
         assert task.body is not None and task.slot is not None
-        self.code_dependencies = CodeDependencies(shared, task.body.program)
-        self._shared = shared
-        self._directory = shared.remote.directory
+        self.code_dependencies = CodeDependencies(core, task.body.program)
+        self._core = core
+        self._directory = directory
         self._task = task
         self._site = site
         self._gpus = set(map(gpu_index, task.slot.devices))
-        self._table = ObjectTable(shared.dependencies.namespace)
+        self._table = ObjectTable(core.namespace)
         self._stored: dict[int, StoredBlock] = {}  # by block
         self._copied: Counter[tuple[str, str, str, str]] = Counter()
 
@@ -253,7 +254,7 @@ class KernelExchange:
 
     def _whole(self) -> Task:
         parent = self._task.cell.parent
-        return self._shared.live[parent.number] if parent else self._task
+        return self._core.live[parent.number] if parent else self._task
 
     def _count(self, name: str, payload: Payload, worker: Worker, nbytes: int, gpu: int | None) -> None:
         self._copied[name, route_of(payload, worker), str(self._site), gpu_label(gpu)] += nbytes

@@ -1,59 +1,35 @@
-"""All that the runtime keeps about workers. Nothing here is loaded or started until a task needs one."""
+"""How workers attach to a task."""
 
 from __future__ import annotations
 
-import importlib.util
-import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
+from gpucells.core.hooks import Feature, Proceed
+from gpucells.core.state import Core
+from gpucells.core.task import Task
+from gpucells.gil.turns import TurnTaking
 from gpucells.model.claims import Claims
-from gpucells.model.errors import BadRequest
-from gpucells.model.spec import RAY
-from gpucells.workers.kernel_side.directory import BlockDirectory
-from gpucells.workers.kernel_side.pool import Site, Workers
-from gpucells.workers.messages import Link, Receiver
-
-if TYPE_CHECKING:
-    from gpucells.workers.transports.ray.cluster import Cluster
+from gpucells.rng.feature import Randomness
+from gpucells.workers.kernel_side.backend import WorkerBackend
 
 
-class WorkerBackend:
-    def __init__(self, claims: Callable[[], Iterable[Claims]], our_gpus: Callable[[], str | None]) -> None:
-        self._our_gpus = our_gpus
-        self.directory = BlockDirectory(claims)
-        self.workers = Workers(self._connect, lambda worker: bool(self.directory.held_only_by(worker)))
-        self.copied_files: set[str] = set()  # to or from a node
-        self._cluster: Cluster | None = None
+class InWorkers(Feature):
+    def __init__(self, core: Core, randomness: Randomness, turns: TurnTaking) -> None:
+        self._core = core
+        self._randomness = randomness
+        self._turns = turns
+        self._backend = core.backend = WorkerBackend(core)
+        core.patches.on_undo(self._backend.close)
 
-    @property
-    def cluster(self) -> Cluster:
-        """Raises BadRequest if Ray is missing, or there is no cluster to use."""
-        if self._cluster is None or not self._cluster.is_connected:
-            if importlib.util.find_spec("ray") is None:
-                raise BadRequest("--backend ray needs Ray. Install it with `pip install 'gpucells[ray]'`.")
-            from gpucells.workers.transports.ray.cluster import Cluster
+    def attempt(self, task: Task, proceed: Proceed) -> None:
+        if not task.in_worker:
+            return proceed()
+        from gpucells.workers.kernel_side.attempt import RemoteAttempt  # which imports cloudpickle
 
-            self.workers.end("ended when Ray was shut down", RAY)
-            self._cluster = Cluster()
-        return self._cluster
+        return RemoteAttempt(self._core, self._backend, self._randomness, task).run(self._turns)
 
-    def is_lost(self, device: str) -> bool:
-        """Whether it was on a Ray node that is known to have died."""
-        return self._cluster is not None and self._cluster.is_lost(device)
-
-    def _connect(self, site: Site, receive: Receiver) -> Link:
-        if site.backend == RAY:
-            assert self._cluster is not None  # it named the device
-            return self._cluster.start_worker(site.device, receive)
-        if sys.platform == "win32":
-            raise BadRequest("Worker processes need Linux or macOS. Remove --backend, or use WSL.")
-        from gpucells.workers.transports.process import ProcessLink
-
-        return ProcessLink(self._our_gpus() if site.sees_our_gpus else site.device, receive)
-
-    def close(self) -> None:
-        self.directory.fetch_all()
-        self.workers.end("was ended when gpucells was unloaded")
-        if self._cluster:
-            self._cluster.close()
+    def before_statement(self, task: Task | None, steps: Sequence[Claims]) -> None:
+        """Fetch what a cell in the kernel needs from workers."""
+        if directory := self._backend.directory:
+            for step in steps:
+                directory.prepare(step, task.add_transfer if task else None)

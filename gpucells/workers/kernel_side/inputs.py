@@ -9,28 +9,29 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gpucells.analysis.outlines import ITEM
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.core.waits import Waits
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import bytecode
 from gpucells.model.claims import Cause, Claims, Touch
+from gpucells.model.errors import TravelError
 from gpucells.model.objects import Region
 from gpucells.workers.kernel_side.exchange import refusal
 from gpucells.workers.modules.code import attributes, is_own_source
 from gpucells.workers.modules.members import Address, classes_of, of_own_holder
-from gpucells.workers.object_table import ObjectTable, TravelError
+from gpucells.workers.object_table import ObjectTable
 
 
 class WorkerInputs:
     """Each variable is given once. It is then the worker's copy that counts."""
 
-    def __init__(self, shared: Shared, task: Task, waits: Waits) -> None:
+    def __init__(self, core: Core, task: Task) -> None:
         assert task.body is not None
-        self._shared = shared
+        self._core = core
         self._task = task
         self._body = task.body
-        self._waits = waits
+        self._waits = Waits.of(task)
         self._given: set[str] = set()
 
     def copies(self) -> dict[str, Any]:
@@ -41,19 +42,22 @@ class WorkerInputs:
 
     def at_start(self) -> dict[str, Any]:
         """The inputs that need no wait. The others are checked now, so that nothing runs in vain."""
-        cell, dependencies, found = self._task.cell, self._shared.dependencies, set()
-        with self._shared.lock:
-            dependencies.refresh(cell)
-            for name in self._reads(None) - self._given:
-                claims = self._waits.whole(name)
-                claims.absorb(self._state_of(_defining_module(dependencies.version(cell, name).value)))
-                obstacles = dependencies.obstacles(cell, claims, set(), private=True)
-                causes = {conflict.cause for other, conflict in obstacles if not other.exited}
-                if not causes and not dependencies.failure_in_the_way(cell, claims):
-                    found.add(name)
-                elif Cause.SETS not in causes:
-                    self._check(name, dependencies.version(cell, name).value)
+        found = set()
+        for name, causes in self._waits.causes(self._claims_of_inputs).items():
+            if not causes:
+                found.add(name)
+            elif Cause.SETS not in causes:
+                self._check(name, self._value(name))
         return self._values(found | self._reads(0))
+
+    def _claims_of_inputs(self) -> dict[str, Claims]:
+        wanted = {name: self._waits.whole(name) for name in self._reads(None) - self._given}
+        for name, claims in wanted.items():
+            claims.absorb(self._state_of(_defining_module(self._value(name))))
+        return wanted
+
+    def _value(self, name: str) -> Any:
+        return self._core.dependencies.version(self._task.cell, name).value
 
     def for_statement(self, index: int) -> dict[str, Any]:
         return self._values(self._reads(index))
@@ -62,7 +66,7 @@ class WorkerInputs:
         """For a name that the task has turned out not to bind itself. None if it does not exist."""
         if name in self._task.cell.inputs:
             return None if self._waits.fetch(name) is ABSENT else self._values({name})
-        value = self._shared.dependencies.current(name).value  # which only pickle asks for
+        value = self._core.dependencies.current(name).value  # which only pickle asks for
         return self._values({name}) if isinstance(value, type | FunctionType) else None
 
     def globals_of(self, codes: Iterable[CodeType]) -> dict[str, Any]:
@@ -77,13 +81,12 @@ class WorkerInputs:
             self._waits.await_whole(set())
 
     def _state_of(self, modules: list[str]) -> Claims:
-        """Only to wait on: it holds no object, so that none is watched for changes. Expects the lock."""
-        claims, dependencies = Claims(packages=set(modules)), self._shared.dependencies
-        earlier = dependencies.earlier(self._task.cell)
+        """Only to wait on: it holds no object, so that none is watched for changes."""
+        claims, earlier = Claims(packages=set(modules)), self._core.earlier(self._task.cell)
         for name in modules if earlier else ():
             holders = [module := sys.modules[name], *(cls for _, cls in classes_of(Address(name), module))]
             values = [value for holder in holders for value in of_own_holder(holder).values()]
-            regions = [self._shared.notebook.inspector.survey(values).everything, *map(Region.of, holders)]
+            regions = [self._core.notebook.inspector.survey(values).everything, *map(Region.of, holders)]
             changes = (touch for cell in earlier for touch in cell.claims.changes)
             regions += [
                 touch.region
@@ -95,7 +98,7 @@ class WorkerInputs:
 
     def _check(self, name: str, value: object) -> None:
         try:
-            ObjectTable(self._shared.dependencies.namespace).pack({} if value is ABSENT else {name: value})
+            ObjectTable(self._core.namespace).pack({} if value is ABSENT else {name: value})
         except TravelError as error:
             if isinstance(error.__cause__, TypeError | pickle.PicklingError):  # and not its being changed
                 raise refusal(self._task, error, value) from None
@@ -103,24 +106,20 @@ class WorkerInputs:
     def _reads(self, last: int | None) -> set[str]:
         """Up to this statement, or all."""
         cell = self._task.cell
-        with self._shared.lock:
-            self._shared.dependencies.refresh(cell)
-            assert cell.needs is not None
-            if cell.parent and cell.number not in cell.parent.items:  # its map has waited for everything
-                reached = self._body.program.names | cell.parent.claims.globals
-                assert cell.parent.needs is not None
-                return (cell.parent.needs.total.reads | {ITEM, *self._task.spec.hints.reads}) & reached
-            steps = cell.needs.steps[: None if last is None else last + 1]
-            return set().union(*(step.reads for step in steps), cell.needs.doubtful & self._body.published)
+        needs = self._core.needs(cell)
+        if cell.parent and cell.number not in cell.parent.items:  # its map has waited for everything
+            reached = self._body.program.names | cell.parent.claims.globals
+            assert cell.parent.needs is not None
+            return (cell.parent.needs.total.reads | {ITEM, *self._task.spec.hints.reads}) & reached
+        steps = needs.steps[: None if last is None else last + 1]
+        return set().union(*(step.reads for step in steps), needs.doubtful & self._body.published)
 
     def _values(self, names: set[str]) -> dict[str, Any]:
         """Once no earlier task can still change them, on the host or on a GPU."""
         names = names - self._given
         self._given |= names
         self._waits.await_whole(names)
-        values = {
-            name: self._shared.dependencies.version(self._task.cell, name).value for name in sorted(names)
-        }
+        values = {name: self._value(name) for name in sorted(names)}
         return {name: value for name, value in values.items() if value is not ABSENT}
 
 

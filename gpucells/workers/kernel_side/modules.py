@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.model.context import on_behalf_of
 from gpucells.workers.kernel_side.exchange import KernelExchange
@@ -22,10 +22,10 @@ from gpucells.workers.modules.members import Address
 
 
 class Modules:
-    def __init__(self, shared: Shared, task: Task, inputs: WorkerInputs, exchange: KernelExchange) -> None:
+    def __init__(self, core: Core, task: Task, inputs: WorkerInputs, exchange: KernelExchange) -> None:
         with on_behalf_of(None):  # it is not the task that reads their files
-            self.mentions = mentions.gather(shared.dependencies.namespace)
-        self._shared = shared
+            self.mentions = mentions.gather(core.namespace)
+        self._core = core
         self._task = task
         self._inputs = inputs
         self._exchange = exchange
@@ -35,11 +35,7 @@ class Modules:
 
     def _unfinished(self) -> int:
         cell = self._task.cell
-        with self._shared.lock:
-            return sum(
-                not each.exited and each.order < cell.order
-                for each in self._shared.dependencies.earlier(cell)
-            )
+        return sum(not each.exited and each.order < cell.order for each in self._core.earlier(cell))
 
     def may_have_changed(self) -> bool:
         """Whether an earlier task has ended since this was last asked."""

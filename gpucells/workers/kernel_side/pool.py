@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,12 +10,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from gpucells.model import errors, forks
-from gpucells.model.devices import gpu_index
+from gpucells.model.devices import MOST_WORKERS, gpu_index
 from gpucells.model.errors import WorkerDied
 from gpucells.model.spec import CPU, RAY
 from gpucells.workers.messages import Call, Died, Failed, Link, Receiver, Reply
 
-MOST_AT_ONCE = max(8, os.cpu_count() or 1)  # that run on one device, and that idle there with no results
 Inbox = SimpleQueue[Call | Reply | Died]
 
 
@@ -154,7 +152,7 @@ class Workers:
     def release(self, worker: Worker) -> None:
         with self._lock:
             worker.inbox = None
-            is_spare = worker.is_spent or len(self._idle(worker.site)) > MOST_AT_ONCE
+            is_spare = worker.is_spent or len(self._idle(worker.site)) > MOST_WORKERS
             if is_spare and not self._is_needed(worker):
                 worker.end("was no longer needed")
 

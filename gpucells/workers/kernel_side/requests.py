@@ -7,8 +7,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from gpucells.checkpoint import feature
-from gpucells.core.state import Shared
+from gpucells.checkpoint import runs
+from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.model.devices import gpu_index
 from gpucells.model.errors import BadRequest, Interruption, WorkerDied
@@ -24,7 +24,7 @@ from gpucells.workers.messages import Call, Died, Reply
 class RequestHandler:
     def __init__(
         self,
-        shared: Shared,
+        core: Core,
         randomness: Randomness,
         task: Task,
         worker: Worker,
@@ -35,7 +35,7 @@ class RequestHandler:
         """`supply` delivers a variable to the worker, if it exists."""
         assert task.body is not None
         self.worker = worker
-        self._shared = shared
+        self._core = core
         self._randomness = randomness
         self._task = task
         self._body = task.body
@@ -95,7 +95,7 @@ class RequestHandler:
 
     def _checkpoint(self, request: object) -> object:
         try:
-            storage = feature.storage_of(self._shared, self._task)
+            storage = runs.storage_of(self._core, self._task)
         except BadRequest as error:
             return str(error)
         if isinstance(request, messages.SaveCheckpoint):

@@ -6,26 +6,29 @@ import dataclasses
 import sys
 from typing import Any
 
-from gpucells.core.state import Shared
+from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.execute.namespace import ABSENT, store
-from gpucells.model.errors import CannotPlace, describe
+from gpucells.execute.namespace import ABSENT, RESULT
+from gpucells.isolation.library_settings import set_variables
+from gpucells.model.errors import CannotPlace, TravelError, describe
+from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.exchange import KernelExchange, shown
 from gpucells.workers.kernel_side.pool import rebuilt
 from gpucells.workers.kernel_side.requests import RequestHandler
 from gpucells.workers.kernel_side.stopping import describe_death
 from gpucells.workers.messages import Close, Failed, Finish, Finished
-from gpucells.workers.object_table import EDITS, RESULT, TravelError
-from gpucells.workers.settings import set_variables
+from gpucells.workers.object_table import EDITS
 
 
-def fetch_results(shared: Shared, task: Task, exchange: KernelExchange, handler: RequestHandler) -> None:
+def fetch_results(
+    core: Core, backend: WorkerBackend, task: Task, exchange: KernelExchange, handler: RequestHandler
+) -> None:
     try:
         finished, values = _fetch(task, exchange, handler)
     except Exception as error:
         handler.worker.end("was ended, because it may have held changes that the notebook lacks")
         if isinstance(error, CannotPlace):
-            error.args = (f"{error} {describe_death(shared, handler.worker)}",)
+            error.args = (f"{error} {describe_death(backend, handler.worker)}",)
         raise
     values |= dict.fromkeys(finished.deleted, ABSENT)
     task.usage.processor += finished.processor
@@ -34,17 +37,19 @@ def fetch_results(shared: Shared, task: Task, exchange: KernelExchange, handler:
     handler.worker.is_spent = finished.is_spent
     set_variables(finished.environment)
     exchange.code_dependencies.import_here(values)
-    _bind(shared, task, values, finished.replaced)
+    if RESULT in values and task.body:
+        task.body.context.output.keep_result(values.pop(RESULT))
+    core.bind(task, values, private=finished.replaced)
     handler.hand_on_generators(finished)
     handler.ask(Close())
     _tell_what_stayed_behind(task, finished)
-    _refuse_stale(shared, exchange.outdated(finished), values)
+    _refuse_stale(core, exchange.outdated(finished), values)
 
 
-def _refuse_stale(shared: Shared, outdated: list[object], rebound: dict[str, Any]) -> None:
-    for name, value in shared.dependencies.namespace.copy().items() if outdated else ():
+def _refuse_stale(core: Core, outdated: list[object], rebound: dict[str, Any]) -> None:
+    for name, value in core.namespace.copy().items() if outdated else ():
         if name not in rebound and not name.startswith("_") and name != "Out":
-            reached = shared.notebook.inspector.survey(value).everything.objects
+            reached = core.notebook.inspector.survey(value).everything.objects
             if kinds := [type(thing).__name__ for thing in outdated if id(thing) in reached]:
                 raise CannotPlace(
                     f"This task changed the {kinds[0]} that `{name}` holds too. A worker cannot change such "
@@ -66,19 +71,6 @@ def _fetch(task: Task, exchange: KernelExchange, handler: RequestHandler) -> tup
                 ) from None
             finish = dataclasses.replace(finish, strand=finish.strand | {error.name})
     raise rebuilt(finished)
-
-
-def _bind(shared: Shared, task: Task, values: dict[str, Any], replaced: list[str]) -> None:
-    assert task.body is not None and task.body.namespace is not None
-    namespace = task.body.namespace
-    if RESULT in values:
-        task.body.context.output.keep_result(values.pop(RESULT))
-    with shared.lock:
-        for name, value in values.items():
-            if name in namespace.shared and name not in replaced:
-                store(shared.dependencies.namespace, name, value)
-            else:
-                namespace.bind(name, value)
 
 
 def _tell_what_stayed_behind(task: Task, finished: Finished) -> None:

@@ -6,11 +6,11 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from gpucells.core.state import Shared
 from gpucells.model import forks
 from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import WorkerDied
 from gpucells.model.faults import start_thread, survive
+from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.pool import Worker
 from gpucells.workers.messages import Free, Stop
 
@@ -58,8 +58,8 @@ class Stopper:
                 self._worker.end(f"was ended, because its task had not stopped after {waited:g} s")
 
 
-def describe_death(shared: Shared, worker: Worker) -> str:
-    directory = shared.remote.directory
+def describe_death(backend: WorkerBackend, worker: Worker) -> str:
+    directory = backend.directory
     for other in {
         each for stored in directory.held_by(worker) for each in stored.alive if each.holds_backups
     }:

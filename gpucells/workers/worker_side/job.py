@@ -18,15 +18,14 @@ from gpucells.checkpoint.contents import Checkpoint
 from gpucells.execute import file_access
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
-from gpucells.execute.namespace import ABSENT, Namespace
+from gpucells.execute.namespace import ABSENT, RESULT, Namespace
 from gpucells.execute.runner import Runner
 from gpucells.model.context import AccessLog, TaskContext
 from gpucells.model.devices import gpu_label
-from gpucells.model.errors import CannotPlace, Interruption, describe
+from gpucells.model.errors import CannotPlace, Interruption, TravelError, describe
 from gpucells.patching.patches import Patches, loaded
 from gpucells.workers import messages
 from gpucells.workers.messages import Begin, Failed
-from gpucells.workers.object_table import RESULT, TravelError
 from gpucells.workers.worker_side.checkpoints import KernelStorage
 from gpucells.workers.worker_side.console import Console
 from gpucells.workers.worker_side.exchange import WorkerExchange
