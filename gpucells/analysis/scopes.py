@@ -1,4 +1,8 @@
-"""Which names a piece of code binds and which it takes from outside, by Python's scoping rules."""
+"""Which names a piece of code binds and which it takes from outside, by Python's scoping rules.
+
+`symtable` cannot do this. It takes only the text of a whole module, while these are pieces of trees, some
+with names that would not parse. From Python 3.12 it also merges a comprehension's names into its function's.
+"""
 
 from __future__ import annotations
 
@@ -20,10 +24,13 @@ _CONSUMERS = frozenset(
 )
 
 
-def parameters(function: FunctionNode) -> list[str]:
+def _declared_parameters(function: FunctionNode) -> list[ast.arg]:
     spec = function.args
-    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
-    return [argument.arg for argument in every if argument]
+    return list(filter(None, (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)))
+
+
+def parameters(function: FunctionNode) -> list[str]:
+    return [each.arg for each in _declared_parameters(function)]
 
 
 def body_of(function: FunctionNode) -> list[ast.stmt]:
@@ -35,9 +42,7 @@ def type_parameters(node: ast.AST) -> set[str]:
 
 
 def _annotations(function: FunctionNode) -> list[ast.expr]:
-    spec = function.args
-    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
-    parts = [argument.annotation for argument in every if argument]
+    parts = [each.annotation for each in _declared_parameters(function)]
     return [part for part in (*parts, getattr(function, "returns", None)) if part]
 
 

@@ -5,22 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    NOTHING,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Fresh,
-    Live,
-    Value,
-    constant,
-    join,
-    one,
-)
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee
 from gpucells.analysis.libraries.descriptions import ALL, SELF, Call, Parameter, Parameters
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Value, constant, join, one,
+)  # fmt: skip
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _USUAL_FIRST = ("input", "tensor", "x", "a")

@@ -2,42 +2,23 @@
 
 from __future__ import annotations
 
-import abc
 import sys
 
 from gpucells.analysis import rules
 from gpucells.analysis.interpreter import texts
 from gpucells.analysis.interpreter.items import Items
-from gpucells.analysis.interpreter.members import part_of
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    ANY_SORT,
-    NOTHING,
-    NUMBER,
-    SHARED,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Bound,
-    Fresh,
-    Library,
-    Live,
-    Module,
-    Value,
-    constant,
-    join,
-    one,
-)
 from gpucells.analysis.libraries import names
 from gpucells.model.paths import WILDCARD
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, ANY_SORT, NOTHING, NUMBER, SHARED, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Module,
+    Value, constant, join, one, part_of,
+)  # fmt: skip
 
 _MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
 
 
 class BuiltinCalls(Items):
-    @abc.abstractmethod
-    def import_module(self, name: str) -> Value: ...
-
     def call_builtin(self, name: str, arguments: Arguments) -> Value | None:
         """None if it is left to the description."""
         first = arguments.get(0) or UNKNOWN
@@ -62,9 +43,8 @@ class BuiltinCalls(Items):
     def import_by_name(self, how: str, module: object) -> Value:
         if not isinstance(module, str) or module.startswith("."):
             modules = (self.wrap(each, "") for each in list(sys.modules.values()) if names.is_module(each))
-            return frozenset(atom for atom in join(modules) if isinstance(atom, Module)) | one(
-                Library(ANY_SORT)
-            )
+            own = (atom for atom in join(modules) if isinstance(atom, Module))
+            return frozenset([*own, Library(ANY_SORT)])
         return self.import_module(module if how.startswith("importlib") else module.partition(".")[0])
 
     def _make(self, name: str, first: Value, arguments: Arguments) -> Value | None:

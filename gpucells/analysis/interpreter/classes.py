@@ -8,25 +8,14 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from gpucells.analysis.interpreter.effects import Effects
-from gpucells.analysis.interpreter.values import (
-    NOTHING,
-    Arguments,
-    Atom,
-    Bound,
-    Fresh,
-    Function,
-    Library,
-    Live,
-    Value,
-    constant,
-    join,
-    matching,
-    one,
-)
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model import bytecode
 from gpucells.model.objects import is_memoised
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    NOTHING, Arguments, Atom, Bound, Fresh, Function, Library, Live, Value, constant, join, matching, one,
+)  # fmt: skip
 
 _PROPERTIES = ("property", "cached_property")
 _OF_ASSIGNMENTS = {  # reading an object does not run these
@@ -71,12 +60,10 @@ class Classes(Effects):
                 is_property = type(member) is property and accessor in _ACCESSORS
                 member = (is_property and getattr(member, _ACCESSORS[accessor])) or names.MISSING
             value, how = self._live_member(member, cls.variable)
-            tables = self.stored(
-                cls.thing
-            )  # what was set under an unknown name must not hide a base's member
-            if value := value | (
-                matching(tables, name) if value else join(t.get(name, NOTHING) for t in tables)
-            ):
+            tables = self.stored(cls.thing)
+            # What was set under an unknown name must not hide a base's member.
+            value |= matching(tables, name) if value else join(t.get(name, NOTHING) for t in tables)
+            if value:
                 yield value, how
 
     def _live_member(self, member: Any, variable: str) -> tuple[Value, str]:
@@ -107,7 +94,7 @@ class Classes(Effects):
 
     def called_by_libraries(self, classes: Value) -> dict[str, Value]:
         """The methods that described code may run on an instance: special ones, properties and overrides."""
-        methods, bases = self.methods(classes), list(self._library_bases(classes))
+        methods, bases = self.methods(classes), list(self.library_bases(classes))
         if not all(names.is_class(base) and catalog.is_described(base.__module__) for base in bases):
             return methods
         return {
@@ -119,7 +106,7 @@ class Classes(Effects):
             or any(how in _PROPERTIES for _, how in self.definitions(classes, name))
         }
 
-    def _library_bases(self, classes: Value) -> Iterator[Any]:
+    def library_bases(self, classes: Value) -> Iterator[Any]:
         for cls in self.ancestry(classes):
             if isinstance(cls, Live):
                 yield from (base for base in cls.thing.__bases__ if not self.inspector.is_own(base))  # type: ignore[attr-defined]
@@ -138,7 +125,7 @@ class Classes(Effects):
 
     def own_member(self, atom: Atom, name: str) -> Value:
         """An attribute that one of the user's classes gives this object."""
-        found = (self.bind_member(atom, *nearest) for nearest in self._nearest(self.classes_of(atom), name))
+        found = (self.bind_member(atom, *nearest) for nearest in self.nearest(self.classes_of(atom), name))
         return join(found)
 
     def _of_descriptors(self, members: Value, name: str) -> Value:
@@ -148,6 +135,10 @@ class Classes(Effects):
         """A special method of an instance, if the user wrote it."""
         found = self.own_member(atom, name) if self.is_instance(atom) else NOTHING
         return frozenset(each for each in found if isinstance(each, Bound))
+
+    def is_class(self, atom: Atom) -> bool:
+        """One of the user's."""
+        return self.classes_of(atom) == one(atom)
 
     def is_instance(self, atom: Atom) -> bool:
         """Of one of the user's classes."""
@@ -164,22 +155,20 @@ class Classes(Effects):
         self.call(self.own_method(atom, hook), Arguments((name, *given)))
         if isinstance(known := constant(name), str):
             self.call(self.own_member(atom, f"{known}.{accessor}"), Arguments(given))
-            members = join(member for member, _ in self._nearest(self.classes_of(atom), known))
+            members = join(member for member, _ in self.nearest(self.classes_of(atom), known))
             self.call(self._of_descriptors(members, special), Arguments((one(atom), *given)))
 
-    def _nearest(self, classes: Value, name: str) -> Iterator[tuple[Value, str]]:
+    def nearest(self, classes: Value, name: str) -> Iterator[tuple[Value, str]]:
         """The bases of a class that has yet to be made are in no order, so each may be the one."""
         for cls in classes:
             if isinstance(cls, Fresh) and not cls.fields.get(name):
-                yield from self._nearest(cls.classes, name)
+                yield from self.nearest(cls.classes, name)
             elif definition := next(self.definitions(one(cls), name), None):
                 yield definition
 
     def bind_member(self, atom: Atom, value: Value, how: str) -> Value:
         classes, functions = self.classes_of(atom), self.functions_in(value)
-        if (
-            how == "method" and not functions
-        ):  # a memoised one, or a library's such as a named tuple's `_replace`
+        if how == "method" and not functions:  # a memoised one, or such as a named tuple's `_replace`
             functions = value
         if not (how or functions) and (getters := self._of_descriptors(value, "__get__")):
             return self.call(getters, Arguments((one(atom), classes)))

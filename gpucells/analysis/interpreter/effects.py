@@ -1,50 +1,26 @@
-"""The first layer of the tracer: turn uses and changes of values into claims on live objects."""
+"""A layer of the tracer: turn uses and changes of values into claims on live objects."""
 
 from __future__ import annotations
 
-import abc
 import enum
-import functools
-import sys
-import time
 from collections.abc import Hashable, Iterator
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from gpucells.analysis.interpreter import on_gpu, undescribed
+from gpucells.analysis.interpreter.live_objects import LiveObjects
 from gpucells.analysis.interpreter.shapes import shapes
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    ANY_SORT,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Bound,
-    Fresh,
-    Function,
-    Library,
-    Live,
-    Method,
-    Module,
-    Part,
-    Scope,
-    Text,
-    Value,
-    join,
-    one,
-)
-from gpucells.analysis.interpreter.world import Stores, Unanalysable, World
+from gpucells.analysis.interpreter.world import Stores, World
 from gpucells.analysis.libraries import names
-from gpucells.analysis.libraries.catalog import catalog
-from gpucells.model.claims import Claims, Touch
-from gpucells.model.objects import Kind, Region, Survey, is_memoised
+from gpucells.model.claims import Touch
+from gpucells.model.objects import Kind, Region
 from gpucells.model.paths import WILDCARD
-from gpucells.patching import stand_ins
 
-STEP_LIMIT = 200_000
-TIME_LIMIT = 5.0  # seconds of this thread's, since a step over large values can be slow
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, ANY_SORT, UNKNOWN, Arguments, Atom, Bound, Fresh, Function, Library, Live, Method, Module, Part,
+    Text, Value, join, one,
+)  # fmt: skip
+
 _MOST_INSTANCES = 64  # of one class that are told apart, as the blocks of a model
-_LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
 _MOST_TEXTS = 4  # that are told apart under one key
 _ANY_TEXT = Text(WILDCARD)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__init_subclass__")
@@ -59,54 +35,15 @@ class Aspect(enum.Enum):
     MODULES = "modules"
 
 
-class Effects(abc.ABC):
+class Effects(LiveObjects):
     def __init__(self, world: World) -> None:
-        self.world = world
-        self.inspector = world.notebook.inspector
-        self.claims = Claims()  # of the statement being traced
+        super().__init__(world)
         self.stores: Stores = {}
-        self.identity = object()
         self.grown: list[int] = []  # the serial of each object that was given something new; 0 if it is live
         self.own_classes: set[Atom] = set()  # that it has come across
         self.callbacks: dict[Bound, int] = {}  # and how much of `grown` each has seen
-        self._done: set[Hashable] = set()
         self._used: set[Atom] = set()  # with all that they hold, until one is given something new
         self._covered: dict[str, set[int]] = {}  # by variable: the ids of layers and weights in use
-        self._steps = 0
-        self._deadline = time.thread_time() + TIME_LIMIT
-
-    @abc.abstractmethod
-    def call(self, callee: Value, arguments: Arguments) -> Value: ...
-
-    @abc.abstractmethod
-    def methods(self, classes: Value) -> dict[str, Value]: ...
-
-    @abc.abstractmethod
-    def called_by_libraries(self, classes: Value) -> dict[str, Value]: ...
-
-    @abc.abstractmethod
-    def module_attribute(self, module: Module, name: Hashable) -> Value: ...
-
-    @abc.abstractmethod
-    def set_module_attribute(self, module: Module, name: Hashable, value: Value) -> None: ...
-
-    @abc.abstractmethod
-    def note_change(self, made: Fresh | Scope | None) -> None: ...
-
-    @abc.abstractmethod
-    def read_annotations(self, value: Value) -> None: ...
-
-    def tick(self) -> None:
-        self._steps += 1
-        if self._steps > STEP_LIMIT or (not self._steps % 256 and time.thread_time() > self._deadline):
-            raise Unanalysable("it reaches too much code to follow")
-
-    def first_time(self, *key: Hashable) -> bool:
-        """Claims last until the cell ends, so only the first statement that needs one makes it."""
-        if key in self._done:
-            return False
-        self._done.add(key)
-        return True
 
     def call_back(self, callee: Value, arguments: Arguments) -> None:
         """Follow a call that unseen code may make, now or at any later time."""
@@ -119,113 +56,20 @@ class Effects(abc.ABC):
     def fresh(self, fields: dict[Hashable, Value] | None = None, role: str = "") -> Fresh:
         return Fresh(self.identity, fields or {}, role=role)
 
+    def fresh_of(self, *sorts: str) -> Value:
+        """A new object of one of these library classes or packages."""
+        return one(Fresh(self.identity, sorts=frozenset(sorts)))
+
     def made_from(self, sources: Value) -> Fresh:
         result = self.fresh()
         kept: set[Atom] = set()
         for atom in sources:
             if isinstance(atom, Fresh) and not (atom.fields or atom.classes or atom.copy_of):
                 kept |= atom.made_from  # flattened, or a chain of tasks would be walked again and again
-            elif isinstance(atom, Fresh | Part | Function | Bound | Method) or self._can_change(atom):
+            elif isinstance(atom, Fresh | Part | Function | Bound | Method) or self.can_change(atom):
                 kept.add(atom)
         result.made_from = frozenset(kept)
         return result
-
-    def _can_change(self, atom: Atom) -> bool:
-        return isinstance(atom, Live) and self.inspector.kind(atom.thing) is not Kind.INERT
-
-    def is_immutable(self, atom: Atom) -> bool:
-        if isinstance(atom, Live):
-            return isinstance(atom.thing, tuple | frozenset) or not self._can_change(atom)
-        return not isinstance(atom, Fresh | Part)
-
-    def mutable(self, value: Value) -> Value:
-        """A tuple counts, for what it may hold."""
-        return frozenset(
-            atom
-            for atom in value
-            if not self.is_immutable(atom) or (isinstance(atom, Live) and type(atom.thing) is tuple)
-        )
-
-    def wrap(self, thing: Any, variable: str) -> Value:
-        """The value that stands for a live object."""
-        if stand_ins.is_redirected(thing):
-            return one(Library(f"{stand_ins.random_module_of(thing)}.{thing.__name__}"))
-        cls = type(thing := stand_ins.original(thing))
-        if thing is self.world.notebook.namespace:
-            self.looks_up_any_name(f"`{variable}` is the notebook's namespace")
-            return UNKNOWN
-        if issubclass(cls, ModuleType):
-            members = names.members(thing)
-            name = members.get("__name__", "")
-            return one(Module(name, members) if self.inspector.is_own_module(members) else Library(name))
-        if self.inspector.is_own(thing):
-            return one(Live(thing, variable))
-        if cls is functools.partial:
-            given = tuple(self.wrap(argument, variable) for argument in thing.args)
-            named = tuple((key, self.wrap(value, variable)) for key, value in thing.keywords.items())
-            return one(Bound(self.wrap(thing.func, variable), Arguments(given, named)))
-        if cls in (MethodType, BuiltinFunctionType) and not isinstance(
-            thing.__self__, ModuleType | type | None
-        ):
-            return self._wrap_method(thing, variable)
-        is_wrapper = cls.__name__ in _LIBRARY_CALLABLES or names.is_patch(thing)
-        if cls in (FunctionType, BuiltinFunctionType) or is_wrapper:
-            return self._wrap_library_function(thing, variable)
-        if issubclass(cls, type):
-            return one(Library(library_name(thing)))
-        if cls is MethodType and issubclass(type(thing.__self__), type):
-            return self._wrap_class_method(thing, variable)
-        if self.inspector.kind(thing) is Kind.SETTINGS:
-            return one(Library(_module_of(thing) or f"{cls.__module__}.{variable}"))
-        return one(Live(thing, variable))
-
-    def _wrap_method(self, method: Any, variable: str) -> Value:
-        if self.inspector.is_own(function := getattr(method, "__func__", None)):
-            receiver = self.wrap(method.__self__, variable)
-            return one(Bound(one(Live(function, variable)), Arguments((receiver,))))
-        name = getattr(method, "__name__", "")
-        if family := self.inspector.global_generator(method.__self__):  # `from random import shuffle`
-            module, _, key = variable.rpartition(".")
-            scope = getattr(sys.modules.get(module), "__dict__", self.world.notebook.namespace)
-            if scope.get(key) is not method or type(method) is MethodType:  # else the name is rebound
-                self._holds_global_generator(variable)
-            return one(Library(f"{family}.{name}"))
-        return one(Method(Live(method.__self__, variable), name))
-
-    def _wrap_class_method(self, method: Any, variable: str) -> Value:
-        if self.inspector.is_own(method.__func__) or self.inspector.is_own(method.__self__):
-            return self._wrap_method(method, variable)
-        return one(Library(f"{library_name(method.__self__)}.{method.__name__}"))
-
-    def _holds_global_generator(self, variable: str) -> None:
-        self.run_alone(
-            f"`{variable}` holds a global random generator itself, so a task's own cannot replace it"
-        )
-
-    def _wrap_library_function(self, function: Any, variable: str) -> Value:
-        if type(function) is FunctionType and self.inspector.captures_graphs(function):
-            on_gpu.uses_graphs(self.claims, f"`{variable}` captures or replays CUDA graphs")
-        inner = function
-        while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
-            self.tick()
-            if self.inspector.is_own(inner):
-                wrapper = getattr(function, "__globals__", {}).get("__name__", "functools")
-                unknown = () if catalog.is_described(wrapper) else [Library(f"{wrapper}.{inner.__name__}")]
-                variants = (
-                    Live(each, variable) for each in variants_of(function) if self.inspector.is_own(each)
-                )
-                return frozenset(
-                    [Live(function if is_memoised(function) else inner, variable), *variants, *unknown]
-                )
-        if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
-            return one(Live(function, variable))
-        return one(Library(library_name(function)))
-
-    def survey(self, atom: Live) -> Survey:
-        surveys = self.world.surveys
-        if id(atom.thing) not in surveys:
-            surveys[id(atom.thing)] = atom.thing, self.inspector.survey(atom.thing)
-        return surveys[id(atom.thing)][1]
 
     def stored(self, thing: object) -> list[dict[Hashable, Value]]:
         """What this cell and unfinished tasks put into a live object."""
@@ -235,13 +79,6 @@ class Effects(abc.ABC):
         inside = self.survey(atom).everything.objects
         tables = (self.stores, *self.world.stores)
         return join(v for stores in tables for key in stores if key in inside for v in stores[key].values())
-
-    def looks_up_any_name(self, reason: str) -> None:
-        self.claims.any_name = True
-        self.run_alone(reason)
-
-    def run_alone(self, reason: str) -> None:
-        self.claims.alone = self.claims.alone or reason
 
     def glance(self, atom: Live) -> None:
         """Read an object, but nothing inside it."""
@@ -274,7 +111,7 @@ class Effects(abc.ABC):
         elif isinstance(atom, Library):
             self.claims.packages.add(names.package_of(atom.dotted))
         elif isinstance(atom, Live):
-            if self._can_change(atom):
+            if self.can_change(atom):
                 self._use_live(atom)
                 yield from self.stored_within(atom)
         elif isinstance(atom, Function | Bound):
@@ -315,7 +152,7 @@ class Effects(abc.ABC):
                 f"`{atom.variable}` holds a {found.thread_bound}, which is tied to its thread"
             )
         if found.global_generator:
-            self._holds_global_generator(atom.variable)
+            self.holds_global_generator(atom.variable)
         on_gpu.claim_for_objects(self.claims, atom.variable, found)
         if found.too_many_functions:
             self.run_alone(f"`{atom.variable}` holds too many functions to follow")
@@ -375,7 +212,7 @@ class Effects(abc.ABC):
             return join([*atom.fields.values(), self._hidden_aliases(atom)])
         if (
             isinstance(atom, Live)
-            and self._can_change(atom)
+            and self.can_change(atom)
             and not (by and self.inspector.is_own(atom.thing))
         ):
             found = self.survey(atom)
@@ -408,7 +245,7 @@ class Effects(abc.ABC):
             elif isinstance(atom, Part):
                 self.change(one(atom))
                 self.keep_in(atom.whole, ANY_KEY, stored)
-            elif isinstance(atom, Live) and self._can_change(atom):
+            elif isinstance(atom, Live) and self.can_change(atom):
                 if not self.is_plain_holder(atom.thing):
                     self.change(one(atom))
                 elif self.first_time("outside", atom):
@@ -437,34 +274,3 @@ class Effects(abc.ABC):
             self.grown.append(serial)
         elif not more <= before and not (before and shapes(more) <= shapes(before)):
             self.grown.append(serial)
-
-    def is_plain_holder(self, thing: object) -> bool:
-        kind = self.inspector.kind(thing)
-        own = self.inspector.is_own(thing) or (kind is Kind.SEALED and self.inspector.is_own(type(thing)))
-        return own or kind in (Kind.CONTAINER, Kind.RECORD, Kind.MODULE)
-
-
-def library_name(thing: Any) -> str:
-    """What a description calls a function or class, or else where it says that it is from."""
-    home = getattr(thing, "__globals__", {}).get("__name__") if type(thing) is FunctionType else None
-    module = getattr(thing, "__module__", None) or home or type(thing).__module__
-    if type(thing) is FunctionType and (home is None or home == "builtins"):
-        module = undescribed.NO_MODULE
-    if home == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
-        return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
-    name = getattr(thing, "__qualname__", None) or thing.__name__
-    return catalog.name_of(thing, str(module)) or f"{module}.{name}"
-
-
-def variants_of(function: Any) -> list[object]:
-    """Those that are registered with a `functools.singledispatch` function."""
-    registry = vars(function).get("registry")
-    return list(registry.values()) if type(registry) is MappingProxyType else []
-
-
-def _module_of(settings: object) -> str | None:
-    """Such as `os.environ`."""
-    module = str(type(settings).__module__)
-    found = names.resolve(module)
-    held = list(names.members(found).items()) if names.is_module(found) else []
-    return next((f"{module}.{name}" for name, thing in held if thing is settings), None)

@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import abc
 import ast
 import re
 from collections.abc import Hashable
 
 from gpucells.analysis import magics, scopes
 from gpucells.analysis.interpreter import outside, texts
-from gpucells.analysis.interpreter.members import part_of
 from gpucells.analysis.interpreter.protocols import operator_name
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    NOTHING,
-    NUMBER,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Fresh,
-    Function,
-    Library,
-    Live,
-    Part,
-    Scope,
-    Value,
-    constant,
-    join,
-    one,
-)
 from gpucells.analysis.interpreter.variables import Variables
 from gpucells.analysis.libraries import names
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, NUMBER, UNKNOWN, Arguments, Atom, Fresh, Function, Library, Live, Part, Scope, Value,
+    constant, join, one, part_of, whole_of,
+)  # fmt: skip
 
 _NOT_LITERAL = ast.Call | ast.Attribute | ast.Subscript
 _QUERY_VARIABLE = re.compile(r"@([A-Za-z_]\w*)")
 
 
 class Expressions(Variables):
-    @abc.abstractmethod
-    def run(self, statements: list[ast.stmt]) -> bool: ...
-
     def evaluate(self, node: ast.expr | None) -> Value:
         if node is None:
             return UNKNOWN
@@ -69,9 +51,8 @@ class Expressions(Variables):
             case ast.Compare(ast.Name(id=name), [operator], [ast.Constant(value=other)]):
                 known = constant(self.scope.constants.get(name, UNKNOWN))
                 if known is not ANY_KEY and isinstance(operator, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
-                    same = known == other and (
-                        isinstance(operator, ast.Eq | ast.NotEq) or type(known) is type(other)
-                    )
+                    by_value = isinstance(operator, ast.Eq | ast.NotEq)
+                    same = known == other and (by_value or type(known) is type(other))
                     return same == isinstance(operator, ast.Eq | ast.Is)
         return None
 
@@ -147,16 +128,15 @@ class Expressions(Variables):
         """What an operator makes belongs to the libraries of its operands. Nothing if they are Python's."""
         packages = set()
         for atom in operands:
-            whole = atom.whole if isinstance(atom, Part) else atom
+            whole = whole_of(atom)
             if isinstance(atom, Part) and atom.sort:
                 packages.add(atom.sort)
             elif isinstance(whole, Fresh):
                 packages |= whole.sorts
             elif isinstance(whole, Live) and not self.inspector.is_own(type(whole.thing)):
                 packages.add(str(type(whole.thing).__module__))
-        made = self.fresh()
-        made.sorts = frozenset(map(names.described_in, packages)) - {names.PYTHON}
-        return one(made) if made.sorts else NOTHING
+        sorts = set(map(names.described_in, packages)) - {names.PYTHON}
+        return self.fresh_of(*sorts) if sorts else NOTHING
 
     def _evaluate_UnaryOp(self, node: ast.UnaryOp) -> Value:
         operand = self.test(node.operand)
@@ -184,9 +164,8 @@ class Expressions(Variables):
                 return texts.combine(texts.fill_placeholders, left)
         if collections := frozenset(filter(self.is_collection, left | right)):
             return self.collection(self.items(collections) | UNKNOWN)
-        may_be_text = isinstance(operator, ast.Add | ast.Div | ast.Mod) and not any(
-            map(_is_number, (left, right))
-        )
+        has_number = _is_number(left) or _is_number(right)
+        may_be_text = isinstance(operator, ast.Add | ast.Div | ast.Mod) and not has_number
         return self._computed(left | right) or (UNKNOWN if may_be_text else NUMBER)
 
     def _evaluate_JoinedStr(self, node: ast.JoinedStr) -> Value:
@@ -247,15 +226,11 @@ class Expressions(Variables):
 
     def _evaluate_ListComp(self, node: scopes.Comprehension) -> Value:
         source = self.evaluate(node.generators[0].iter)
-        outer = self.scope
-        self.scope = Scope(scopes.names_of(node)[0], outer, inline=True)
-        try:
+        with self.inside(Scope(scopes.names_of(node)[0], self.scope, inline=True)):
             result = self.fresh({ANY_KEY: self.comprehend(node, source)}, "container")
             if isinstance(node, ast.DictComp):
                 result.fields[""] = NOTHING
                 self.keep_keys(result, self.test(node.key))
-        finally:
-            self.scope = outer
         if isinstance(node, ast.GeneratorExp):
             function = Function(node, self._enclosing())
             result.made_from = source | one(function)  # for another cell that advances it
@@ -267,9 +242,8 @@ class Expressions(Variables):
 
     def comprehend(self, node: scopes.Comprehension, source: Value) -> Value:
         for position, generator in enumerate(node.generators):
-            self.assign(
-                generator.target, self.elements(self.evaluate(generator.iter) if position else source)
-            )
+            iterable = self.evaluate(generator.iter) if position else source
+            self.assign(generator.target, self.elements(iterable))
             for condition in generator.ifs:
                 self.test(condition)
         return self.evaluate(node.value if isinstance(node, ast.DictComp) else node.elt)
@@ -313,20 +287,13 @@ class Expressions(Variables):
             value = self.evaluate(keyword.value)
             if keyword.arg is not None:
                 keywords.append((keyword.arg, value))
-            elif (fields := self._known_keywords(value)) is None:
+                continue
+            fields = _known_fields(value, str)
+            if fields is None and (fields := self.live_entries(value)) is None:
                 spread |= self.items(value)
             else:
                 keywords += [(str(key), held) for key, held in fields.items() if held]
         return Arguments(tuple(positional), tuple(keywords), spread)
-
-    def _known_keywords(self, value: Value) -> dict[Hashable, Value] | None:
-        if (fields := _known_fields(value, str)) is not None:
-            return fields
-        (atom, *others) = value
-        if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
-            return None
-        self.glance(atom)
-        return {key: self.wrap(each, atom.variable) for key, each in list(atom.thing.items())}
 
     def _run_magic(self, magic: magics.Magic) -> Value:
         shown = "a shell command" if magic.name == "!" else f"`%{magic.name}`"
@@ -337,9 +304,8 @@ class Expressions(Variables):
             self.run_alone(f"it runs {shown}, which affects the whole process")
         if magic.command is not None:
             outside.claim_for_command(self.claims, magic.command)
-        before, self.may_doubt = self.may_doubt, False
-        self.maybe(lambda: self.run(magic.code))
-        self.may_doubt = before
+        with self.without_doubt():
+            self.maybe(lambda: self.run(magic.code))
         return UNKNOWN
 
     def assign(self, target: ast.expr, value: Value) -> None:

@@ -4,39 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from gpucells.analysis.interpreter import texts
-from gpucells.analysis.interpreter.members import Members, part_of
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    KEYS,
-    NOTHING,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Bound,
-    Fresh,
-    Function,
-    Library,
-    Live,
-    Module,
-    Part,
-    Text,
-    Value,
-    join,
-    matching,
-    one,
-)
+from gpucells.analysis.interpreter.members import Members
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model import paths
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Kind, Region
 
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, KEYS, NOTHING, UNKNOWN, Arguments, Atom, Bound, Fresh, Function, Library, Live, Module, Part,
+    Text, Value, join, matching, one, part_of,
+)  # fmt: skip
+
 _FEW = 32  # the items of a larger collection are not told apart
 _MOST_CLASSES = 1000  # unless it is a registry of classes, whose constructors have to be followed
 _MOST_ENTRIES = 256  # of a dict that is copied key by key
+_COLLECTIONS = (dict, list, tuple, set, frozenset, deque)
 _LAYERS = {"torch.Sequential": "_modules", "torchvision.Compose": "transforms"}
 _LAYERS |= dict.fromkeys(("torch.OptimizedModule", "torch.DataParallel", "torch.AveragedModel"), "_modules")
 _OF_MODULES = ("torch.Sequential", "torch.ModuleList", "torch.ModuleDict")
@@ -104,7 +91,7 @@ class Items(Members):
 
     def _own_items(self, atom: Atom) -> Value:
         """A class of the user's may hand out what it does not hold, such as a global."""
-        if not self.classes_of(atom) or self.classes_of(atom) == one(atom):
+        if not self.is_instance(atom):
             return NOTHING
         getter = self.own_member(atom, "__getitem__")
         found = self.call(getter, Arguments((UNKNOWN,))) if getter else NOTHING
@@ -147,13 +134,9 @@ class Items(Members):
             self.glance(atom)
             children = vars(thing)["_modules"]
             chosen = children.get(str(key)) if key is not ANY_KEY and not self.stored(thing) else None
-            return join(
-                self.wrap(each, atom.variable)
-                for each in ([chosen] if chosen is not None else list(children.values()))
-            )
-        if not isinstance(thing, dict | list | tuple | set | frozenset | deque) or self.methods(
-            self.classes_of(atom)
-        ):
+            layers = list(children.values()) if chosen is None else [chosen]
+            return join(self.wrap(each, atom.variable) for each in layers)
+        if not isinstance(thing, _COLLECTIONS) or self.methods(self.classes_of(atom)):
             return None
         self.glance(atom)
         if isinstance(thing, dict):
@@ -185,9 +168,8 @@ class Items(Members):
         if table is None:
             return None
         held = vars(atom.thing)[table]
-        present = [
-            self.wrap(each, atom.variable) for each in list(held.values() if isinstance(held, dict) else held)
-        ]
+        layers = list(held.values() if isinstance(held, dict) else held)
+        present = [self.wrap(each, atom.variable) for each in layers]
         return present + [value for fields in self.stored(atom.thing) for value in fields.values()]
 
     def is_collection(self, atom: Atom) -> bool:
@@ -200,13 +182,19 @@ class Items(Members):
         (atom, *others) = value
         if not others and isinstance(atom, Fresh) and atom.role == "container" and "" in atom.fields:
             return atom.fields
-        if others or not isinstance(atom, Live) or type(atom.thing) is not dict or self.stored(atom.thing):
+        return self.live_entries(value, only_if=_has_few_names)
+
+    def live_entries(
+        self, value: Value, only_if: Callable[[dict[Any, Any]], bool] = lambda table: True
+    ) -> dict[Hashable, Value] | None:
+        """The same for a dict that exists, and that no cell will have added to."""
+        (atom, *others) = value
+        if others or not isinstance(atom, Live) or type(atom.thing) is not dict:
             return None
-        items = list(atom.thing.items()) if len(atom.thing) <= _MOST_ENTRIES else None
-        if items is None or any(type(key) is not str for key, _ in items):
+        if self.stored(atom.thing) or not only_if(atom.thing):
             return None
         self.glance(atom)
-        return {key: self.wrap(each, atom.variable) for key, each in items}
+        return {key: self.wrap(each, atom.variable) for key, each in list(atom.thing.items())}
 
     def new_dict(self) -> Fresh:
         return self.fresh({"": NOTHING}, "container")  # a string key marks it as a dict
@@ -220,6 +208,10 @@ class Items(Members):
 
     def row(self, values: Iterable[Value]) -> Value:
         return one(self.fresh(dict(enumerate(values)), "container"))
+
+
+def _has_few_names(table: dict[Any, Any]) -> bool:
+    return len(table) <= _MOST_ENTRIES and all(type(key) is str for key in list(table))
 
 
 def _place(key: Hashable) -> float:

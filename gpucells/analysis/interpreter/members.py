@@ -11,33 +11,17 @@ from gpucells.analysis import rules
 from gpucells.analysis.interpreter import outside, texts
 from gpucells.analysis.interpreter.classes import Classes, is_field_getter
 from gpucells.analysis.interpreter.effects import Aspect
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    NOTHING,
-    NUMBER,
-    SHARED,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Bound,
-    Fresh,
-    Library,
-    Live,
-    Method,
-    Module,
-    Part,
-    Text,
-    Value,
-    join,
-    matching,
-    one,
-    reachable,
-)
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model import paths
 from gpucells.model.objects import Kind
+from gpucells.model.shallow import attributes, class_member
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, NUMBER, SHARED, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Method, Module,
+    Part, Text, Value, join, matching, one, reachable, whole_of,
+)  # fmt: skip
 
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 _ITEMS_AS_ATTRIBUTES = {"torch.nn.ModuleDict", "torch.nn.ParameterDict", "torch.nn.Sequential"}
@@ -46,10 +30,6 @@ _ITEMS_AS_ATTRIBUTES = {"torch.nn.ModuleDict", "torch.nn.ParameterDict", "torch.
 def _has_items_as_attributes(made: Fresh, name: str) -> bool:
     classes = [names.resolve(sort) for sort in made.sorts & _ITEMS_AS_ATTRIBUTES if made.role]
     return bool(classes) and name != "training" and not any(hasattr(cls, name) for cls in classes)
-
-
-def part_of(value: Value) -> Value:
-    return frozenset(Part(atom) if isinstance(atom, Live | Fresh) else atom for atom in value)
 
 
 def lacks(atom: Atom, name: str) -> bool:
@@ -109,7 +89,7 @@ class Members(Classes):
         if _has_items_as_attributes(atom, name):
             return matching([atom.fields], ANY_KEY if atom.role == "layers" else name)
         member = NOTHING if named and name in atom.settings else self.own_member(atom, name)
-        hows = {how for _, how in self._nearest(atom.classes, name)} if atom.copy_of else None
+        hows = {how for _, how in self.nearest(atom.classes, name)} if atom.copy_of else None
         if hows == {"property"}:  # it has been worked out for the copy
             return named | member
         for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
@@ -145,17 +125,11 @@ class Members(Classes):
         if isinstance(atom, Part):
             whole = self._copy(atom.whole)
             return Part(whole, atom.attribute, atom.sort) if isinstance(whole, Live | Fresh) else whole
-        if (
-            not isinstance(atom, Live | Fresh)
-            or self.classes_of(atom) == one(atom)
-            or self.functions_in(one(atom))
-        ):
+        if not isinstance(atom, Live | Fresh) or self.is_class(atom) or self.functions_in(one(atom)):
             return atom
         if isinstance(atom, Live) and self.inspector.kind(atom.thing) is Kind.INERT:
             return atom
-        original = (
-            next(iter(atom.copy_of)) if isinstance(atom, Fresh) and atom.copy_of and not atom.fields else atom
-        )
+        original = next(iter(atom.copy_of), atom) if isinstance(atom, Fresh) and not atom.fields else atom
         if original not in self._copies:
             copy = self._copies[original] = self.made_from(one(original))
             copy.copy_of, copy.classes = one(original), self.classes_of(original)
@@ -169,9 +143,8 @@ class Members(Classes):
             self.run_setters(atom, one(Live(name)) if isinstance(name, str) else UNKNOWN, value)
             classes = self.classes_of(atom)
             definitions = self.definitions(classes, name) if isinstance(name, str) else ()
-            if any(how == "property" for _, how in definitions) or next(
-                self.definitions(classes, "__setattr__"), None
-            ):
+            is_property = any(how == "property" for _, how in definitions)
+            if is_property or any(self.definitions(classes, "__setattr__")):
                 self.change(one(atom))  # a setter may change anything in it
             elif name is ANY_KEY and not isinstance(atom, Module):
                 self.change(one(atom), Aspect.MODULES)
@@ -179,16 +152,12 @@ class Members(Classes):
 
     def _instance_attribute(self, atom: Live, name: str) -> Value:
         thing = atom.thing
-        try:
-            state = object.__getattribute__(thing, "__dict__")
-        except AttributeError:
-            state = {}
+        state = attributes(thing)
         found = state.get(name, names.MISSING)
         for table in _TORCH_TABLES:
             if found is names.MISSING and isinstance(state.get(table), dict):
                 found = state[table].get(name, names.MISSING)
-        getter = next((vars(base)[name] for base in type(thing).__mro__ if name in vars(base)), None)
-        if found is names.MISSING and is_field_getter(getter):
+        if found is names.MISSING and is_field_getter(class_member(type(thing), name)):
             found = getattr(thing, name, names.MISSING)
         return NOTHING if found is names.MISSING else self.wrap(found, atom.variable)
 
@@ -199,19 +168,18 @@ class Members(Classes):
             return texts.combine(texts.parent, one(atom))
         if texts.is_text(atom):
             return self._of_text(atom, name)
-        if name in ("__name__", "__qualname__") and self.classes_of(atom) == one(atom):
+        if name in ("__name__", "__qualname__") and self.is_class(atom):
             return UNKNOWN
         self.use(one(atom))
-        whole = atom.whole if isinstance(atom, Part) else atom
+        whole = whole_of(atom)
         if name in rules.METADATA:
             return NUMBER
         if name in ("__name__", "__class__") or not isinstance(whole, Live | Fresh):
             return UNKNOWN
         if isinstance(atom, Live) and _is_method(type(atom.thing), name):
             return one(Method(atom, name))
-        return one(Part(whole, name, atom.sort if isinstance(atom, Part) else "")) | self.made_up_attribute(
-            atom, name
-        )
+        sort = atom.sort if isinstance(atom, Part) else ""
+        return one(Part(whole, name, sort)) | self.made_up_attribute(atom, name)
 
     def _of_text(self, atom: Atom, name: str) -> Value:
         if isinstance(atom, Live) and _is_method(type(atom.thing), name):
@@ -224,5 +192,4 @@ def _callees(value: Value) -> Value:
 
 
 def _is_method(cls: type, name: str) -> bool:
-    member = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
-    return type(member) in (FunctionType, MethodDescriptorType, WrapperDescriptorType)
+    return type(class_member(cls, name)) in (FunctionType, MethodDescriptorType, WrapperDescriptorType)

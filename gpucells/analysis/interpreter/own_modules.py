@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import ast
 import builtins
 import functools
@@ -13,27 +12,15 @@ from typing import Any
 from gpucells.analysis import scopes
 from gpucells.analysis.interpreter import sources
 from gpucells.analysis.interpreter.protocols import Protocols
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    NOTHING,
-    UNBOUND,
-    UNKNOWN,
-    Arguments,
-    Fresh,
-    Library,
-    Live,
-    Module,
-    Scope,
-    Value,
-    join,
-    matching,
-    one,
-    serials,
-)
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Region
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, UNBOUND, UNKNOWN, Arguments, Fresh, Library, Live, Module, Scope, Value, join, matching,
+    one, serials,
+)  # fmt: skip
 
 
 class _Global:
@@ -52,9 +39,6 @@ class OwnModules(Protocols):
         self._from_source: dict[str, Scope] = {}
         self._made_on_import: list[tuple[range, str]] = []  # serials, and the module that will hold them
         self._starred: dict[str, Value] = {}
-
-    @abc.abstractmethod
-    def run_in(self, scope: Scope, statements: list[ast.stmt]) -> None: ...
 
     def import_module(self, name: str) -> Value:
         if (module := names.imported(name)) is not None:

@@ -7,22 +7,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from gpucells.analysis.interpreter.calls import Calls
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    ANY_SORT,
-    NOTHING,
-    UNKNOWN,
-    Arguments,
-    Atom,
-    Fresh,
-    Live,
-    Part,
-    Value,
-    join,
-    one,
-)
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, ANY_SORT, NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Part, Value, join, one,
+)  # fmt: skip
 
 METACLASS = "<metaclass>"  # among the fields of a class that has yet to be made
 _OF_OBJECT = ("__setattr__", "__delattr__", "__init_subclass__", "__post_init__")

@@ -5,21 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpucells.analysis.interpreter.values import (
-    ANY_SORT,
-    Atom,
-    Fresh,
-    Library,
-    Live,
-    Part,
-    Text,
-    one,
-    reachable,
-)
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee, catalog
 from gpucells.analysis.libraries.descriptions import Call
 from gpucells.model.objects import Inspector, Survey
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_SORT, Atom, Fresh, Library, Live, Part, Text, one, reachable,
+)  # fmt: skip
 
 _TEXTS = ("builtins.str", "pathlib.Path")
 

@@ -5,28 +5,15 @@ from __future__ import annotations
 from gpucells.analysis.interpreter import texts
 from gpucells.analysis.interpreter.arguments import Given
 from gpucells.analysis.interpreter.builtin_calls import BuiltinCalls
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    ANY_SORT,
-    NOTHING,
-    NUMBER,
-    UNKNOWN,
-    Atom,
-    Bound,
-    Fresh,
-    Library,
-    Live,
-    Part,
-    Text,
-    Value,
-    join,
-    one,
-    reachable,
-)
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee
 from gpucells.analysis.libraries.descriptions import Call
 from gpucells.model.paths import WILDCARD
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, ANY_SORT, NOTHING, NUMBER, UNKNOWN, Atom, Bound, Fresh, Library, Live, Part, Text, Value, join,
+    one, reachable,
+)  # fmt: skip
 
 _FROM_ALL = ("holder", "joined", "layers")
 _WITH_OBJECT_ARRAYS = ("numpy", "pandas")  # whose copies of those hold the very same objects

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterable
 from typing import Any
 
+from gpucells.analysis.interpreter import logs
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog, requirements
 from gpucells.analysis.libraries.descriptions import GENERATORS
@@ -31,7 +31,8 @@ def claim_package(claims: Claims, package: str, what: str) -> None:
             needed = requirements(package)
             claims.packages |= needed
             claims.pyplot |= "matplotlib" in needed
-            claim_paths(claims, log_files(logging.Logger.manager.loggerDict.get(package)), what)
+            logger = logging.Logger.manager.loggerDict.get(package)
+            claim_paths(claims, logs.files(logs.handlers(logger)), what)
 
 
 def is_on_host(dotted: str) -> bool:
@@ -75,18 +76,3 @@ def claim_for_sort(claims: Claims, sort: str) -> None:
     claims.draws.update(family for entry in entries for family in entry.draws)
     if not (listed or catalog.is_described(sort)):
         claim_package(claims, names.package_of(sort), sort)
-
-
-def handlers(logger: object) -> list[logging.Handler]:
-    """Those that a message to this logger reaches."""
-    found: list[logging.Handler] = []
-    logger = logger if isinstance(logger, logging.Logger) else logging.root
-    while isinstance(logger, logging.Logger):
-        found += logger.handlers
-        logger = logger.parent if logger.propagate else None
-    return found
-
-
-def log_files(logger: object) -> list[str]:
-    files = (each.baseFilename for each in handlers(logger) if isinstance(each, logging.FileHandler))
-    return [file for file in files if file != os.devnull]

@@ -56,6 +56,11 @@ class Fresh(Atom):
     field_names: tuple[str, ...] = ()  # of a data class
     annotation_names: frozenset[str] = frozenset()  # that a class's lazy annotations read
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a library's object, of which only its sorts and contents are known."""
+        return not (self.classes or self.role or self.copy_of or self.settings)
+
 
 @dataclass(frozen=True, slots=True)
 class Part(Atom):
@@ -167,6 +172,14 @@ def one(atom: Atom) -> Value:
 
 def join(values: Iterable[Value]) -> Value:
     return frozenset().union(*values)
+
+
+def whole_of(atom: Atom) -> Atom:
+    return atom.whole if isinstance(atom, Part) else atom
+
+
+def part_of(value: Value) -> Value:
+    return frozenset(Part(atom) if isinstance(atom, Live | Fresh) else atom for atom in value)
 
 
 def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Container
+import contextlib
+from collections.abc import Callable, Container, Iterator
 from types import CellType, FunctionType
 from typing import cast
 
@@ -11,27 +12,15 @@ from gpucells.analysis import scopes
 from gpucells.analysis.interpreter import sources
 from gpucells.analysis.interpreter.own_modules import OwnModules
 from gpucells.analysis.interpreter.shapes import held_by
-from gpucells.analysis.interpreter.values import (
-    ANY_KEY,
-    NOTHING,
-    UNBOUND,
-    UNKNOWN,
-    Atom,
-    Bound,
-    Fresh,
-    Function,
-    Library,
-    Live,
-    Scope,
-    Value,
-    join,
-    matching,
-    one,
-    reachable,
-)
 from gpucells.analysis.interpreter.world import World
 from gpucells.model.objects import Kind
 
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, UNBOUND, UNKNOWN, Atom, Bound, Fresh, Function, Library, Live, Scope, Value, join,
+    matching, one, reachable,
+)  # fmt: skip
+
+Mark = tuple[int, dict[str, Value]]  # how many assignments a scope had seen, and its names then
 REBOUND = -1  # in `grown`: a global that functions read. Loops notice that by themselves
 _RESULT_CACHES = ("Out", "_oh")
 _WITHOUT_A_VALUE = frozenset({*vars(builtins), "get_ipython", "display"})
@@ -45,12 +34,29 @@ class Variables(OwnModules):
         self.doubtful: set[str] = set()
         self.assigned_somewhere: set[str] = set()  # by the cell's top level
         self.conditional = 0  # how many branches deep the top level is
-        self.may_doubt = True
+        self._may_doubt = True
         self.loads: list[tuple[Scope, str, Value]] = []  # while a loop is traced
         self.loops = 0
         self._from_outside = from_outside
         self._read_by_functions: set[str] = set()
         self._outer: dict[str, Value] = {}
+
+    @contextlib.contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    @contextlib.contextmanager
+    def without_doubt(self) -> Iterator[None]:
+        """For a place where a name cannot be fetched on demand."""
+        before, self._may_doubt = self._may_doubt, False
+        try:
+            yield
+        finally:
+            self._may_doubt = before
 
     def _owner(self, name: str) -> tuple[Scope, bool]:
         """The scope that a name belongs to, and whether a function lies between here and there."""
@@ -100,7 +106,7 @@ class Variables(OwnModules):
         for atom in value if scopes.LAZY_ANNOTATIONS else ():
             if self.first_time("annotations", atom):
                 named = join(map(self.load_global, sorted(self._annotation_names(atom))))
-                self.use(frozenset(each for each in named if self.classes_of(each) != one(each)))
+                self.use(frozenset(each for each in named if not self.is_class(each)))
 
     def _annotation_names(self, atom: Atom) -> set[str]:
         if isinstance(atom, Function):
@@ -123,7 +129,7 @@ class Variables(OwnModules):
         value = self.top.names.get(name, UNBOUND)
         if not UNBOUND <= value:
             return value
-        if self.may_doubt and (value != UNBOUND or (self.conditional and name in self.assigned_somewhere)):
+        if self._may_doubt and (value != UNBOUND or (self.conditional and name in self.assigned_somewhere)):
             # `loss` after a loop that sets it: most likely the cell's own, so wait only if it is not.
             self.doubtful.add(name)
             if name not in self._from_outside:
@@ -135,12 +141,8 @@ class Variables(OwnModules):
         return (value - UNBOUND) | self.outer(name)
 
     def load_now(self, name: str) -> Value:
-        """Load a name in a place where it cannot be fetched on demand."""
-        before, self.may_doubt = self.may_doubt, False
-        try:
+        with self.without_doubt():
             return self.load(name)
-        finally:
-            self.may_doubt = before
 
     def outer(self, name: str) -> Value:
         if name in _RESULT_CACHES:
@@ -183,9 +185,9 @@ class Variables(OwnModules):
     def follow_callbacks_again(self) -> None:
         """Those that would now find something new in their arguments, closures or globals."""
         behind = [each for each, seen in self.callbacks.items() if seen < len(self.grown)]
-        named = (
-            join(self.top.names.get(name, NOTHING) for name in self._read_by_functions) if behind else NOTHING
-        )
+        if not behind:
+            return
+        named = join(self.top.names.get(name, NOTHING) for name in self._read_by_functions)
         common = {REBOUND, 0} | _serials(named)
         for callback in behind:
             news = set(self.grown[self.callbacks[callback] :])
@@ -216,10 +218,13 @@ class Variables(OwnModules):
     def maybe(self, branch: Callable[[], object]) -> None:
         self.either(branch, lambda: None)
 
-    def include_assignments_since(self, mark: int, before: dict[str, Value]) -> None:
+    def mark(self) -> Mark:
+        return len(self.scope.assigned), dict(self.scope.names)
+
+    def include_assignments_since(self, mark: Mark) -> None:
         """After a jump, a name may hold anything that it was given on the way."""
-        names = self.scope.names
-        for name, value in self.scope.assigned[mark:]:
+        (count, before), names = mark, self.scope.names
+        for name, value in self.scope.assigned[count:]:
             names[name] = names.get(name, UNBOUND) | value | before.get(name, UNBOUND)
 
 

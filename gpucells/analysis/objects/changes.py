@@ -1,18 +1,22 @@
-"""Notice, cheaply and not always, that an object which was only to be read has changed."""
+"""Notice, cheaply and not always, that an object which was only to be read has changed.
+
+Other cells are running meanwhile, so this only takes samples. The exact comparison, which may run an object's
+own pickling code, is in `workers/changes.py`.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import itertools
-from collections import ChainMap
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from gpucells.analysis.libraries.names import qualified
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Inspector, Kind, Region
+from gpucells.model.shallow import attributes, class_member
 from gpucells.tensors import buffers, proxies
+from gpucells.tensors.blocks import Block
 
 _MOST_OBJECTS = 256  # for each variable
 _SAMPLES = 1024  # elements of an array or a collection
@@ -34,20 +38,20 @@ class Watch:
                 for key, thing in itertools.islice(touch.region.objects.items(), _MOST_OBJECTS):
                     known = key in self._before or key in touch.region.private
                     if not known and not any(key in other.region.objects for other in changes):
-                        if (fingerprint := self._fingerprint(thing)) is not None:
-                            self._before[key] = touch.variable, thing, fingerprint
+                        if (sample := self._sample(thing)) is not None:
+                            self._before[key] = touch.variable, thing, sample
 
     def changed(self, expected: list[Touch]) -> Iterator[Touch]:
         """What has changed, other than as expected."""
         with buffers.without_overrides():
             for name, thing, old in list(self._before.values()):
-                if self._fingerprint(thing) not in (old, None):
+                if self._sample(thing) not in (old, None):
                     is_buffer = self._inspector.kind(thing) is Kind.BUFFER
                     region = buffers.region_of(thing) if is_buffer else Region.of(thing)
                     if not any(region.overlaps(touch.region) for touch in expected):
                         yield Touch(name, region)
 
-    def _fingerprint(self, thing: Any) -> Hashable:
+    def _sample(self, thing: Any) -> Hashable:
         kind = self._inspector.kind(thing)
         if kind is Kind.BUFFER:
             return _of_tensor(thing) if buffers.is_tensor(thing) else _of_array(thing)
@@ -78,18 +82,14 @@ def _of_collection(collection: Any) -> Hashable:
 
 def _of_attributes(thing: object) -> Hashable:
     """Private ones are often caches, and so is what a descriptor such as `cached_property` stores."""
-    try:
-        state = object.__getattribute__(thing, "__dict__").copy()
-    except AttributeError:
-        return None
-    members: ChainMap[str, object] = ChainMap(*map(vars, type(thing).__mro__))  # type: ignore[arg-type]
+    state = attributes(thing).copy()
     recomputes = bool(state.get("_forward_pre_hooks"))  # as `weight_norm` and pruning do with a weight
     public = {
         name: value
         for name, value in state.items()
         if type(name) is str
         and name[:1] != "_"
-        and not hasattr(type(members.get(name)), "__get__")
+        and not hasattr(type(class_member(type(thing), name)), "__get__")
         and not (recomputes and buffers.is_tensor(value))
     }
     return tuple(public), _marks(public.values())
@@ -110,9 +110,8 @@ def _of_tensor(tensor: Any) -> Hashable:
     if proxies.remote_of(tensor):
         return None
     _, address, size = (tensor.is_cpu and buffers.memory_of(tensor)) or (None, 0, 0)
-    words = memoryview((ctypes.c_char * (size & ~3)).from_address(address)).cast("B") if address else b""
-    sample = words and memoryview(words).cast("I")[:: size // 4 // _SAMPLES | 1].tobytes()
-    return buffers.version(tensor), bytes(sample)
+    words = Block(address, size & ~3 if address else 0, None).view().cast("I")
+    return buffers.version(tensor), words[:: len(words) // _SAMPLES | 1].tobytes()
 
 
 def _of_frame(frame: Any) -> Hashable:

@@ -22,6 +22,7 @@ from gpucells.analysis.objects import kinds
 from gpucells.analysis.objects.kinds import Sort
 from gpucells.isolation import compiled
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
+from gpucells.model.shallow import attributes
 from gpucells.patching import stand_ins
 from gpucells.tensors import buffers
 
@@ -150,9 +151,9 @@ class _Walk:
         if within in _SEALED and kind is not Kind.BUFFER:
             found.everything.private.add(id(thing))
         self._note_type(cls, within)
-        if sort.drawing and all(_attributes(thing).get(name, True) for name in sort.drawing.when):
+        if sort.drawing and all(attributes(thing).get(name, True) for name in sort.drawing.when):
             found.draws.update(sort.drawing.draws)
-        if sort.reads and isinstance(path := _attributes(thing).get(sort.reads), str | PurePath):
+        if sort.reads and isinstance(path := attributes(thing).get(sort.reads), str | PurePath):
             found.read_files.append(os.path.realpath(path))
         if sort.own:
             found.instances.setdefault(cls, []).append(thing)
@@ -362,13 +363,6 @@ def _of_types(things: list[Any], types: set[type]) -> list[Any]:
     return [thing for thing in things if type(thing) in types] if types else []
 
 
-def _attributes(thing: object) -> dict[str, Any]:
-    try:
-        return dict(object.__getattribute__(thing, "__dict__"))
-    except (AttributeError, TypeError):
-        return {}
-
-
 def _entries(thing: Any) -> Iterator[tuple[str, object]]:
     """Items and attributes by name. A large collection is data, not settings."""
     if isinstance(thing, dict) and dict.__len__(thing) <= LARGE:
@@ -376,7 +370,7 @@ def _entries(thing: Any) -> Iterator[tuple[str, object]]:
     elif type(thing) in (list, set) and len(thing) <= LARGE:
         yield from zip(itertools.repeat(""), list(thing))
     if not issubclass(type(thing), type):
-        yield from ((key, value) for key, value in _attributes(thing).items() if type(key) is str)
+        yield from ((key, value) for key, value in dict(attributes(thing)).items() if type(key) is str)
 
 
 def _add(thing: object, region: Region) -> None:

@@ -1,0 +1,110 @@
+"""A layer of the tracer: the claims that a call's description leads to."""
+
+from __future__ import annotations
+
+import io
+
+from gpucells.analysis.interpreter import logs, on_gpu, outside, undescribed
+from gpucells.analysis.interpreter.arguments import Given, may_be
+from gpucells.analysis.interpreter.effects import Aspect
+from gpucells.analysis.interpreter.items import ITEM
+from gpucells.analysis.interpreter.results import views
+from gpucells.analysis.interpreter.undescribed_calls import UndescribedCalls
+from gpucells.analysis.interpreter.world import World
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.catalog import Callee, catalog
+from gpucells.analysis.libraries.descriptions import Call
+from gpucells.model.objects import Kind
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    ANY_KEY, NOTHING, UNKNOWN, Arguments, Fresh, Library, Live, Part, Value, constant, join, one, whole_of,
+)  # fmt: skip
+
+
+class DescribedCalls(UndescribedCalls):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
+        self.library_calls: list[tuple[str, Value]] = []
+
+    def apply(self, callee: Callee, receiver: Value, arguments: Arguments) -> Value:
+        package = names.package_of(callee.name)
+        if self.inspector.is_own(callee.thing):
+            with_self = Arguments((receiver,)).then(arguments) if receiver else arguments
+            return self.call(one(Live(callee.thing, callee.name)), with_self)
+        if not callee.calls:
+            return self.call_undescribed(callee.name, package, receiver, arguments)
+        scoped, given = self.scoped, Given(callee, receiver, arguments, self.setting)
+        self.claims.packages.add(package)
+        self.claims.may_use_gpu |= not undescribed.is_on_host(callee.name)
+        self.library_calls.append((callee.name, arguments.all() | receiver))
+        from_callbacks = self.hand_over(arguments, receiver)
+        if not any(call.returns == "layers" for call in callee.calls):
+            from_callbacks |= self.call_objects(arguments.all(), receiver, names.described_in(callee.name))
+        if callee.name in catalog.caught:
+            self.change(arguments.all() | receiver, by=callee.name)
+        calls = [call for call in callee.calls if given.applies(call)]
+        for call in calls:
+            outside.claim_for_call(self.claims, callee.name, call, given, scoped)
+            on_gpu.claim_for_call(self.claims, callee.name, call, given)
+            self._apply_to_objects(callee, call, given)
+        deciding = [call for call in calls if call.returns or call.gives] or [Call(callee.calls[0].package)]
+        results = (self.result_of(callee, call, given, from_callbacks) for call in deciding)
+        return join([*results, self._apply_keywords(callee, given)]) or UNKNOWN
+
+    def _apply_to_objects(self, callee: Callee, call: Call, given: Given) -> None:
+        if call.pickles:
+            self._need_classes_by_name(given.arguments.all())
+        if call.logs:
+            self._write_to_handlers(given.receiver)
+        target, kept = given.all_of(call.changes), given.all_of(call.keeps)
+        for atom in target:
+            if isinstance(atom, Library):
+                self._change_shared(atom)
+            elif isinstance(atom, Live) and self.inspector.kind(atom.thing) in (Kind.STATEFUL, Kind.UNKNOWN):
+                self.keep_in(atom, ANY_KEY, kept)  # any use counts as a change already
+            elif call.part == "outside" and isinstance(atom, Part) and _is_of_collection(callee, given):
+                self.change(one(atom), Aspect.CONTAINERS)
+                self.keep_in(atom.whole, ANY_KEY, kept)
+            elif call.part == "outside":
+                key = constant(given.all_of(call.under) or UNKNOWN)
+                self.change_outside(one(atom), key, kept or None)
+            else:
+                aspect = Aspect("modules" if call.part == "mode" else call.part)
+                self.change(one(atom), aspect, only_if_training=call.part == "mode")
+                self.keep_in(whole_of(atom), ANY_KEY, kept)
+
+    def _change_shared(self, atom: Library) -> None:
+        """Something that a library's module holds, such as `sys.path`."""
+        thing = names.resolve(atom.dotted.removesuffix(f".{ITEM}"))
+        if thing is not names.MISSING and not isinstance(thing, io.IOBase):
+            if self.inspector.kind(thing) is not Kind.INERT:
+                self.change_outside(one(atom))
+
+    def _apply_keywords(self, callee: Callee, given: Given) -> Value:
+        """What libraries agree on. Return what the call may give back because of it."""
+        changed = given.named.get("out", NOTHING)
+        if not (names.is_class(callee.thing) or callee.name.rpartition(".")[2][:1].isupper()):
+            flags = (name for name in given.named if name == "inplace" or name.startswith("overwrite_"))
+            if may_be(join(given.named[name] for name in flags), None):
+                changed |= given.first if "inplace" in given.named else given.arguments.all()
+        self.change(changed)
+        changed = frozenset(atom for atom in changed if not self.is_immutable(atom))
+        may_not_copy = may_be(given.named.get("copy", NOTHING), "False")
+        return changed | views(given.first) if may_not_copy else changed
+
+    def _need_classes_by_name(self, value: Value) -> None:
+        """Pickle finds a class by its name, which must not have been rebound meanwhile."""
+        namespace = self.world.notebook.namespace
+        classes = {k: v for k, v in list(namespace.items()) if names.is_class(v) and self.inspector.is_own(v)}
+        if any(isinstance(atom, Live | Fresh | Part) for atom in value):
+            self.claims.globals.update(classes)
+        self.own_classes.update(Live(cls, name) for name, cls in classes.items())
+
+    def _write_to_handlers(self, logger: Value) -> None:
+        handlers = logs.handlers_for(logger)
+        outside.write(self.claims, frozenset(map(Live, logs.files(handlers))))
+        self.use(frozenset(Live(stream, "a log's stream") for stream in logs.kept_streams(handlers)))
+
+
+def _is_of_collection(callee: Callee, given: Given) -> bool:
+    return bool(given.receiver) and names.package_of(callee.name) in ("builtins", "collections")

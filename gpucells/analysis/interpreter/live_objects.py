@@ -1,0 +1,147 @@
+"""A layer of the tracer: the values that stand for objects, and what can be told by looking at them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+from gpucells.analysis.interpreter import on_gpu, undescribed
+from gpucells.analysis.interpreter.base import Base
+from gpucells.analysis.libraries import names
+from gpucells.analysis.libraries.catalog import catalog
+from gpucells.model.objects import Kind, Survey, is_memoised
+from gpucells.patching import stand_ins
+
+from gpucells.analysis.interpreter.values import (  # isort: skip
+    UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Method, Module, Part, Value, one,
+)  # fmt: skip
+
+_LIBRARY_CALLABLES = ("ufunc", "_ArrayFunctionDispatcher", "cython_function_or_method", "_lru_cache_wrapper")
+
+
+class LiveObjects(Base):
+    def survey(self, atom: Live) -> Survey:
+        surveys = self.world.surveys
+        if id(atom.thing) not in surveys:
+            surveys[id(atom.thing)] = atom.thing, self.inspector.survey(atom.thing)
+        return surveys[id(atom.thing)][1]
+
+    def can_change(self, atom: Atom) -> bool:
+        return isinstance(atom, Live) and self.inspector.kind(atom.thing) is not Kind.INERT
+
+    def is_immutable(self, atom: Atom) -> bool:
+        if isinstance(atom, Live):
+            return isinstance(atom.thing, tuple | frozenset) or not self.can_change(atom)
+        return not isinstance(atom, Fresh | Part)
+
+    def mutable(self, value: Value) -> Value:
+        """A tuple counts, for what it may hold."""
+        return frozenset(
+            atom
+            for atom in value
+            if not self.is_immutable(atom) or (isinstance(atom, Live) and type(atom.thing) is tuple)
+        )
+
+    def is_plain_holder(self, thing: object) -> bool:
+        kind = self.inspector.kind(thing)
+        own = self.inspector.is_own(thing) or (kind is Kind.SEALED and self.inspector.is_own(type(thing)))
+        return own or kind in (Kind.CONTAINER, Kind.RECORD, Kind.MODULE)
+
+    def wrap(self, thing: Any, variable: str) -> Value:
+        """The value that stands for a live object."""
+        if stand_ins.is_redirected(thing):
+            return one(Library(f"{stand_ins.random_module_of(thing)}.{thing.__name__}"))
+        cls = type(thing := stand_ins.original(thing))
+        if thing is self.world.notebook.namespace:
+            self.looks_up_any_name(f"`{variable}` is the notebook's namespace")
+            return UNKNOWN
+        if issubclass(cls, ModuleType):
+            members = names.members(thing)
+            name = members.get("__name__", "")
+            return one(Module(name, members) if self.inspector.is_own_module(members) else Library(name))
+        if self.inspector.is_own(thing):
+            return one(Live(thing, variable))
+        if cls is functools.partial:
+            given = tuple(self.wrap(argument, variable) for argument in thing.args)
+            named = tuple((key, self.wrap(value, variable)) for key, value in thing.keywords.items())
+            return one(Bound(self.wrap(thing.func, variable), Arguments(given, named)))
+        is_bound = cls in (MethodType, BuiltinFunctionType)
+        if is_bound and not isinstance(thing.__self__, ModuleType | type | None):
+            return self._wrap_method(thing, variable)
+        is_wrapper = cls.__name__ in _LIBRARY_CALLABLES or names.is_patch(thing)
+        if cls in (FunctionType, BuiltinFunctionType) or is_wrapper:
+            return self._wrap_library_function(thing, variable)
+        if issubclass(cls, type):
+            return one(Library(_library_name(thing)))
+        if cls is MethodType and issubclass(type(thing.__self__), type):
+            return self._wrap_class_method(thing, variable)
+        if self.inspector.kind(thing) is Kind.SETTINGS:
+            return one(Library(_module_of(thing) or f"{cls.__module__}.{variable}"))
+        return one(Live(thing, variable))
+
+    def _wrap_method(self, method: Any, variable: str) -> Value:
+        if self.inspector.is_own(function := getattr(method, "__func__", None)):
+            receiver = self.wrap(method.__self__, variable)
+            return one(Bound(one(Live(function, variable)), Arguments((receiver,))))
+        name = getattr(method, "__name__", "")
+        if family := self.inspector.global_generator(method.__self__):  # `from random import shuffle`
+            module, _, key = variable.rpartition(".")
+            scope = getattr(sys.modules.get(module), "__dict__", self.world.notebook.namespace)
+            if scope.get(key) is not method or type(method) is MethodType:  # else the name is rebound
+                self.holds_global_generator(variable)
+            return one(Library(f"{family}.{name}"))
+        return one(Method(Live(method.__self__, variable), name))
+
+    def _wrap_class_method(self, method: Any, variable: str) -> Value:
+        if self.inspector.is_own(method.__func__) or self.inspector.is_own(method.__self__):
+            return self._wrap_method(method, variable)
+        return one(Library(f"{_library_name(method.__self__)}.{method.__name__}"))
+
+    def holds_global_generator(self, variable: str) -> None:
+        self.run_alone(
+            f"`{variable}` holds a global random generator itself, so a task's own cannot replace it"
+        )
+
+    def _wrap_library_function(self, function: Any, variable: str) -> Value:
+        if type(function) is FunctionType and self.inspector.captures_graphs(function):
+            on_gpu.uses_graphs(self.claims, f"`{variable}` captures or replays CUDA graphs")
+        inner = function
+        while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
+            self.tick()
+            if self.inspector.is_own(inner):
+                wrapper = getattr(function, "__globals__", {}).get("__name__", "functools")
+                unknown = () if catalog.is_described(wrapper) else [Library(f"{wrapper}.{inner.__name__}")]
+                variants = filter(self.inspector.is_own, _variants_of(function))
+                own = [function if is_memoised(function) else inner, *variants]
+                return frozenset([*(Live(each, variable) for each in own), *unknown])
+        if "<locals>" in getattr(function, "__qualname__", "") and getattr(function, "__closure__", None):
+            return one(Live(function, variable))
+        return one(Library(_library_name(function)))
+
+
+def _library_name(thing: Any) -> str:
+    """What a description calls a function or class, or else where it says that it is from."""
+    home = getattr(thing, "__globals__", {}).get("__name__") if type(thing) is FunctionType else None
+    module = getattr(thing, "__module__", None) or home or type(thing).__module__
+    if type(thing) is FunctionType and (home is None or home == "builtins"):
+        module = undescribed.NO_MODULE
+    if home == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
+        return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
+    name = getattr(thing, "__qualname__", None) or thing.__name__
+    return catalog.name_of(thing, str(module)) or f"{module}.{name}"
+
+
+def _variants_of(function: Any) -> list[object]:
+    """Those that are registered with a `functools.singledispatch` function."""
+    registry = vars(function).get("registry")
+    return list(registry.values()) if type(registry) is MappingProxyType else []
+
+
+def _module_of(settings: object) -> str | None:
+    """Such as `os.environ`."""
+    module = str(type(settings).__module__)
+    found = names.resolve(module)
+    held = list(names.members(found).items()) if names.is_module(found) else []
+    return next((f"{module}.{name}" for name, thing in held if thing is settings), None)
