@@ -16,11 +16,10 @@ from typing import Any
 
 from gpucells.serialize import frames, memory_index, renamed
 from gpucells.serialize.memory_index import MemoryIndex
-from gpucells.serialize.pickler import Packer, Unpacker
+from gpucells.serialize.pickler import Packer, TravelError, Unpacker
 from gpucells.store.entry import Part
 from gpucells.tensors import autograd, blocks
 from gpucells.tensors.blocks import Block, Extent
-from gpucells.workers.object_table import TravelError
 
 Reference = int | str
 

@@ -21,6 +21,7 @@ import cloudpickle
 
 from gpucells.model.errors import VariableLost
 from gpucells.model.objects import is_memoised
+from gpucells.model.shallow import SCALARS
 from gpucells.patching.stand_ins import random_module_of
 from gpucells.serialize import frames, layout, lazy_types
 from gpucells.tensors import buffers
@@ -37,6 +38,14 @@ _FIXTURES = {
     "missing": ("dataclasses", "MISSING"),
 }
 _NAMESPACE = "namespace"
+
+
+class TravelError(Exception):
+    """One variable could not be pickled or unpickled."""
+
+    def __init__(self, name: str, culprit: type | None) -> None:
+        self.name = name
+        self.culprit = culprit
 
 
 class Stranded:
@@ -139,14 +148,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             return None
         parts = {name: getattr(function, name) for name in _FUNCTION_PARTS} | lazy_types.of(function)
-        return (
-            _new_function,
-            (function.__code__, scope, lazy_types.closure(function)),
-            parts,
-            None,
-            None,
-            _set_parts,
-        )
+        arguments = function.__code__, scope, lazy_types.closure(function)
+        return _new_function, arguments, parts, None, None, _set_parts
+
+
+def can_pickle(thing: object, namespace: dict[str, Any], known: dict[int, int]) -> bool:
+    try:
+        Packer(namespace, known).add(thing)
+    except Exception:
+        return False
+    return True
 
 
 def unable_to_travel(value: object, namespace: dict[str, Any], known: dict[int, int]) -> dict[int, object]:
@@ -155,20 +166,17 @@ def unable_to_travel(value: object, namespace: dict[str, Any], known: dict[int, 
     pending, seen = [value], {id(value)}
     while pending:
         thing = pending.pop()
-        if type(thing) in (int, float, str, bytes):
+        if type(thing) in SCALARS or can_pickle(thing, namespace, known):
             continue
-        try:
-            Packer(namespace, known).add(thing)
-        except Exception:
-            is_own = type(thing).__module__ == "__main__" and hasattr(thing, "__dict__")
-            if isinstance(thing, list | tuple | dict | set):
-                parts = gc.get_referents(thing)
-            elif is_own and type(thing).__reduce_ex__ is object.__reduce_ex__:
-                parts = list(vars(thing).values())
-            else:
-                found[id(thing)], parts = thing, []
-            pending += [part for part in parts if id(part) not in seen]
-            seen.update(map(id, parts))
+        is_own = type(thing).__module__ == "__main__" and hasattr(thing, "__dict__")
+        if isinstance(thing, list | tuple | dict | set):
+            parts = gc.get_referents(thing)
+        elif is_own and type(thing).__reduce_ex__ is object.__reduce_ex__:
+            parts = list(vars(thing).values())
+        else:
+            found[id(thing)], parts = thing, []
+        pending += [part for part in parts if id(part) not in seen]
+        seen.update(map(id, parts))
     return found
 
 
@@ -207,6 +215,11 @@ def reduce_plainly(thing: Any) -> Any:
     return reducer(thing) if reducer else thing.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
+def reduce_memoised(function: Any) -> tuple[Any, ...]:
+    """Without what it remembers."""
+    return _memoise, (function.__wrapped__, function.cache_parameters())
+
+
 def _reduce_specially(thing: Any) -> tuple[Any, ...] | None:
     cls = type(thing)
     if layout.is_plain_tensor(thing):
@@ -220,7 +233,7 @@ def _reduce_specially(thing: Any) -> tuple[Any, ...] | None:
     if cls is weakref.ref and (target := thing()) is not None:
         return weakref.ref, (target,)
     if is_memoised(thing) and not is_importable(thing):
-        return _memoise, (thing.__wrapped__, thing.cache_parameters())
+        return reduce_memoised(thing)
     if is_optimizer(thing):  # its own pickle drops hooks, and what schedulers have put on it
         return object.__new__, (cls,), {**vars(thing)}, None, None, _set_attributes
     return None

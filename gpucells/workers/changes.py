@@ -14,26 +14,26 @@ import itertools
 import operator
 import pickle
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpucells.model.objects import is_memoised
+from gpucells.model.shallow import SCALARS, is_same
 from gpucells.serialize import layout, pickler
 from gpucells.tensors import buffers
 from gpucells.tensors.blocks import LARGE, Block
 from gpucells.tensors.checksums import checksum
 from gpucells.workers import memos
 from gpucells.workers.modules.code import is_own_source, is_users
+from gpucells.workers.modules.members import is_mutable_container, items_of, refill
 
 Edit = tuple[Callable[..., None], tuple[Any, ...]]
-_VALUES = {int, float, complex, bool, str, bytes, type(None)}
 _CONSTANT = (ModuleType, BuiltinFunctionType, CodeType)
 _CLASS_CACHES = ("__slotnames__", "_abc_impl")
 
 
-class _Picture(NamedTuple):
+class _Snapshot(NamedTuple):
     fixed: list[Any]  # what only making the object anew could change
     contents: list[Any]
     attributes: dict[str, Any]
@@ -44,20 +44,20 @@ class Changes:
         """`known` has the ids of the objects that the kernel has too."""
         self.replaced: set[int] = set()  # the ids of the objects that must travel anew
         self._known = known
-        self._before: dict[int, tuple[Any, _Picture]] = {}
+        self._before: dict[int, tuple[Any, _Snapshot]] = {}
 
     def watch(self, things: Iterable[object]) -> None:
         with buffers.without_overrides():
             for thing in things:
-                if id(thing) not in self._before and (picture := self._picture(thing)):
-                    self._before[id(thing)] = thing, picture
+                if id(thing) not in self._before and (snapshot := self._snapshot(thing)):
+                    self._before[id(thing)] = thing, snapshot
 
     def edits(self, can_go: Callable[[object], bool]) -> list[Edit]:
         """An object that no edit can bring up to date is dropped from `known`, and so travels anew."""
         replaced = self.replaced
         while True:
             with buffers.without_overrides():
-                pairs = [(thing, old, self._picture(thing)) for thing, old in self._before.values()]
+                pairs = [(thing, old, self._snapshot(thing)) for thing, old in self._before.values()]
             pairs = [pair for pair in pairs if id(pair[0]) not in replaced]
             new = {id(t) for t, old, now in pairs if not now or not _same(old.fixed, now.fixed, replaced)}
             if not new:
@@ -67,25 +67,25 @@ class Changes:
             for key in new:
                 del self._known[key]
 
-    def _picture(self, thing: Any) -> _Picture | None:
+    def _snapshot(self, thing: Any) -> _Snapshot | None:
         cls = type(thing)
         if issubclass(cls, _CONSTANT) or (issubclass(cls, type) and not _went_by_value(thing)):
             return None
         if issubclass(cls, tuple | frozenset):
-            return _Picture(list(thing), [], {})
+            return _Snapshot(list(thing), [], {})
         if (contents := _contents(thing)) is not None:
-            return _Picture([], contents, dict(getattr(thing, "__dict__", ())))
+            return _Snapshot([], contents, dict(getattr(thing, "__dict__", ())))
         try:
-            _, arguments, state, *_ = *_reduced(thing), None
+            arguments, state = _reduced(thing)
         except Exception:
             return None
         parts = itertools.chain.from_iterable(state.items()) if type(state) is dict else [state]
         names = dict.fromkeys(getattr(thing, "__dict__", ()))
-        return _Picture(list(map(self._mark, arguments)), list(map(self._mark, parts)), names)
+        return _Snapshot(list(map(self._mark, arguments)), list(map(self._mark, parts)), names)
 
     def _mark(self, value: object) -> object:
         """A part of an object's state, in a form that compares equal as long as it has not changed."""
-        if type(value) in _VALUES or id(value) in self._known or isinstance(value, type):
+        if type(value) in SCALARS or id(value) in self._known or isinstance(value, type):
             return value
         with contextlib.suppress(Exception):  # a cycle, or something new that cannot be pickled
             _Marker(file := io.BytesIO(), self._known).dump(value)
@@ -114,9 +114,12 @@ class _Marker(pickle.Pickler):
         return None
 
 
-def _reduced(thing: Any) -> tuple[Any, ...]:
+def _reduced(thing: Any) -> tuple[Any, Any]:
+    """The arguments and the state that pickle would store."""
     reduced = pickler.reduce_plainly(thing)
-    return (None, ()) if isinstance(reduced, str) else tuple(reduced)
+    if isinstance(reduced, str):  # it goes by name
+        return (), None
+    return reduced[1], reduced[2] if len(reduced) > 2 else None
 
 
 def _contents(thing: Any) -> list[Any] | None:
@@ -124,16 +127,13 @@ def _contents(thing: Any) -> list[Any] | None:
     cls = type(thing)
     if issubclass(cls, dict):
         return [*thing.keys(), *thing.values()]
-    if issubclass(cls, list | set | deque):
+    if is_mutable_container(thing):
         return list(thing)
     if issubclass(cls, bytearray | array.array):
         return [bytes(thing)]
     if is_memoised(thing) and is_users(thing):
-        return [
-            part
-            for args, named, result in memos.remembered(thing)
-            for part in (*args, *named.values(), result)
-        ]
+        calls = memos.remembered(thing)
+        return [part for args, named, result in calls for part in (*args, *named.values(), result)]
     if cls is CellType:
         return pickler.cell_contents(thing)
     if layout.is_plain_tensor(thing):
@@ -152,14 +152,8 @@ def _same(old: list[Any], new: list[Any], replaced: set[int]) -> bool:
     return all(map(operator.is_, old, new)) or all(map(is_same, old, new))
 
 
-def is_same(old: Any, new: Any) -> bool:
-    if old is new or type(old) is not type(new) or type(old) not in _VALUES:
-        return old is new
-    return bool(old == new) and (type(old) not in (float, complex) or repr(old) == repr(new))  # -0.0
-
-
 def _edits(
-    thing: Any, old: _Picture, now: _Picture, replaced: set[int], can_go: Callable[[object], bool]
+    thing: Any, old: _Snapshot, now: _Snapshot, replaced: set[int], can_go: Callable[[object], bool]
 ) -> Iterable[Edit]:
     if not _same(old.contents, now.contents, replaced):
         with buffers.without_overrides():
@@ -176,12 +170,8 @@ def _edits(
 
 
 def _content_edit(thing: Any, can_go: Callable[[object], bool]) -> Edit:
-    if isinstance(thing, dict):
-        return _set_pairs, (thing, list(thing.items()))
-    if isinstance(thing, set | deque):
-        return _refill, (thing, list(thing))
-    if isinstance(thing, list):
-        return operator.setitem, (thing, slice(None), list(thing))
+    if is_mutable_container(thing):
+        return refill, (thing, items_of(thing))
     if isinstance(thing, bytearray | array.array):
         return operator.setitem, (thing, slice(None), thing[:])
     if is_memoised(thing):
@@ -194,19 +184,8 @@ def _content_edit(thing: Any, can_go: Callable[[object], bool]) -> Edit:
         return layout.set_array_state, (thing, layout.array_state(thing))
     if buffers.is_array(thing, "numpy"):  # of objects, or with a mask
         return operator.setitem, (thing, Ellipsis, thing.copy())
-    _, _, state, *_ = *_reduced(thing), None
+    _, state = _reduced(thing)
     return _set_state, (thing, dict(state) if type(state) is dict else state)
-
-
-def _set_pairs(table: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> None:
-    table.clear()
-    for key, value in pairs:
-        table[key] = value
-
-
-def _refill(collection: set[Any] | deque[Any], items: list[Any]) -> None:
-    collection.clear()
-    (collection.update if isinstance(collection, set) else collection.extend)(items)
 
 
 def _set_attributes(thing: Any, changed: dict[str, Any], removed: list[str]) -> None:

@@ -116,9 +116,9 @@ class Begin:
 
 @dataclass(frozen=True, slots=True)
 class ModuleState:
-    """Says that a shipment holds attributes of modules and classes, and no variables."""
+    """Says that a batch holds attributes of modules and classes, and no variables."""
 
-    members: dict[str, Address] = field(default_factory=dict)  # by their name in the shipment
+    members: dict[str, Address] = field(default_factory=dict)  # by their name in the batch
     holders: dict[Address, set[str]] = field(default_factory=dict)  # the user's own, and all their attributes
     borrowed: dict[Address, Address] = field(default_factory=dict)  # attributes that are a library's objects
     shapes: dict[Address, object] = field(default_factory=dict)  # of what the worker's import must match

@@ -10,27 +10,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.serialize import frames
-from gpucells.serialize.pickler import Unpacker, unable_to_travel
+from gpucells.serialize.pickler import TravelError, Unpacker, can_pickle, unable_to_travel
 from gpucells.tensors.blocks import Block, Extent
-from gpucells.workers.live import LivePacker
 from gpucells.workers.messages import Batch
+from gpucells.workers.packer import LivePacker
 
-RESULT = "<result>"  # in a worker's shipment: the last value that the cell showed
-EDITS = "<edits>"  # in a worker's shipment: the changes to what it was sent
+RESULT = "<result>"  # in a worker's batch: the last value that the cell showed
+EDITS = "<edits>"  # in a worker's batch: the changes to what it was sent
 _PER_BATCH = 1 << 40  # keys of objects, and numbers of blocks
-
-
-class TravelError(Exception):
-    """One variable could not be pickled or unpickled."""
-
-    def __init__(self, name: str, culprit: type | None) -> None:
-        self.name = name
-        self.culprit = culprit
 
 
 @dataclass(slots=True)
 class Packed:
-    batch: Batch  # its cargo is for the sender to fill in
+    batch: Batch  # its `block_info` is for the sender to fill in
     packer: LivePacker
     blocks: dict[int, Block] = field(default_factory=dict)  # those that the other side lacks
     sizes: dict[str, int] = field(default_factory=dict)  # of each variable's pickle
@@ -49,7 +41,7 @@ class ObjectTable:
         self._index: list[tuple[int, int, int]] = []  # the device, address and number of each block
 
     def can_go(self, thing: object) -> bool:
-        return LivePacker(self._namespace, self.keys).can_go(thing)
+        return can_pickle(thing, self._namespace, self.keys)
 
     def pack_what_can_go(self, values: dict[str, Any], strand: Iterable[str]) -> Packed:
         """An object that cannot be pickled is replaced by one that raises when it is used."""

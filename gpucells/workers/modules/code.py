@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpucells.model.modules import is_own_file
+from gpucells.model.shallow import SCALARS, attributes
 from gpucells.serialize.pickler import cell_contents
 
 # Python's own ways of making a member out of functions, and where each keeps them.
@@ -22,7 +23,6 @@ BINDERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func",),
     functools.partialmethod: ("func",),
 }
-SCALARS = (bool, int, float, complex, str, bytes, type(None))
 # Not even when built from source, nor the modules that they generate: their globals describe the process.
 _NEVER_OWN = frozenset("__main__ __mp_main__ cupy IPython matplotlib numpy pandas ray torch triton".split())
 _WRAPPED = ("__wrapped__", "func", "fn", "py_func")
@@ -42,15 +42,6 @@ def is_own_source(module: object) -> bool:
 def _is_own_scope(scope: dict[str, Any]) -> bool:
     name, file = scope.get("__name__"), scope.get("__file__")
     return type(name) is str and type(file) is str and may_be_own(name, file)
-
-
-def attributes(thing: object) -> dict[str, Any]:
-    """Unlike `vars`, this wakes no lazy module and asks no proxy."""
-    try:
-        found: dict[str, Any] = object.__getattribute__(thing, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return found
 
 
 def is_users(thing: Any, depth: int = 3) -> bool:

@@ -12,7 +12,8 @@ from typing import Any
 
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import bytecode
-from gpucells.workers.modules.code import BINDERS, SCALARS, attributes, is_own_source, is_users
+from gpucells.model.shallow import SCALARS, attributes, class_member
+from gpucells.workers.modules.code import BINDERS, is_own_source, is_users
 from gpucells.workers.modules.members import (
     CONTAINERS,
     Address,
@@ -51,9 +52,7 @@ def state(mentions: Mentions, rescan: bool = True) -> State:
         if dotted.partition(".")[0] in packages:
             found.update(_named(dotted, mentions))
     for address, value in list(found.items()):
-        if len(address.path) == 1 and is_mutable_container(
-            value
-        ):  # as imported by the package's other modules
+        if len(address.path) == 1 and is_mutable_container(value):  # its other modules may have imported it
             name, others = address.path[0], packages.get(address.module.partition(".")[0], ())
             found |= {
                 at.child(name): each
@@ -172,9 +171,9 @@ def _set_by(function: Any) -> Iterator[tuple[Address, Any]]:
 
 def _set_by_method(address: Address, holder: Any, name: str) -> Iterator[tuple[Address, Any]]:
     """The same for the attributes of a library's class, or of its one instance."""
-    owners = holder.__mro__ if issubclass(type(holder), type) else type(holder).__mro__
-    method = next((vars(cls)[name] for cls in owners if name in vars(cls)), None)
-    if type(method) is classmethod or (type(method) is FunctionType and not issubclass(type(holder), type)):
+    is_class = issubclass(type(holder), type)
+    method = class_member(holder if is_class else type(holder), name)
+    if type(method) is classmethod or (type(method) is FunctionType and not is_class):
         table, code = table_of(holder), getattr(getattr(method, "__func__", method), "__code__", None)
         for each in _written_by_setter(code, 1) & table.keys() if code else ():
             if _is_setting(each, table[each]):

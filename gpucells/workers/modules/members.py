@@ -14,8 +14,9 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from gpucells.execute.namespace import ABSENT
+from gpucells.model.shallow import SCALARS, attributes
 from gpucells.tensors import buffers
-from gpucells.workers.modules.code import BINDERS, SCALARS, attributes, is_users
+from gpucells.workers.modules.code import BINDERS, is_users
 
 CONTAINERS = (dict, list, set, tuple, frozenset, OrderedDict, defaultdict, Counter, deque)
 _DEEPEST = 8
@@ -59,27 +60,33 @@ class Address(NamedTuple):
         self.set(ABSENT)
 
     def refill(self, value: Any) -> None:
-        refill(self.get(), value)
+        refill(self.get(), items_of(value))
 
 
 def table_of(holder: object) -> Any:
     return vars(holder) if issubclass(type(holder), type) else attributes(holder)
 
 
-def refill(container: Any, like: Any) -> None:
-    if isinstance(container, dict):
-        pairs = list(like.items())
-        container.clear()
-        for key, value in pairs:
-            container[key] = value
-    else:
-        items = list(like)
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
-
-
 def is_mutable_container(thing: object) -> bool:
     return issubclass(type(thing), dict | list | set | deque)
+
+
+def items_of(container: Any) -> list[Any]:
+    """A dict's are pairs."""
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    """Give a mutable container these items in the place of its own."""
+    if isinstance(container, list):
+        container[:] = items
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:  # a Counter's `update` would count the pairs
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def is_data(thing: Any, depth: int = _DEEPEST) -> bool:

@@ -16,7 +16,8 @@ from types import ModuleType
 from typing import Any
 
 from gpucells.execute.file_access import stamp
-from gpucells.workers.modules.code import attributes, is_own_source
+from gpucells.model.shallow import attributes
+from gpucells.workers.modules.code import is_own_source
 
 MUTATORS = "append add clear discard extend insert pop popitem remove setdefault sort update".split()
 _CHAIN = r"(?<![\w.])([^\W\d]\w*(?:\.\w+)*)"

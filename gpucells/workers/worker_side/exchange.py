@@ -30,7 +30,7 @@ class WorkerExchange:
         self._changes = Changes(self._table.keys)
         self._edits: list[Edit] | None = None
         self._replaced: list[str] = []
-        self._block_info: dict[int, BlockInfo] = {}
+        self._received: dict[int, BlockInfo] = {}  # the blocks whose changes go back
         self._stamps: dict[int, tuple[bytes, list[int | None]]] = {}
 
     @property
@@ -44,7 +44,7 @@ class WorkerExchange:
                 self._namespace[name] = self.lent[name] = importlib.import_module(module)
         for module, constants in delivery.constants.items():
             vars(importlib.import_module(module)).update(constants)
-        opened = {number: self._open(block_info) for number, block_info in batch.block_info.items()}
+        opened = {number: self._open(info) for number, info in batch.block_info.items()}
         if delivery.private:
             for number, gpu in delivery.moved.items():
                 opened[number] = blocks.clone(
@@ -55,7 +55,7 @@ class WorkerExchange:
         if state := delivery.state:
             self._overlay.install(state, {state.members[name]: value for name, value in values.items()})
         if not delivery.private:
-            self._block_info |= batch.block_info
+            self._received |= batch.block_info
             self._changes.watch(lasting)
             self._stamps |= {number: self._stamp(number) for number in opened}
         else:
@@ -66,29 +66,25 @@ class WorkerExchange:
         if self._namespace.get(name, ABSENT) is self.lent.get(name, ABSENT):
             self._namespace[name] = self.lent[name] = value
 
-    def _open(self, block_info: BlockInfo) -> Block:
+    def _open(self, info: BlockInfo) -> Block:
         if not self.has_gpu:
-            block_info = dataclasses.replace(block_info, gpu=None)
-        if block_info.payload is None:
-            block: Block = self._kept[block_info.key or ""]
-            return (
-                block
-                if block.gpu == block_info.gpu
-                else self._keep(block_info, blocks.clone(block, block_info.gpu, True))
-            )
-        if block_info.shared:
-            return block_info.payload.source()
-        return self._keep(block_info, block_info.payload.open(block_info.gpu, block_info.for_torch))
+            info = dataclasses.replace(info, gpu=None)
+        if info.payload is None:
+            block: Block = self._kept[info.key or ""]
+            return block if block.gpu == info.gpu else self._keep(info, blocks.clone(block, info.gpu, True))
+        if info.shared:
+            return info.payload.source()
+        return self._keep(info, info.payload.open(info.gpu, info.for_torch))
 
-    def _keep(self, block_info: BlockInfo, block: Block) -> Block:
-        if block_info.key:
-            self._kept[block_info.key] = block
+    def _keep(self, info: BlockInfo, block: Block) -> Block:
+        if info.key:
+            self._kept[info.key] = block
         return block
 
     def _stamp(self, number: int) -> tuple[bytes, list[int | None]]:
         with buffers.without_overrides():
             versions = [buffers.version(tensor) for tensor in self._table.tensors[number]]
-        return b"" if self._block_info[number].shared else checksum(self._table.blocks[number]), versions
+        return b"" if self._received[number].shared else checksum(self._table.blocks[number]), versions
 
     def _has_changed(self, number: int, expected: set[int]) -> bool:
         block, (before, versions) = self._table.blocks[number], self._stamps[number]
@@ -101,13 +97,11 @@ class WorkerExchange:
 
     def send_back(self, values: dict[str, Any], finish: Finish) -> Finished:
         table = self._table
-        moved = {number for number in self._block_info if not table.blocks[number].intact}
+        moved = {number for number in self._received if not table.blocks[number].intact}
         changed: dict[int, Payload | None] = {}
-        for number, block_info in self._block_info.items():
+        for number, info in self._received.items():
             if number not in moved and number in self._stamps and self._has_changed(number, finish.expected):
-                changed[number] = (
-                    None if block_info.key or block_info.shared else Inline.of(table.blocks[number])
-                )
+                changed[number] = None if info.key or info.shared else Inline.of(table.blocks[number])
         if self._edits is None:
             tracked = [name for name, value in self.inputs.items() if id(value) in table.keys]
             self._edits = self._changes.edits(table.can_go)
@@ -117,7 +111,7 @@ class WorkerExchange:
         present = {name: value for name, value in values.items() if value is not ABSENT}
         packed = table.pack_what_can_go({**present, **replaced, EDITS: self._edits}, finish.strand)
         for number, block in packed.blocks.items():
-            packed.batch.block_info[number] = self._block_info_for(block, finish.keep_all)
+            packed.batch.block_info[number] = self._hand_out(block, finish.keep_all)
         table.forget(packed.batch)  # it may be asked for again
         deleted = [name for name in values if name not in present]
         names = {number: table.variables[number] for number in packed.blocks}
@@ -125,7 +119,7 @@ class WorkerExchange:
         about = packed.stranded, names, packed.sizes
         return Finished(packed.batch, deleted, changed, moved, list(replaced), *about, outdated=outdated)
 
-    def _block_info_for(self, block: Block, keep_all: bool) -> BlockInfo:
+    def _hand_out(self, block: Block, keep_all: bool) -> BlockInfo:
         if block.nbytes < LARGE and not (keep_all and block.nbytes and block.gpu is not None):
             return BlockInfo(block.nbytes, block.gpu, block.for_torch, Inline.of(block))
         self._kept[key := uuid.uuid4().hex] = block

@@ -16,7 +16,8 @@ from types import ModuleType
 from typing import Any
 
 from gpucells.execute.file_access import stamp
-from gpucells.workers.modules.code import attributes, may_be_own
+from gpucells.model.shallow import attributes
+from gpucells.workers.modules.code import may_be_own
 
 Around = Callable[[str], contextlib.AbstractContextManager[object]]
 

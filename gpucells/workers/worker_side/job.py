@@ -24,9 +24,10 @@ from gpucells.model.context import AccessLog, TaskContext
 from gpucells.model.devices import gpu_label
 from gpucells.model.errors import CannotPlace, Interruption, describe
 from gpucells.patching.patches import Patches, loaded
+from gpucells.serialize.pickler import TravelError
 from gpucells.workers import messages
 from gpucells.workers.messages import Begin, Failed
-from gpucells.workers.object_table import RESULT, TravelError
+from gpucells.workers.object_table import RESULT
 from gpucells.workers.worker_side.checkpoints import KernelStorage
 from gpucells.workers.worker_side.console import Console
 from gpucells.workers.worker_side.exchange import WorkerExchange

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpucells.execute.namespace import ABSENT
 from gpucells.model.errors import CannotPlace
-from gpucells.workers import live
-from gpucells.workers.changes import Edit, is_same
+from gpucells.model.shallow import is_same
+from gpucells.workers.changes import Edit
 from gpucells.workers.messages import ModuleState
 from gpucells.workers.modules import libraries, members
 from gpucells.workers.modules.code import is_users, shape
-from gpucells.workers.modules.members import Address
+from gpucells.workers.modules.members import Address, is_mutable_container, items_of, refill
 from gpucells.workers.modules.mentions import Mentions
+from gpucells.workers.packer import displaced
 
 
 class Overlay:
@@ -58,13 +58,13 @@ class Overlay:
         self._undo.callback(_put_back, address, before)
         if is_same(before, value):
             return
-        if type(before) is type(value) and members.is_mutable_container(before):  # others may hold it
-            self._undo.callback(members.refill, before, copy.copy(before))
-            members.refill(before, value)
+        if type(before) is type(value) and is_mutable_container(before):  # others may hold it
+            self._undo.callback(refill, before, items_of(before))
+            refill(before, items_of(value))
         address.set(value)
-        if before is not ABSENT and address not in live.displaced:
-            live.displaced[address] = before
-            self._undo.callback(live.displaced.pop, address)
+        if before is not ABSENT and address not in displaced:
+            displaced[address] = before
+            self._undo.callback(displaced.pop, address)
 
     def watch_libraries(self, modules: Iterable[str]) -> None:
         """From now on, a change to these is the task's."""
@@ -108,7 +108,7 @@ def _put_back(address: Address, value: object) -> None:
 
 
 def _text(value: object) -> str | None:
-    return repr(value) if members.is_mutable_container(value) else None
+    return repr(value) if is_mutable_container(value) else None
 
 
 def _holder(address: Address) -> object:

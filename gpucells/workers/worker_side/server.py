@@ -100,11 +100,11 @@ class Server:
         if on_gpu and job is None:
             give_back_memory()
 
-    def _keep(self, block_info: messages.BlockInfo) -> bool:
-        assert block_info.payload is not None and block_info.key is not None
-        if block_info.gpu is not None and not has_space_to_spare(block_info.gpu, block_info.nbytes):
+    def _keep(self, info: messages.BlockInfo) -> bool:
+        assert info.payload is not None and info.key is not None
+        if info.gpu is not None and not has_space_to_spare(info.gpu, info.nbytes):
             return False
-        self._kept[block_info.key] = block_info.payload.open(block_info.gpu, block_info.for_torch)
+        self._kept[info.key] = info.payload.open(info.gpu, info.for_torch)
         return True
 
     def _export(self, request: messages.Export) -> Payload:

@@ -9,8 +9,9 @@ from typing import Any
 from gpucells.model import forks
 from gpucells.model.errors import CannotPlace
 from gpucells.model.objects import is_memoised
+from gpucells.model.shallow import attributes
 from gpucells.serialize.pickler import Stranded
-from gpucells.workers.modules.code import BINDERS, attributes, is_users, shape, wrapped
+from gpucells.workers.modules.code import BINDERS, is_users, shape, wrapped
 from gpucells.workers.modules.members import Address
 
 Steps = tuple[object, ...]  # keys, indices and attributes that lead from a member to a part of it
@@ -69,15 +70,11 @@ def for_parts_of(address: Address, value: object, can_go: Callable[[object], boo
 def reduce(address: Address, steps: Steps, thing: object) -> tuple[Any, ...]:
     # A file or a generator has come some way since the import.
     may_differ = isinstance(thing, Iterator) or not all(type(step) in (str, int) for step in steps)
-    return _stand_in, (
-        address,
-        () if may_differ else steps,
-        type(thing).__name__,
-        None if may_differ else shape(thing),
-    )
+    steps, expected = ((), None) if may_differ else (steps, shape(thing))
+    return _substitute, (address, steps, type(thing).__name__, expected)
 
 
-def _stand_in(address: Address, steps: Steps, kind: str, expected: object) -> object:
+def _substitute(address: Address, steps: Steps, kind: str, expected: object) -> object:
     """The like object that the worker's own import has made there, such as a lock or a connection."""
     try:
         thing = address.get()

@@ -11,10 +11,11 @@ from typing import Any
 
 from gpucells.model.modules import is_own_file
 from gpucells.model.objects import is_memoised
+from gpucells.model.shallow import attributes
 from gpucells.serialize import layout
-from gpucells.serialize.pickler import Packer, is_importable
+from gpucells.serialize.pickler import Packer, can_pickle, is_importable, reduce_memoised
 from gpucells.workers import memos
-from gpucells.workers.modules.code import attributes, inside, is_users
+from gpucells.workers.modules.code import inside, is_users
 from gpucells.workers.modules.libraries import is_gpucells
 from gpucells.workers.modules.members import Address
 
@@ -48,7 +49,7 @@ class LivePacker(Packer):
         if is_memoised(thing) and is_users(thing) and not self._goes_by_name(thing):
             self.last = type(thing)
             entries = [entry for entry in memos.remembered(thing) if self.can_go(entry)]
-            return _memoise, (thing.__wrapped__, thing.cache_parameters()), entries, None, None, memos.teach
+            return *reduce_memoised(thing), entries, None, None, memos.teach
         if type(thing) is functools.cached_property:  # up to Python 3.11 it holds a lock
             return functools.cached_property, (thing.func,), {"attrname": thing.attrname}
         if callable(thing) and (address := _patched_over(thing)):
@@ -56,11 +57,7 @@ class LivePacker(Packer):
         return super().reducer_override(thing)
 
     def can_go(self, thing: object) -> bool:
-        try:
-            Packer(self._namespace, self._known).add(thing)
-        except Exception:
-            return False
-        return True
+        return can_pickle(thing, self._namespace, self._known)
 
     def _goes_by_name(self, function: Any) -> bool:
         if not is_importable(function):
@@ -114,7 +111,3 @@ def _original(address: Address) -> object:
 def _code(data: bytes) -> Any:
     """The same object for every task, since `torch.compile` keeps its work there."""
     return marshal.loads(data)
-
-
-def _memoise(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
