@@ -21,11 +21,12 @@ from gpucells.core.task import Task
 from gpucells.core.waits import Waits
 from gpucells.execute import file_access
 from gpucells.execute.namespace import ABSENT, RESULT
-from gpucells.model.errors import TravelError, describe
+from gpucells.model.errors import describe
 from gpucells.model.notebooks import notebook_path
 from gpucells.rng.feature import Randomness
 from gpucells.serialize import archive
 from gpucells.serialize.fingerprint import digest
+from gpucells.serialize.pickler import TravelError
 from gpucells.store.entry import Unreadable
 from gpucells.store.folder import RESULTS, Store, mark_used, trouble
 

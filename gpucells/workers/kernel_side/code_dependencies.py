@@ -12,8 +12,8 @@ from types import CodeType, ModuleType
 
 from gpucells.analysis.program import Program
 from gpucells.core.state import Core
-from gpucells.workers.live import LivePacker
 from gpucells.workers.modules.code import is_own_source
+from gpucells.workers.packer import LivePacker
 
 Source = dict[str, tuple[list[str], int | None]]
 _OF_THE_PROCESS = ("sys", "os", "time", "tempfile", "builtins")

@@ -13,21 +13,22 @@ from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import RESULT
 from gpucells.model.devices import gpu_index, gpu_label
-from gpucells.model.errors import CannotPlace, TravelError, describe
+from gpucells.model.errors import CannotPlace, describe
 from gpucells.model.snapshots import Transfer
 from gpucells.patching.patches import loaded
 from gpucells.serialize import frames
+from gpucells.serialize.pickler import TravelError
 from gpucells.tensors import autograd, blocks, buffers
 from gpucells.tensors.blocks import LARGE, Block
 from gpucells.tensors.proxies import RemoteMemory
 from gpucells.workers.kernel_side.code_dependencies import CodeDependencies
 from gpucells.workers.kernel_side.directory import BlockDirectory, StoredBlock, region_of, route_of
 from gpucells.workers.kernel_side.pool import Site, Worker
-from gpucells.workers.live import as_unpatched
 from gpucells.workers.messages import BlockInfo, Deliver, Finished, ModuleState
-from gpucells.workers.modules import standins
+from gpucells.workers.modules import unpicklable
 from gpucells.workers.modules.members import Address, is_mutable_container
 from gpucells.workers.object_table import EDITS, ObjectTable, Packed
+from gpucells.workers.packer import as_unpatched
 from gpucells.workers.transports.payloads import DeviceHandle, Inline, Payload
 
 _WORTH_LISTING = 1 << 16  # bytes of a pickle; tensors and arrays are listed whatever their size
@@ -59,14 +60,16 @@ class KernelExchange:
         """A part that cannot go has a stand-in, since the task may never use it."""
         values, addresses = {str(at): value for at, value in members.items()}, {str(at): at for at in members}
         substitutes = {
-            id(v): standins.reduce(at, (), v) for at, v in members.items() if standins.is_compiled(v)
+            id(v): unpicklable.reduce(at, (), v) for at, v in members.items() if unpicklable.is_compiled(v)
         }
         substitutes |= {id(v): how for at, v in members.items() if (how := as_unpatched(at, v))}
         while True:
             try:
                 return self._register(self._table.pack(values, substitutes=substitutes), private=False)
             except TravelError as error:
-                found = standins.for_parts_of(addresses[error.name], values[error.name], self._table.can_go)
+                found = unpicklable.for_parts_of(
+                    addresses[error.name], values[error.name], self._table.can_go
+                )
                 if found.keys() <= substitutes.keys():
                     raise refusal(self._task, error, values[error.name]) from None
                 substitutes |= found

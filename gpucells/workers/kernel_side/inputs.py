@@ -15,10 +15,11 @@ from gpucells.core.waits import Waits
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import bytecode
 from gpucells.model.claims import Cause, Claims, Touch
-from gpucells.model.errors import TravelError
 from gpucells.model.objects import Region
+from gpucells.model.shallow import attributes
+from gpucells.serialize.pickler import TravelError
 from gpucells.workers.kernel_side.exchange import refusal
-from gpucells.workers.modules.code import attributes, is_own_source
+from gpucells.workers.modules.code import is_own_source
 from gpucells.workers.modules.members import Address, classes_of, of_own_holder
 from gpucells.workers.object_table import ObjectTable
 

@@ -12,12 +12,13 @@ from typing import Any
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.model.context import on_behalf_of
+from gpucells.model.shallow import SCALARS, attributes
 from gpucells.workers.kernel_side.exchange import KernelExchange
 from gpucells.workers.kernel_side.inputs import WorkerInputs
 from gpucells.workers.kernel_side.pool import Worker
 from gpucells.workers.messages import ModuleState, NeedModules
 from gpucells.workers.modules import libraries, members, mentions
-from gpucells.workers.modules.code import SCALARS, attributes, is_own_source, is_users, shape, wrapped
+from gpucells.workers.modules.code import is_own_source, is_users, shape, wrapped
 from gpucells.workers.modules.members import Address
 
 

@@ -10,7 +10,8 @@ from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT, RESULT
 from gpucells.isolation.library_settings import set_variables
-from gpucells.model.errors import CannotPlace, TravelError, describe
+from gpucells.model.errors import CannotPlace, describe
+from gpucells.serialize.pickler import TravelError
 from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.exchange import KernelExchange, shown
 from gpucells.workers.kernel_side.pool import rebuilt

@@ -22,8 +22,9 @@ from gpucells.execute.namespace import ABSENT, RESULT, Namespace
 from gpucells.execute.runner import Runner
 from gpucells.model.context import AccessLog, TaskContext
 from gpucells.model.devices import gpu_label
-from gpucells.model.errors import CannotPlace, Interruption, TravelError, describe
+from gpucells.model.errors import CannotPlace, Interruption, describe
 from gpucells.patching.patches import Patches, loaded
+from gpucells.serialize.pickler import TravelError
 from gpucells.workers import messages
 from gpucells.workers.messages import Begin, Failed
 from gpucells.workers.worker_side.checkpoints import KernelStorage
