@@ -1,6 +1,6 @@
-"""The edges of the dependency graph. They are only shown: the ledger decides who waits.
+"""The edges of the dependency graph. They are only shown: `Dependencies` decides who waits.
 
-Every method expects the runtime's lock to be held.
+Every method expects the core's lock to be held.
 """
 
 from __future__ import annotations

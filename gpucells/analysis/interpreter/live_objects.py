@@ -123,11 +123,11 @@ class LiveObjects(Base):
 
 def _library_name(thing: Any) -> str:
     """What a description calls a function or class, or else where it says that it is from."""
-    home = getattr(thing, "__globals__", {}).get("__name__") if type(thing) is FunctionType else None
-    module = getattr(thing, "__module__", None) or home or type(thing).__module__
-    if type(thing) is FunctionType and (home is None or home == "builtins"):
+    defined_in = getattr(thing, "__globals__", {}).get("__name__") if type(thing) is FunctionType else None
+    module = getattr(thing, "__module__", None) or defined_in or type(thing).__module__
+    if type(thing) is FunctionType and (defined_in is None or defined_in == "builtins"):
         module = undescribed.NO_MODULE
-    if home == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
+    if defined_in == "collections" and thing.__code__.co_qualname.startswith("namedtuple."):
         return f"collections.NamedTuple.{thing.__name__}"  # each such class has its own copies
     name = getattr(thing, "__qualname__", None) or thing.__name__
     return catalog.name_of(thing, str(module)) or f"{module}.{name}"

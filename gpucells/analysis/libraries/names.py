@@ -39,8 +39,8 @@ def is_class(thing: object) -> bool:
 
 def is_patch(thing: Any) -> bool:
     """Whether gpucells has put it in the place of a library's function."""
-    home = thing.__globals__.get("__name__") if type(thing) is FunctionType else type(thing).__module__
-    return str(home).startswith("gpucells.") and hasattr(thing, "__wrapped__")
+    module = thing.__globals__.get("__name__") if type(thing) is FunctionType else type(thing).__module__
+    return str(module).startswith("gpucells.") and hasattr(thing, "__wrapped__")
 
 
 def members(module: object) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Files:
             theirs = self._there.versions(self._watched | heard) if self._watched or heard else {}
             for path, version in theirs.items():
                 if version != self._before.get(path) and (path in heard or not self._is_nodes_own(path)):
-                    self._copy(path, version, default_gpu=True)
+                    self._copy(path, version, to_kernel=True)
             for path in (self._before.keys() - theirs.keys()) & self._same:
                 self._here.remove(path)
 
@@ -100,14 +100,14 @@ class Files:
                 self._there.remove(path)
                 self._before.pop(path, None)
             elif ours[path] != theirs.get(path):
-                self._copy(path, ours[path], default_gpu=False)
+                self._copy(path, ours[path], to_kernel=False)
         self._before |= self._there.versions(wanted)
         self._watched |= wanted
         self._same |= wanted
 
-    def _copy(self, path: str, version: Version, default_gpu: bool) -> None:
+    def _copy(self, path: str, version: Version, to_kernel: bool) -> None:
         ends: list[tuple[Any, str]] = [(self._there, str(self._worker.site)), (self._here, "the kernel")]
-        (source, start), (target, end) = ends if default_gpu else reversed(ends)
+        (source, start), (target, end) = ends if to_kernel else reversed(ends)
         token = uuid.uuid4().hex
         try:
             for offset in range(0, version.nbytes or 1, CHUNK):
