@@ -9,8 +9,8 @@ from harness.outputs import OutputArea
 from nbformat import from_dict
 
 from gpucells.headless.kernels import next_message
+from gpucells.jupyter.lab.replay import MOST_PER_CELL
 from gpucells.jupyter.lab.schema import VERSION
-from gpucells.jupyter.output.replay import MOST_PER_CELL
 
 SAMPLING = "any(each.name == 'gpucells sampler' for each in __import__('threading').enumerate())"
 RECORDING = "'send' in vars(get_ipython().kernel.session)"
@@ -238,7 +238,7 @@ def test_a_progress_bar_does_not_fill_the_replay(kernel, connected):
 
 def test_finished_cells_make_room_before_running_ones(fresh_kernel):
     kernel, extension = fresh_kernel, Extension(fresh_kernel)
-    kernel.run("import gpucells.jupyter.output.replay as replay\nreplay.MOST_IN_ALL = 25_000")
+    kernel.run("import gpucells.jupyter.lab.replay as replay\nreplay.MOST_IN_ALL = 25_000")
     extension.hello()
     kernel.run("%%gputask\ngate()", cell_id="running")
     for cell_id in "abc":

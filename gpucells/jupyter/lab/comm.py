@@ -13,10 +13,10 @@ from typing import Any
 from gpucells.core.task import Task
 from gpucells.jupyter import older
 from gpucells.jupyter.client import Request
-from gpucells.jupyter.lab import schema as schema
+from gpucells.jupyter.lab import schema
 from gpucells.jupyter.lab.leases import Leases
-from gpucells.jupyter.lab.recorder import OutputCopier, request_id
-from gpucells.jupyter.output.replay import MOST_CELLS
+from gpucells.jupyter.lab.recorder import Recorder, request_id
+from gpucells.jupyter.lab.replay import MOST_CELLS
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.jupyter.session import Session
 from gpucells.model import forks
@@ -38,7 +38,7 @@ class LabLink:
         self._lock = forks.lock()
         self._marker: Any = None
         self._connected = False
-        self._copier = OutputCopier(shell.kernel.session)
+        self._recorder = Recorder(shell.kernel.session)
         self._current: dict[str, int] = {}  # the run whose output each cell shows
         self._sent: dict[int, dict[str, Any]] | None = None
         self._in_cell = self._on_subshell = False
@@ -60,12 +60,12 @@ class LabLink:
         self._marker = marker = older.open_comm(schema.TARGET, {"version": schema.VERSION})
         # A front end without the extension closes it, and a later one with it must still find it.
         marker.on_close(lambda _: manager.register_comm(marker))
-        self._copier.start(GRACE)
+        self._recorder.start(GRACE)
 
     def _close(self) -> None:
         self._leases.end_all()
         self._connected = False
-        self._copier.stop()
+        self._recorder.stop()
         if self._marker:
             manager = self._kernel.comm_manager
             manager.unregister_target(schema.TARGET, self._on_request)
@@ -87,7 +87,7 @@ class LabLink:
         request = Request.current(self._shell)
         self._open_marker(request)
         if request.cell_id and self._current.pop(request.cell_id, None) is not None:
-            self._copier.forget(request.cell_id)
+            self._recorder.forget(request.cell_id)
             self._nudge()
 
     def _after_cell(self, _: object) -> None:
@@ -99,7 +99,7 @@ class LabLink:
             self._current[cell_id] = task.number
             if len(self._current) > MOST_CELLS:
                 del self._current[next(iter(self._current))]
-            self._copier.begin(request_id(output.header), cell_id, task)
+            self._recorder.begin(request_id(output.header), cell_id, task)
         self._nudge()
 
     def _nudge(self) -> None:
@@ -154,10 +154,10 @@ class LabLink:
         self._send("refused", page=data.get("page"), message=problem)
 
     def _greet(self, page: str) -> None:
-        self._copier.start()
-        with self._copier.paused() as recordings:
-            for request, recording in recordings:
-                self._send("replay", page=page, **schema.replay(request, recording))
+        self._recorder.start()
+        with self._recorder.paused() as replays:
+            for request in replays.areas:
+                self._send("replay", page=page, **schema.replay(replays, request))
         with self._lock:
             self._connected, self._sent = True, None
 

@@ -10,15 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.core.task import Task
+from gpucells.jupyter.lab.replay import Replays
 from gpucells.jupyter.lab.schema import REQUEST_PREFIX
-from gpucells.jupyter.output.replay import Recorder, Recording
-from gpucells.model import forks
+from gpucells.model import forks, outputs
 from gpucells.patching.patches import Patches
 
-_RECORDED = frozenset(
-    {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output", "comm_msg"}
-)
-_PASSED = ("execute_input", "execute_reply")  # sent for every cell
+_RECORDED = outputs.KINDS | {"comm_msg"}
 _PATIENCE = 1.0  # seconds that a replay waits for a pause in the output
 
 
@@ -27,13 +24,13 @@ def request_id(parent: Any) -> str:
     return str((parent or {}).get("header", parent or {}).get("msg_id", ""))
 
 
-class OutputCopier:
+class Recorder:
     def __init__(self, session: Any) -> None:
         """`session` is the kernel's, through which every message is sent."""
         self._session = session
         self._send = session.send
         self._patches = Patches()
-        self._recorder: Recorder | None = None
+        self._replays: Replays | None = None
         self._ends = 0.0
         # Not held while output is sent: that can wait for ipykernel's I/O thread, which sends output too.
         self._quiet = threading.Condition(forks.rlock())
@@ -42,31 +39,31 @@ class OutputCopier:
     def start(self, seconds: float = math.inf) -> None:
         with self._quiet:
             self._ends = time.monotonic() + seconds
-            if self._recorder is None:
-                self._recorder = Recorder()
+            if self._replays is None:
+                self._replays = Replays()
                 self._patches.set(self._session, "send", self._send_and_record)
 
     def stop(self) -> None:
         with self._quiet:
-            self._recorder = None
+            self._replays = None
             self._patches.undo()
 
     def begin(self, request: str, cell_id: str, task: Task) -> None:
         with self._quiet:
-            if self._recorder:
-                self._recorder.begin(request, cell_id, task)
+            if self._replays:
+                self._replays.begin(request, cell_id, task)
 
     def forget(self, cell_id: str) -> None:
         with self._quiet:
-            if self._recorder:
-                self._recorder.forget(cell_id)
+            if self._replays:
+                self._replays.forget(cell_id)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[list[tuple[str, Recording]]]:
-        """The recordings, by request. They hold all that has been sent, and no more is sent meanwhile."""
+    def paused(self) -> Iterator[Replays]:
+        """The replays hold all that has been sent, and no more is sent meanwhile."""
         with self._quiet:
             self._quiet.wait_for(lambda: not self._under_way, _PATIENCE)
-            yield list(self._recorder.recordings.items()) if self._recorder else []
+            yield self._replays or Replays()
 
     def _send_and_record(
         self,
@@ -77,8 +74,6 @@ class OutputCopier:
         *args: Any,
         **options: Any,
     ) -> Any:
-        if msg_or_type in _PASSED:
-            return self._send(stream, msg_or_type, content, parent, *args, **options)
         whole = msg_or_type if isinstance(msg_or_type, dict) else {}
         kind = whole.get("header", {}).get("msg_type") if whole else msg_or_type
         request = request_id(whole.get("parent_header", parent))
@@ -97,6 +92,6 @@ class OutputCopier:
                 self._quiet.notify_all()
                 if time.monotonic() > self._ends:
                     self.stop()
-                elif self._recorder and sent and isinstance(sent["content"], dict):
-                    self._recorder.note(request, kind, sent["content"])
+                elif self._replays and sent and isinstance(sent["content"], dict):
+                    self._replays.file(request, kind, sent["content"])
         return sent

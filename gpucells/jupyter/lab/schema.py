@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpucells.jupyter.output.replay import Recording
+from gpucells.jupyter.lab.replay import Replays
 from gpucells.model.overview import DeviceView, RunView
 from gpucells.status.wording import why_unreachable
 
@@ -62,12 +62,13 @@ def device(view: DeviceView) -> dict[str, Any]:
     }
 
 
-def replay(request_id: str, recording: Recording) -> dict[str, Any]:
+def replay(replays: Replays, request: str) -> dict[str, Any]:
+    area = replays.areas[request]
     return {
-        "request": request_id,
-        "cell": recording.cell_id,
-        "count": recording.task.spec.count,
-        "endedAt": recording.task.ended_at,
-        "caughtBy": sorted(recording.caught_by),
-        "messages": recording.messages(),
+        "request": request,
+        "cell": area.cell_id,
+        "count": area.task.spec.count,
+        "endedAt": area.task.ended_at,
+        "caughtBy": replays.catchers(request),
+        "messages": area.messages(),
     }

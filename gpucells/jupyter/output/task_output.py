@@ -10,10 +10,28 @@ from ipykernel.jsonutil import encode_images, json_clean
 from IPython.display import display
 
 from gpucells.jupyter.client import Request, send
-from gpucells.jupyter.output.transcript import Message, Recording, Transcript
 from gpucells.model import forks, tracebacks
 from gpucells.model.context import TaskContext, on_behalf_of
 from gpucells.model.errors import describe
+from gpucells.model.outputs import Content, Message, Output, OutputArea
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_MOST_RECORDED = 2_000_000  # messages
+
+
+class _Recording(OutputArea):
+    """For another run to show. Widgets will be gone by then, so only their text is kept."""
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.outputs) >= _MOST_RECORDED
+
+    def add(self, kind: str, content: Content) -> bool:
+        if _WIDGET in content.get("data", ()):
+            content = content | {"data": {k: v for k, v in content["data"].items() if k != _WIDGET}}
+        if not self.is_full and not super().add(kind, content):
+            self.append(Output(kind, dict(content)))  # it updates another cell's display
+        return True
 
 
 class TaskOutput:
@@ -23,8 +41,8 @@ class TaskOutput:
         self.printed = False
         self.cleared: bool | None = None  # once it has cleared its cell: whether that has taken effect
         # Messages kept back until the end, for a client that would not apply clears and updates.
-        self._held: Transcript | None = None
-        self._recording: Recording | None = None
+        self._held: OutputArea | None = None
+        self._recording: _Recording | None = None
         self._shell = shell
         self._count = count
         self._filename = filename
@@ -42,12 +60,12 @@ class TaskOutput:
         return bool(self.request.message)
 
     def record(self) -> None:
-        self._recording = Recording()
+        self._recording = _Recording()
 
     def recorded(self) -> list[Message] | None:
         with self._lock:
             recording, self._recording = self._recording, None
-        return recording.joined() if recording and not recording.is_full else None
+        return recording.messages() if recording and not recording.is_full else None
 
     def part(self) -> ItemOutput:
         return ItemOutput(self)
@@ -66,7 +84,7 @@ class TaskOutput:
             shell.user_ns["_oh"][self._count] = value
             shell.push({f"_{self._count}": value}, interactive=False)
 
-    def relay(self, kind: str, content: dict[str, Any]) -> None:
+    def relay(self, kind: str, content: Content) -> None:
         publisher = self._shell.display_pub
         if kind == "stream":
             print(content["text"], end="", file=getattr(sys, content["name"]))
@@ -118,29 +136,29 @@ class TaskOutput:
     def start_blocking(self) -> None:
         self._blocking = True
         if self.request.ignores_updates:
-            self._held = Transcript()
+            self._held = OutputArea()
 
     def stop_blocking(self) -> BaseException | None:
         """Publish what was held back, and return the error for the magic to raise."""
         with self._lock:
             error, self._error, self._blocking = self._error, None, False
             held, self._held = self._held, None
-        for kind, content in held.messages if held else ():
+        for kind, content in held.messages() if held else ():
             send(self._shell, self.request, kind, content)
         return error
 
-    def publish(self, kind: str, content: dict[str, Any]) -> None:
+    def publish(self, kind: str, content: Content) -> None:
         if self.hold(kind, content):
-            return None
+            return
         if kind == "stream":  # through the stream, which gathers small writes into few messages
-            return self._write(content["name"], content["text"])
+            self._write(content["name"], content["text"])
+            return
         self.flush()
         send(self._shell, self.request, kind, content)
         if kind == "clear_output":
             self.cleared = not content["wait"]
         else:
             self.note_output()
-        return None
 
     def _write(self, stream: str, text: str) -> None:
         self.printed = True
@@ -151,7 +169,7 @@ class TaskOutput:
             finally:
                 self._recording = recording
 
-    def hold(self, kind: str, content: dict[str, Any]) -> bool:
+    def hold(self, kind: str, content: Content) -> bool:
         """Keep a message back, or return False if it should go out."""
         with self._lock:
             if self._recording:
@@ -171,7 +189,7 @@ class TaskOutput:
 
 
 class ItemOutput(TaskOutput):
-    """One item's share of a map's cell. It is kept back until the items before it have ended."""
+    """One item's part of a map's cell. It is kept back until the items before it have ended."""
 
     def __init__(self, whole: TaskOutput) -> None:
         super().__init__(whole._shell, whole.request, whole._count, whole._filename)
@@ -182,7 +200,7 @@ class ItemOutput(TaskOutput):
     def holding(self) -> bool:
         return True
 
-    def hold(self, kind: str, content: dict[str, Any]) -> bool:
+    def hold(self, kind: str, content: Content) -> bool:
         with self._lock:
             if self._kept is None:
                 self._whole.publish(kind, content)
