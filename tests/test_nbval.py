@@ -186,7 +186,7 @@ def test_markers_sanitising_and_selection_are_those_of_nbval(tmp_path, save, run
         cell("%%gputask\nprint('new')", prints="old\n", tags=["nbval-ignore-output"]),
         cell("%%gputask\nprint('took 12 ms')", prints="took 345 ms\n"),
         cell("%%gputask\n1 / 0", tags=["raises-exception", "nbval-ignore-output"]),
-        cell("print(ran)", prints="[]\n"),
+        cell("print(ran, get_ipython().history_manager.enabled)", prints="[] False\n"),
         cell("%%gputask\nprint('new')", prints="old\n"),
     )
 

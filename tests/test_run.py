@@ -12,8 +12,9 @@ import pytest
 from harness.projects import COMMAND, LOAD, Project, notebook_of, shown, tagged
 from nbformat import v3, v4
 
-from gpucells.headless import notebooks, parameters
+from gpucells.headless import notebooks
 from gpucells.headless.cli import main
+from gpucells.headless.run import parameters
 
 
 @pytest.fixture

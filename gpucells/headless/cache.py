@@ -7,6 +7,7 @@ import sys
 import time
 
 from gpucells.model.units import size_text
+from gpucells.status.text import table
 from gpucells.store.entry import Unreadable
 from gpucells.store.folder import CHECKPOINTS, RESULTS, SHELVES, Store, StoredBlock, trouble
 
@@ -32,13 +33,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _list(store: Store) -> None:
-    found = {storage: store.find(storage) for storage in SHELVES}
-    rows = [_row(store, each) for storage in SHELVES for each in found[storage]]
+    found = {kind: store.find(kind) for kind in SHELVES}
+    rows = [_row(store, each) for kind in SHELVES for each in found[kind]]
     if rows:
-        rows.insert(0, ("KIND", "TASK", "SIZE", "USED", "NOTEBOOK"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print(table([("KIND", "TASK", "SIZE", "USED", "NOTEBOOK"), *rows]))
     print(f"{_summary(found)}, of at most {size_text(store.cap)}, in {store.root}")
 
 
@@ -53,17 +51,17 @@ def _row(store: Store, stored: StoredBlock) -> tuple[str, ...]:
     return stored.path.parent.name.removesuffix("s"), task, size_text(stored.nbytes), used, shown
 
 
-def _clear(store: Store, shelves: tuple[str, ...]) -> None:
-    found = {storage: store.find(storage) if storage in shelves else [] for storage in SHELVES}
-    for storage in shelves:
-        for each in (*found[storage], *store.partial_files(storage)):
+def _clear(store: Store, kinds: tuple[str, ...]) -> None:
+    found = {kind: store.find(kind) if kind in kinds else [] for kind in SHELVES}
+    for kind in kinds:
+        for each in (*found[kind], *store.partial_files(kind)):
             each.path.unlink(missing_ok=True)
     print(f"Deleted {_summary(found)}, from {store.root}")
 
 
 def _summary(found: dict[str, list[StoredBlock]]) -> str:
     counts = (
-        f"{len(found[storage])} {storage.removesuffix('s') if len(found[storage]) == 1 else storage}"
-        for storage in (RESULTS, CHECKPOINTS)
+        f"{len(found[kind])} {kind.removesuffix('s') if len(found[kind]) == 1 else kind}"
+        for kind in (RESULTS, CHECKPOINTS)
     )
     return f"{' and '.join(counts)}: {size_text(sum(e.nbytes for each in found.values() for e in each))}"

@@ -9,13 +9,13 @@ import platform
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from jupyter_core.paths import jupyter_path
 
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.devices.nvml import Driver
-from gpucells.headless.versions import installed
 from gpucells.model.devices import DeviceInfo
 from gpucells.model.units import size_text
 
@@ -79,6 +79,14 @@ def report(torch: Torch, driver: Driver, devices: Sequence[DeviceInfo], extensio
         _verdict(torch, devices),
     ]
     return "\n\n".join(sections)
+
+
+def installed(*distributions: str) -> str | None:
+    """The version of the first of these that is installed, without importing it."""
+    for name in distributions:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
 
 
 def _start_torch() -> Torch:

@@ -7,17 +7,18 @@ import enum
 import functools
 import math
 import signal
+import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbformat import NotebookNode
 
 from gpucells.headless import kernels
 from gpucells.headless.notebooks import tags
-from gpucells.headless.outputs import Outputs
-from gpucells.headless.runs import REPORT, Run
+from gpucells.headless.outputs import CellArea, Widgets
+from gpucells.headless.runner import Run, Runner
 from gpucells.model.errors import BadRequest
 from gpucells.model.snapshots import State
 
@@ -60,50 +61,64 @@ class Watcher:
         """Called several times a second."""
 
 
+@contextlib.contextmanager
+def signals_caught() -> Iterator[list[signal.Signals]]:
+    """Gather Ctrl-C and its kin in a list, so that they cannot land between two steps of saving.
+
+    One that is being ignored, as under nohup, stays so.
+    """
+    received: list[signal.Signals] = []
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+                number = getattr(signal, name, None)
+                if number and signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    before = signal.signal(number, lambda number, _: received.append(signal.Signals(number)))
+                    stack.callback(signal.signal, number, before)
+        yield received
+
+
 class _StopError(Exception):
     def __init__(self, why: Stop) -> None:
         self.why = why
 
 
-class Execution:
+class Execution(Runner[CellArea]):
     """Fills the notebook in place, so that it holds the outputs so far however the run ends."""
 
     def __init__(self, notebook: NotebookNode, patience: float | None = None) -> None:
         """`patience` is how many seconds may pass in which no cell or task ends."""
+        super().__init__()
         self.notebook = notebook
         self.to_run = [index for index, cell in enumerate(notebook.cells) if _is_to_run(cell)]
         self.cells: dict[int, Sent] = {}
-        self.runs: dict[str, Run] = {}
         self.stop: Stop | None = None
         self._patience = patience or math.inf
         self._deadline = math.inf
         self._failed: set[int] = set()
-        self._unfinished: set[str] = set()
-        self._requests: dict[str, int] = {}
 
     @property
     def failed_cells(self) -> list[int]:
         """Those that failed, or whose task did not succeed, without the tag that allows it."""
         return sorted(self._failed)
 
-    @property
-    def unfinished(self) -> list[Run]:
-        return [self.runs[key] for key in self._unfinished]
-
     def run(self, launch: kernels.Launch, watcher: Watcher, signals: Sequence[signal.Signals]) -> None:
         """It stops once `signals` has grown."""
         self._watcher, self._signals, self._signals_heeded = watcher, signals, 0
         with kernels.started(launch) as self._kernel:
-            self._outputs = Outputs(self.notebook, self._kernel.client)
+            self._widgets = Widgets(self.notebook, self._kernel.client)
             try:
                 self._greet(launch.start_seconds)
                 self._run_cells()
             except _StopError as stop:
                 self.stop = stop.why
                 self._unwind()
-                self._give_up(stop.why)
             finally:
-                self._outputs.finish()
+                self._widgets.finish()
+                for area in self._page.areas.values():
+                    area.finish()
+            if self.stop:
+                self._give_up(self.stop)
 
     def _greet(self, seconds: float) -> None:
         """Ask until the answer comes on both channels: output is lost until iopub has connected."""
@@ -121,20 +136,19 @@ class Execution:
             if self._failed:
                 break
             self._run_cell(index)
-        if self._failed and self._unfinished:
+        if self._failed and self.unfinished:
             self._watcher.note("No more cells will start. Waiting for the tasks; Ctrl-C cancels them.")
-        self._until(lambda: not self._unfinished)
+        self._until(lambda: not self.unfinished)
         self._answer(self._kernel.execute("", silent=True))  # which flushes the streams
 
     def _run_cell(self, index: int) -> None:
         cell = self.notebook.cells[index]
         sent = self.cells[index] = Sent(index, "raises-exception" in tags(cell), time.time())
         self._watcher.cell_began(sent)
+        # Output that belongs to no cell, as from C code, goes to the latest so that it is not lost.
+        area = self._page.default = CellArea(cell, self._watcher.output_added)
         # A task that may fail blocks, so that its failure is seen and does not skip the cells after it.
-        request = self._kernel.execute(
-            cell.source.replace("\r\n", "\n"), gpucells=not sent.may_fail, cellId=str(index)
-        )
-        self._requests[request] = index
+        request = self._send(index, cell.source.replace("\r\n", "\n"), area, blocking=sent.may_fail)
         self._conclude(sent, self._answer(request))
 
     def _conclude(self, sent: Sent, reply: dict[str, Any]) -> None:
@@ -161,21 +175,22 @@ class Execution:
         self._watcher.note("Stopping.")
         self._deadline = time.monotonic() + _GRACE
         with contextlib.suppress(_StopError):
-            request, index = next(reversed(self._requests.items()))
+            index, request = next(reversed(self._requests.items()))
             if (cell := self.cells[index]).ended is None:
                 self._kernel.interrupt()
                 self._conclude(cell, self._answer(request))
-            if self._unfinished:
+            if self.unfinished:
                 self._kernel.execute("%gpucancel --all", silent=True)
-                self._until(lambda: not self._unfinished)
+                self._until(lambda: not self.unfinished)
             self._answer(self._kernel.execute("", silent=True))
 
     def _give_up(self, why: Stop) -> None:
         """Whatever has not ended by now never will. Its cell says why."""
         state = State.FAILED if why is Stop.DEATH else State.CANCELLED
-        cut_short = {run.cell for run in self.unfinished}
-        for key in sorted(self._unfinished):
-            self._record(key, self.runs[key].ended(state, why.value))
+        cut_short = {run.cell for run in self.unfinished.values()}
+        for key, run in sorted(self.unfinished.items()):
+            task = replace(run.task, state=state, error=why.value, waiting_for=None, ended_at=time.time())
+            self._record(key, replace(run, task=task))
         for cell in self.cells.values():
             if cell.ended is None:
                 cut_short.add(cell.index)
@@ -192,45 +207,33 @@ class Execution:
         self._until(lambda: self._kernel.has_answered(request))
         return self._kernel.replies.pop(request)
 
-    def _until(self, done: Callable[[], bool], seconds: float = math.inf) -> bool:
-        end = time.monotonic() + seconds
-        while not done() and time.monotonic() < end:
-            if len(self._signals) > self._signals_heeded:
-                self._signals_heeded += 1
-                raise _StopError(Stop.SIGNAL)
-            if time.monotonic() > self._deadline:
-                raise _StopError(Stop.TIMEOUT)
-            if not self._kernel.receive(self._handle):
-                raise _StopError(Stop.DEATH)
-            self._watcher.tick()
-        return done()
+    def _receive(self) -> bool:
+        if len(self._signals) > self._signals_heeded:
+            self._signals_heeded += 1
+            raise _StopError(Stop.SIGNAL)
+        if time.monotonic() > self._deadline:
+            raise _StopError(Stop.TIMEOUT)
+        if not super()._receive():
+            raise _StopError(Stop.DEATH)
+        self._watcher.tick()
+        return True
 
-    def _handle(self, message: dict[str, Any]) -> None:
-        kind, content, request = (
-            message["msg_type"],
-            message["content"],
-            message["parent_header"].get("msg_id"),
-        )
-        latest = next(reversed(self.cells), None)
-        if latest is None:
-            return
-        if kind == REPORT:
-            for report in content["runs"]:
-                index = int(report["cell_id"] or latest)
-                self._record(report["key"], Run.from_report(index, report))
-        # Output that belongs to no cell, as from C code, goes to the latest so that it is not lost.
-        elif output := self._outputs.file(message, self._requests.get(request, latest)):
-            self._watcher.output_added(output)
+    def _file(self, request: str, message: dict[str, Any]) -> None:
+        kind, content = message["msg_type"], message["content"]
+        if kind == "execute_input" and request in self._page.areas:
+            self._page.areas[request].cell.execution_count = content["execution_count"]
+        elif self._widgets.take(request, message):
+            self._page.update(kind, content)
+        else:
+            super()._file(request, message)
 
     def _record(self, key: str, run: Run) -> None:
-        before, self.runs[key] = self.runs.get(key), run
+        before = self.runs.get(key)
+        super()._record(key, run)
         if run.task.state.finished:
-            self._unfinished.discard(key)
             self._advance()
-        else:
-            self._unfinished.add(key)
-        if run.went_wrong:
-            self._blame(run.cell)
+            if run.task.state is not State.DONE:
+                self._blame(run.cell)
         self._watcher.task_changed(run, before)
 
 

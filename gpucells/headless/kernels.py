@@ -34,7 +34,8 @@ class Kernel:
     def __init__(self, manager: KernelManager, client: BlockingKernelClient) -> None:
         self.client = client
         self.replies: dict[str, dict[str, Any]] = {}  # by request
-        self._manager = manager
+        self.is_alive = manager.is_alive
+        self.interrupt = manager.interrupt_kernel
         self._idle_after: set[str] = set()
 
     def execute(self, code: str, silent: bool = False, **metadata: object) -> str:
@@ -52,15 +53,12 @@ class Kernel:
         if reply := next_message(shell):
             self.replies[reply["parent_header"]["msg_id"]] = reply["content"]
         if (message := next_message(iopub)) is None:
-            return bool(ready) or self._manager.is_alive()
+            return bool(ready) or self.is_alive()
         if message["msg_type"] != "status":
             handle(message)
         elif message["content"]["execution_state"] == "idle":
             self._idle_after.add(message["parent_header"].get("msg_id"))
         return True
-
-    def interrupt(self) -> None:
-        self._manager.interrupt_kernel()
 
 
 def next_message(channel: Any) -> dict[str, Any] | None:

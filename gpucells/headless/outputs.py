@@ -1,57 +1,65 @@
-"""Files each message from the kernel in its own cell, however late it comes."""
+"""A run's outputs and widgets, as a notebook saves them."""
 
 from __future__ import annotations
 
-import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
 from nbclient import NotebookClient
 from nbformat import NotebookNode
+from nbformat.v4 import output_from_msg
 
-_SHOWN = {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"}
-_FILED = _SHOWN | {"execute_input", "comm_open", "comm_msg", "comm_close"}
+from gpucells.model.outputs import KINDS, Output, OutputArea
+
 _OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
 
 
-class Outputs:
-    """nbclient knows displays and widgets, but expects one cell at a time."""
+class CellArea(OutputArea):
+    """Keeps the cell's own outputs current, since papermill saves the notebook while it runs."""
+
+    def __init__(self, cell: NotebookNode, on_output: Callable[[NotebookNode], None]) -> None:
+        super().__init__()
+        self.cell = cell
+        self._on_output = on_output
+
+    def append(self, output: Output) -> None:
+        node = output_from_msg({"header": {"msg_type": output.kind}, "content": output.content})
+        super().append(output)
+        output.content = node  # so that an update changes the cell
+        self.cell.outputs.append(node)
+        self._on_output(node)
+
+    def clear(self) -> None:
+        super().clear()
+        self.cell.outputs.clear()
+
+    def finish(self) -> None:
+        """Leave streams as a front end does: in one piece, with only the last frame of a progress bar."""
+        self.cell.outputs = [
+            NotebookNode(content, output_type=kind, text=_OVERWRITTEN.sub("", content["text"]))
+            if kind == "stream"
+            else content
+            for kind, content in self.messages()
+        ]
+
+
+class Widgets:
+    """nbclient keeps their state, and answers for Output widgets as a front end would."""
 
     def __init__(self, notebook: NotebookNode, client: Any) -> None:
-        self._notebook = notebook
         self._nbclient = NotebookClient(notebook, record_timing=False)
-        self._nbclient.kc = client  # through which it answers for Output widgets
-        self._clear_pending: dict[int, bool] = {}
+        self._nbclient.kc = client
 
-    def file(self, message: dict[str, Any], index: int) -> NotebookNode | None:
-        """Return the output that it added, if any."""
-        is_echo = message["msg_type"] == "comm_msg" and _method(message) == "echo_update"
-        if message["msg_type"] not in _FILED or is_echo:  # an echo holds a state that may be past
-            return None
-        nbclient = self._nbclient
-        nbclient.clear_before_next_output = self._clear_pending.get(index, False)
-        output = nbclient.process_message(message, self._notebook.cells[index], index)
-        self._clear_pending[index] = nbclient.clear_before_next_output
-        return output
+    def take(self, request: str, message: dict[str, Any]) -> bool:
+        """Return False for a message that is not for a widget."""
+        kind, nbclient = message["msg_type"], self._nbclient
+        if kind == "comm_msg" and message["content"]["data"].get("method") == "echo_update":
+            return True  # an echo holds a state that may be past
+        is_caught = kind in KINDS and bool(nbclient.output_hook_stack.get(request))
+        if taken := is_caught or kind in ("comm_open", "comm_msg", "comm_close"):
+            nbclient.process_message(message, NotebookNode(outputs=[]), 0)
+        return taken
 
     def finish(self) -> None:
         self._nbclient.set_widgets_metadata()
-        for cell in self._notebook.cells:
-            if cell.cell_type == "code":
-                cell.outputs = _joined(cell.outputs)
-
-
-def _method(message: dict[str, Any]) -> object:
-    return message["content"]["data"].get("method")
-
-
-def _joined(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    """Streams as a front end keeps them: in one piece, with only the last frame of a progress bar."""
-    joined: list[NotebookNode] = []
-    for (kind, name), group in itertools.groupby(outputs, lambda each: (each.output_type, each.get("name"))):
-        if kind == "stream":
-            text = _OVERWRITTEN.sub("", "".join(each.text for each in group))
-            joined.append(NotebookNode(output_type=kind, name=name, text=text))
-        else:
-            joined.extend(group)
-    return joined

@@ -15,9 +15,9 @@ from papermill.engines import Engine
 from papermill.iorw import LocalHandler, papermill_io
 from papermill.log import logger
 
-from gpucells.headless import kernels, notebooks, signals
-from gpucells.headless.execution import Execution, Sent, Stop, Watcher
-from gpucells.headless.runs import Run
+from gpucells.headless import kernels, notebooks
+from gpucells.headless.execution import Execution, Sent, Stop, Watcher, signals_caught
+from gpucells.headless.runner import Run
 from gpucells.status import text
 
 
@@ -53,7 +53,7 @@ class GPUCellsEngine(Engine):  # type: ignore[misc]
         execution = Execution(nb_man.nb, execution_timeout if (execution_timeout or 0) > 0 else None)
         kernel = kernels.choose(kernel_name, logger.warning)
         launch = kernels.Launch(kernel, Path.cwd(), _location(input_path), start_timeout)
-        with signals.caught() as received:
+        with signals_caught() as received:
             execution.run(launch, _Bookkeeper(execution, nb_man, stock), received)
             nb_man.save()
         if execution.runs:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from gpucells.model.overview import Overview, RunView
 from gpucells.model.snapshots import State
@@ -20,6 +22,17 @@ _MOST_MARKS = 12  # pauses, and copies, of one run
 _IDLE = 60  # seconds with no task, after which the timeline starts afresh
 _LEAST_WAIT = 0.01  # of the width; every task queues for a moment
 _STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600)
+
+
+class _Interval(Protocol):
+    @property
+    def began(self) -> float: ...
+
+    @property
+    def ended(self) -> float: ...
+
+
+T = TypeVar("T", bound=_Interval)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +91,13 @@ def timeline(overview: Overview) -> Markup:
         if task.state is State.QUEUED or waited.ended - waited.began > axis.seconds * _LEAST_WAIT:
             queue.append(waited)
     running = [
-        _row(join(device, " ", tag("span", "muted", stream)), [_running(each, axis) for each in lane])
-        for device, stream in sorted(streams, key=lambda row: (row[0], len(row[1]), row[1]))
-        for lane in _streams(streams[device, stream])
+        _row(join(device, " ", tag("span", "muted", stream)), [_running(each, axis) for each in row])
+        for device, stream in sorted(streams, key=lambda pair: (pair[0], len(pair[1]), pair[1]))
+        for row in in_rows(streams[device, stream])
     ]
     waiting = [
-        _row(tag("span", "muted", "" if at else "queue"), [_queued(each, axis) for each in lane])
-        for at, lane in enumerate(_streams(queue))
+        _row(tag("span", "muted", "" if at else "queue"), [_queued(each, axis) for each in row])
+        for at, row in enumerate(in_rows(queue))
     ]
     rows = running[:MOST_STREAMS] + waiting[:MOST_QUEUES]
     hidden = len(running) + len(waiting) - len(rows)
@@ -99,19 +112,19 @@ def timeline(overview: Overview) -> Markup:
     )
 
 
-def _streams(stretches: list[_Stretch]) -> list[list[_Stretch]]:
+def in_rows(intervals: Iterable[T]) -> list[list[T]]:
     """As few rows as keep them from overlapping."""
-    lanes: list[list[_Stretch]] = []
-    for stretch in sorted(stretches, key=lambda each: each.began):
-        if lane := next((lane for lane in lanes if lane[-1].ended <= stretch.began), None):
-            lane.append(stretch)
+    rows: list[list[T]] = []
+    for interval in sorted(intervals, key=lambda each: each.began):
+        if free := next((row for row in rows if row[-1].ended <= interval.began), None):
+            free.append(interval)
         else:
-            lanes.append([stretch])
-    return lanes
+            rows.append([interval])
+    return rows
 
 
 def _row(label: Markup, marks: list[Markup]) -> Markup:
-    return tag("div", "lane", tag("span", "clip", label), tag("div", "track", marks))
+    return tag("div", "stream", tag("span", "clip", label), tag("div", "track", marks))
 
 
 def _label(run: RunView) -> str:
@@ -162,4 +175,4 @@ def _ticks(axis: _Axis) -> Markup:
     ticks = [
         tag("span", "tick", f"{each / unit:g} {name}", style=axis.at(axis.origin + each)) for each in offsets
     ]
-    return tag("div", "lane", tag("span", ""), tag("div", "axis", ticks))
+    return tag("div", "stream", tag("span", ""), tag("div", "axis", ticks))

@@ -27,10 +27,10 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that the other commands do not wait for them.
     import torch
 
-    from gpucells.headless import kernels, signals
+    from gpucells.headless import kernels
     from gpucells.headless.bench import notebook, report
-    from gpucells.headless.execution import Execution
-    from gpucells.headless.summary import summary
+    from gpucells.headless.execution import Execution, signals_caught
+    from gpucells.headless.run.summary import summary
 
     if not torch.cuda.is_available():
         _say("torch finds no GPU here. `gpucells doctor` says why.")
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not has_cupy:
         _say("CuPy is not installed, so the pipeline is left out. Install gpucells[cuda12] or [cuda13].")
     execution = Execution(notebook.build(arguments.rounds, 0.01 if arguments.quick else 1, has_cupy))
-    with signals.caught() as received:
+    with signals_caught() as received:
         execution.run(kernels.Launch(None, Path.cwd(), None), report.Rounds(_say), received)
     if received and execution.stop:
         return _SIGNALLED + received[0]

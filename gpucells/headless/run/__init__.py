@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from gpucells.headless import files, signals
+from gpucells.headless.run import files
 from gpucells.model.errors import BadRequest
 
 _FAILED, _BAD_INPUT, _SIGNALLED = 1, 2, 128
@@ -60,10 +60,11 @@ def _run(path: Path, output: Path | None, given: dict[str, str], timeline: Path 
     # Imported here, so that the other commands do not wait for nbformat and nbclient.
     import nbformat
 
-    from gpucells.headless import kernels, notebooks, parameters, trace
-    from gpucells.headless.execution import Execution
-    from gpucells.headless.progress import Progress
-    from gpucells.headless.summary import summary
+    from gpucells.headless import kernels, notebooks
+    from gpucells.headless.execution import Execution, signals_caught
+    from gpucells.headless.run import parameters, trace
+    from gpucells.headless.run.progress import Progress
+    from gpucells.headless.run.summary import summary
 
     notebook = notebooks.read(path)
     _check_targets(path, output, timeline)
@@ -73,7 +74,7 @@ def _run(path: Path, output: Path | None, given: dict[str, str], timeline: Path 
     kernel = kernels.choose((notebook.metadata.get("kernelspec") or {}).get("name"), _warn)
     execution = Execution(notebook)
     progress = Progress(execution, sys.stderr)
-    with signals.caught() as received:
+    with signals_caught() as received:
         try:
             execution.run(
                 kernels.Launch(kernel, source.parent, str(source), resume=resume), progress, received

@@ -11,7 +11,7 @@ from typing import TextIO
 from nbformat import NotebookNode
 
 from gpucells.headless.execution import Execution, Sent, Watcher
-from gpucells.headless.runs import Run
+from gpucells.headless.runner import Run
 from gpucells.model.snapshots import State
 from gpucells.status import text
 
@@ -78,7 +78,7 @@ class Progress(Watcher):
         if not cells:
             return "starting the kernel"
         parts = [f"in {self._position()}"] if next(reversed(cells.values())).ended is None else []
-        tasks = [run.task for run in self._execution.unfinished]
+        tasks = [run.task for run in self._execution.unfinished.values()]
         tasks.sort(key=lambda task: (task.state is State.QUEUED, task.submitted_at))
         for task in tasks[:_MOST_NAMED]:
             state = text.progress_bar(*task.progress) if task.progress else task.state

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.headless.execution import Execution
-from gpucells.headless.progress import cell_title
-from gpucells.headless.runs import Run
+from gpucells.headless.run.progress import cell_title
+from gpucells.headless.runner import Run
+from gpucells.status.timeline import in_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ def render(execution: Execution) -> str:
     thread = len(groups)  # Perfetto wants these unique across processes
     for process, (name, spans) in enumerate(groups.items(), start=1):
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
-        for number, row in enumerate(_rows(spans), start=1):
+        for number, row in enumerate(in_rows(spans), start=1):
             thread += 1
             place = {"pid": process, "tid": thread}
             events.append({"ph": "M", "name": "thread_name", "args": {"name": f"row {number}"}} | place)
@@ -71,16 +72,6 @@ def _waits(run: Run, since: float, until: float) -> Iterator[_Span]:
         if began < ended:
             yield _Span(f"waiting for {pause.reason}", "wait", began, ended)
             since = ended
-
-
-def _rows(spans: list[_Span]) -> list[list[_Span]]:
-    rows: list[list[_Span]] = []
-    for span in sorted(spans, key=lambda span: span.began):
-        if free := next((row for row in rows if row[-1].ended <= span.began), None):
-            free.append(span)
-        else:
-            rows.append([span])
-    return rows
 
 
 def _event(span: _Span, origin: float) -> dict[str, Any]:

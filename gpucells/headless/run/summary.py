@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from nbformat import NotebookNode
 
 from gpucells.headless.execution import Execution
-from gpucells.headless.progress import cell_title
+from gpucells.headless.run.progress import cell_title
 from gpucells.status import text
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
