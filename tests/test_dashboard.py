@@ -17,6 +17,8 @@ from gpucells.model.overview import DeviceView, Need, Overview, Pause, RunView
 from gpucells.model.snapshots import Holding, State, TaskInfo, Transfer
 from gpucells.status import graph, history, memory, tasks, timeline, wording
 from gpucells.status.report import report
+from gpucells.status.style import STYLESHEET
+from gpucells.status.text import NO_TASKS
 
 GIB = 1 << 30
 VIEW = "application/vnd.jupyter.widget-view+json"
@@ -212,6 +214,15 @@ def test_names_and_errors_stay_text(name):
     assert structure(markup(scene(name))) == structure(markup(scene("harmless")))
     assert wording.plain(name) in [each.text for each in find(tree(markup(scene(name))), "name")]
     assert report(scene(name)).replace("\n", "").isprintable()
+
+
+def test_the_stylesheet_knows_every_class():
+    runs = run(1, (0, 2, 5)), run(2, (0, 5, None), needs=(Need(1, ("x",)),))
+    page = tree(markup(overview(*runs, devices=[device()], variables=[Holding("x", "cuda:0", 1, ())])))
+
+    used = {name for each in page.iter() for name in each.get("class", "").split()}
+
+    assert used - set(re.findall(r"\.(gc-[\w-]+)", STYLESHEET)) == set()
 
 
 def test_the_size_does_not_grow_with_the_number_of_tasks():
@@ -466,4 +477,4 @@ class TestMagic:
         printed = subprocess.check_output(command, env=CPU.environment(tmp_path), cwd=tmp_path, text=True)
 
         assert wording.NO_GPU in printed
-        assert wording.NO_TASKS in printed
+        assert NO_TASKS in printed

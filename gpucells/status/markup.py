@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable
 
+from markupsafe import Markup as Markup
+from markupsafe import escape
+
 from gpucells.status.wording import plain
-
-
-class Markup(str):
-    """Already escaped."""
-
-    __slots__ = ()
-
 
 Child = str | None | Iterable["Child"]
 
 
 def join(*children: Child) -> Markup:
-    return Markup("".join(map(_rendered, children)))
+    return Markup().join(map(_flattened, children))
 
 
-def _rendered(child: Child) -> str:
-    if child is None:
-        return ""
+def _flattened(child: Child) -> str:
     if isinstance(child, str):
-        return child if isinstance(child, Markup) else html.escape(plain(child))
-    return join(*child)
+        return child if isinstance(child, Markup) else plain(child)
+    return join(*child or ())
 
 
 def tag(name: str, classes: str, /, *children: Child, **attributes: str | float | None) -> Markup:
@@ -41,7 +34,7 @@ def tag(name: str, classes: str, /, *children: Child, **attributes: str | float 
 
 
 def _attribute(value: str | float) -> str:
-    return html.escape(plain(value)) if isinstance(value, str) else _number(value)
+    return escape(plain(value)) if isinstance(value, str) else _number(value)
 
 
 def _number(value: float) -> str:

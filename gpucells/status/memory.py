@@ -49,7 +49,7 @@ def _title(label: str, name: str, figures: str) -> Markup:
 
 def _bar(device: DeviceView) -> Markup:
     total, used = device.info.total_bytes, device.info.used_bytes
-    parts = {name: size for name, size in wording.memory_parts(device).items() if size}
+    parts = {name: size for name, size in wording.memory_parts(device).items() if size and name != "reserved"}
     if not total or (used is None and not parts):
         return tag("div", "bar unknown", tag("span", "", "unknown"))
     parts["unknown"] = (used or 0) - sum(parts.values())
@@ -65,15 +65,11 @@ def _bar(device: DeviceView) -> Markup:
 
 
 def _legend(device: DeviceView) -> Markup:
-    parts = wording.memory_parts(device) | {"reserved": device.reserved_bytes}
-    return tag(
-        "div",
-        "legend",
-        (
-            key(name, name, " ", tag("span", "size", size_text(size)), title=_MEANINGS[name])
-            for name, size in parts.items()
-        ),
+    keys = (
+        key(name, name, " ", tag("span", "size", size_text(size)), title=_MEANINGS[name])
+        for name, size in wording.memory_parts(device).items()
     )
+    return tag("div", "legend", keys)
 
 
 def _partitioned(gpu: DeviceView, slices: list[DeviceView], overview: Overview, history: History) -> Markup:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from gpucells.model.overview import DeviceView, Overview
 from gpucells.model.units import size_text
 from gpucells.status import graph, wording
-from gpucells.status.text import table
+from gpucells.status.text import NO_TASKS, table
 
 _BAR = 40
 _LETTERS = {"tasks": "T", "variables": "V", "cache": "c", "other": "o", "reserved": "r"}
@@ -39,7 +39,7 @@ def report(overview: Overview) -> str:
     sections = {
         "GPU memory": "\n".join(map(wording.plain, _devices(overview))) or wording.NO_GPU,
         "Largest variables": _table(variables),
-        "Tasks": f"{_table([titles, *tasks])}\n{listing.rest}".strip() if tasks else wording.NO_TASKS,
+        "Tasks": f"{_table([titles, *tasks])}\n{listing.rest}".strip() if tasks else NO_TASKS,
         "Dependencies": _table(edges),
     }
     return "\n\n".join(f"{title}\n{textwrap.indent(body, '  ')}" for title, body in sections.items() if body)
@@ -66,7 +66,7 @@ def _device(device: DeviceView) -> Iterator[str]:
     if reason := wording.why_unreachable(device):
         yield f"  unreachable: {reason}"
         return
-    parts = wording.memory_parts(device) | {"reserved": device.reserved_bytes}
+    parts = wording.memory_parts(device)
     if total := device.info.total_bytes:
         bar, so_far = "", 0
         for part, size in parts.items():

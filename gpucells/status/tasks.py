@@ -7,11 +7,12 @@ import re
 from gpucells.model.overview import Overview, RunView
 from gpucells.status import wording
 from gpucells.status.markup import Markup, clipped, heading, join, note, tag
+from gpucells.status.text import NO_TASKS
 
 
 def header(overview: Overview) -> Markup:
     if not overview.runs:
-        return join(heading("Tasks"), note(wording.NO_TASKS))
+        return join(heading("Tasks"), note(NO_TASKS))
     titles = ("name", ""), ("state", ""), ("device", ""), ("ran", "number"), ("peak", "number"), ("note", "")
     columns = (tag("span", classes, title) for title, classes in titles)
     return join(heading("Tasks"), tag("div", "task columns", columns))

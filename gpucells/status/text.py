@@ -9,6 +9,7 @@ from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.units import size_text
 
 MOST_ROWS = 200
+NO_TASKS = "No tasks yet. Put %%gputask on the first line of a cell."
 _BAR = 20
 
 
@@ -57,7 +58,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def task_table(tasks: Sequence[TaskInfo]) -> str:
     if not tasks:
-        return "No tasks yet. Put %%gputask on the first line of a cell."
+        return NO_TASKS
     shown = tasks[-MOST_ROWS:]
     origin = shown[0].submitted_at
     rows = [("task", "state", "device", "started", "ran", "peak", "note")]

@@ -15,7 +15,6 @@ MOST_VARIABLES = 8
 LONGEST_TEXT = 400  # characters
 
 NO_GPU = "No GPU was found, so tasks run on the CPU."
-NO_TASKS = "No tasks yet. Put %%gputask on the first line of a cell."
 NO_VARIABLES = "No variable holds GPU memory."
 
 SYMBOLS = {
@@ -103,6 +102,7 @@ def memory_parts(device: DeviceView) -> dict[str, int | None]:
         "variables": device.variable_bytes,
         "cache": device.cache_bytes,
         "other": device.other_bytes,
+        "reserved": device.reserved_bytes,
     }
 
 

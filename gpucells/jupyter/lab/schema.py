@@ -6,7 +6,7 @@ from typing import Any
 
 from gpucells.jupyter.lab.replay import Replays
 from gpucells.model.overview import DeviceView, RunView
-from gpucells.status.wording import why_unreachable
+from gpucells.status.wording import memory_parts, why_unreachable
 
 VERSION = 1
 TARGET = "gpucells"
@@ -52,13 +52,7 @@ def device(view: DeviceView) -> dict[str, Any]:
         "utilization": info.utilization,
         "totalBytes": info.total_bytes,
         "usedBytes": info.used_bytes,
-        "parts": {
-            "tasks": view.task_bytes,
-            "variables": view.variable_bytes,
-            "cache": view.cache_bytes,
-            "other": view.other_bytes,
-            "reserved": view.reserved_bytes,
-        },
+        "parts": memory_parts(view),
     }
 
 
