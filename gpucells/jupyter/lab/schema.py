@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpucells.jupyter.output.replay import Recording
+from gpucells.jupyter.lab.replay import Replays
 from gpucells.model.overview import DeviceView, RunView
-from gpucells.status.wording import why_unreachable
+from gpucells.status.wording import memory_parts, why_unreachable
 
 VERSION = 1
 TARGET = "gpucells"
@@ -52,22 +52,17 @@ def device(view: DeviceView) -> dict[str, Any]:
         "utilization": info.utilization,
         "totalBytes": info.total_bytes,
         "usedBytes": info.used_bytes,
-        "parts": {
-            "tasks": view.task_bytes,
-            "variables": view.variable_bytes,
-            "cache": view.cache_bytes,
-            "other": view.other_bytes,
-            "reserved": view.reserved_bytes,
-        },
+        "parts": memory_parts(view),
     }
 
 
-def replay(request_id: str, recording: Recording) -> dict[str, Any]:
+def replay(replays: Replays, request: str) -> dict[str, Any]:
+    area = replays.areas[request]
     return {
-        "request": request_id,
-        "cell": recording.cell_id,
-        "count": recording.task.spec.count,
-        "endedAt": recording.task.ended_at,
-        "caughtBy": sorted(recording.caught_by),
-        "messages": recording.messages(),
+        "request": request,
+        "cell": area.cell_id,
+        "count": area.task.spec.count,
+        "endedAt": area.task.ended_at,
+        "caughtBy": replays.catchers(request),
+        "messages": area.messages(),
     }
