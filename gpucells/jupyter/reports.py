@@ -1,6 +1,6 @@
 """Tells a runner how each task is doing, even while a cell keeps the kernel busy.
 
-A request whose metadata has `gpucells_reports` turns this on. `headless/runs.py` reads the messages.
+A request whose metadata has `gpucells_reports` turns this on. `headless/runner.py` reads the messages.
 """
 
 from __future__ import annotations
@@ -68,9 +68,9 @@ class _Reporter:
     def _watch(self) -> None:
         pause = _EVERY
         while not self._closed.wait(pause):
-            began = time.monotonic()
+            began = time.thread_time()
             survive("report to the runner", self.report)
-            pause = _EVERY + (time.monotonic() - began) * 10  # a long queue must not crowd out the tasks
+            pause = _EVERY + (time.thread_time() - began) * 10  # a long queue must not crowd out the tasks
 
     def _describe(self, task: Task) -> dict[str, Any]:
         return {
