@@ -29,28 +29,28 @@ RELEASE_newest := 3.14
 
 # What runs at both ends of the supported versions. Keep each end within about ten minutes on two cores.
 END_TESTS := \
-    tests/hardware/test_compiled.py \
-    tests/test_allocators.py \
-    tests/test_brake.py \
-    tests/test_cases.py \
-    tests/test_cases_in_workers.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu and not notebooks-" \
-    tests/test_cell_behaviour.py \
-    tests/test_cuda.py \
-    tests/test_dashboard.py::TestMagic \
-    tests/test_examples.py \
-    tests/test_forks.py \
-    tests/test_graphs.py \
-    tests/test_lab_comm.py \
-    tests/test_memory.py::TestLimit \
-    tests/test_memory.py::TestPeaks \
-    tests/test_nbval.py::test_a_notebook_saved_from_a_concurrent_run_compares_equal \
-    tests/test_papermill.py::test_tasks_meet_with_papermills_options \
-    tests/test_run.py::test_tasks_meet_and_each_output_is_in_its_own_cell \
-    tests/test_stopping.py \
-    tests/test_store.py \
-    tests/test_streams.py \
-    tests/test_workers_data.py \
-    tests/test_workspaces.py
+    tests/cuda/hardware/test_compiled.py \
+    tests/cuda/test_cuda_memory_allocators.py \
+    tests/unit/test_gil_suspend.py \
+    tests/kernel/test_cases.py \
+    tests/workers/test_workers_cases.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu and not notebooks-" \
+    tests/kernel/test_jupyter_cell_behaviour.py \
+    tests/cuda/test_cuda_events.py \
+    tests/kernel/test_jupyter_dashboard.py::TestMagic \
+    tests/e2e/test_examples.py \
+    tests/cuda/test_isolation_forking.py \
+    tests/cuda/test_cuda_captures.py \
+    tests/kernel/test_jupyter_lab_comm.py \
+    tests/cuda/test_cuda_memory.py::TestLimit \
+    tests/cuda/test_cuda_memory.py::TestPeaks \
+    tests/e2e/test_headless_nbval.py::test_a_notebook_saved_from_a_concurrent_run_compares_equal \
+    tests/e2e/test_headless_papermill.py::test_tasks_meet_with_papermills_options \
+    tests/e2e/test_headless_run.py::test_tasks_meet_and_each_output_is_in_its_own_cell \
+    tests/kernel/test_core_stopping.py \
+    tests/kernel/test_store.py \
+    tests/cuda/test_cuda_streams.py \
+    tests/workers/test_workers_data.py \
+    tests/cuda/test_cuda_memory_workspaces.py
 
 .PHONY: differential gpu-check bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:

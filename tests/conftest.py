@@ -6,8 +6,10 @@ from harness.leftovers import Leftovers
 from harness.machines import REAL_GPU, any_gpu, on, stand_in
 from harness.pool import KernelPool
 
+pytest.register_assert_rewrite("harness.tasks")
+
 # The CUDA tests must be able to run where only pytest and the kernel's packages are installed.
-collect_ignore = [] if importlib.util.find_spec("playwright") else ["browser"]
+collect_ignore = [] if importlib.util.find_spec("playwright") else ["e2e/browser"]
 
 
 def pytest_report_header():

@@ -52,17 +52,21 @@ class Part:
     files: str = ""  # patterns, from this folder
 
 
-_ORDERING = "test_cuda.py test_cases.py test_streams.py hardware/test_loading.py"
+_ORDERING = """
+    cuda/test_cuda_events.py kernel/test_cases.py cuda/test_cuda_streams.py cuda/hardware/test_loading.py
+"""
 PARTS = {
     "ordering": Part("events, holds, streams and the small notebooks", _ORDERING),
     "arithmetic": Part(
         "training, loaders, CuPy, extension kernels and the examples",
-        "hardware/test_arithmetic.py hardware/test_kernels.py hardware/test_examples.py",
+        "cuda/hardware/test_arithmetic.py cuda/hardware/test_kernels.py cuda/hardware/test_examples.py",
     ),
-    "resources": Part("meters, --mem, --mem-limit, out of memory, --sms, NVML", "hardware/test_resources.py"),
-    "ipc": Part("workers that share the kernel's memory", "test_ipc.py"),
-    "compile": Part("compiled models and a captured training step", "hardware/test_compiled.py"),
-    "graphs": Part("torch.compile and CUDA graphs beside other cells", "test_graphs.py"),
+    "resources": Part(
+        "meters, --mem, --mem-limit, out of memory, --sms, NVML", "cuda/hardware/test_resources.py"
+    ),
+    "ipc": Part("workers that share the kernel's memory", "workers/test_workers_ipc.py"),
+    "compile": Part("compiled models and a captured training step", "cuda/hardware/test_compiled.py"),
+    "graphs": Part("torch.compile and CUDA graphs beside other cells", "cuda/test_cuda_captures.py"),
     "rest": Part("every real-GPU test that is in no other part"),
     "eager": Part("the ordering tests under CUDA_MODULE_LOADING=EAGER", _ORDERING),
     "bench": Part("gpucells bench"),
@@ -202,7 +206,7 @@ class Check:
             env["CUDA_VISIBLE_DEVICES"] = ""  # so that no GPU runs, even if there is one
         if name == "rest":
             others = [file for part in PARTS.values() for file in files_of(part)]
-            command += [str(TESTS), *(f"--ignore={path}" for path in [TESTS / "browser", *others])]
+            command += [str(TESTS), *(f"--ignore={path}" for path in [TESTS / "e2e" / "browser", *others])]
         elif files := files_of(PARTS[name]):
             command += files
         else:

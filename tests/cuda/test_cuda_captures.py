@@ -1,8 +1,7 @@
 """`torch.compile` in several tasks, and CUDA graphs beside other cells."""
 
 import pytest
-from test_cuda import VALUES, run_all
-from test_memory import finish, hold, start, why
+from harness.tasks import VALUES, finish, hold, run_all, start, why
 
 pytestmark = pytest.mark.slow
 MODEL = VALUES + "\nmodel, X = torch.nn.Linear(4, 4).cuda(), torch.zeros(2, 4, device='cuda')"

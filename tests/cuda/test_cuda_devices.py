@@ -3,9 +3,10 @@
 import re
 
 import pytest
-from harness.machines import marks
-from test_memory import MACHINE, failure, finish, hold, needs_cupy, start, why
+from harness.machines import marks, stand_in
+from harness.tasks import failure, finish, hold, needs_cupy, refusal, start, why
 
+MACHINE = stand_in("4096,4096")
 pytestmark = marks(MACHINE)
 WHERE = "where = torch.zeros(1, device='cuda').device.index, str(gpucells.device())"
 
@@ -31,13 +32,6 @@ def patch(kernel):
 
 def transfers(kernel, name):
     return kernel.look(f"[(t.name, t.nbytes, t.route) for t in gpucells.task({name!r}).transfers]")
-
-
-def refusal(kernel, options):
-    error = kernel.fail(f"%%gputask {options}\nran = True").error
-    assert error.startswith("UsageError")
-    assert not kernel.look("'ran' in globals()")
-    return error
 
 
 class TestPlacement:

@@ -12,22 +12,10 @@ The basic form of each is a case in cases/core.txt, which also runs on a real GP
 Where two tasks `meet`, it is to put them on different streams: one stream would order them by itself.
 """
 
-import importlib.util
-
 import pytest
+from harness.tasks import VALUES, needs_cupy, run_all
 
-needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
-
-VALUES = "import gpucells, torch\nx, two, three = (torch.tensor([v]).cuda() for v in (1, 2, 3))"
 OVERWRITE_FREED_MEMORY = "junk = [torch.tensor([666]).cuda() for _ in range(8)]"
-
-
-def run_all(kernel, *sources):
-    """Send the cells at once, so that the device is still busy when each starts. Gives the last result."""
-    cells = [kernel.send(source) for source in sources]
-    kernel.submit("%gpuwait")
-    assert [cell.error for cell in cells if cell.error] == []
-    return cells[-1].result
 
 
 class TestEvents:

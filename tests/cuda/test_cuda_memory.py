@@ -1,16 +1,14 @@
 """Admission by memory, the meters, limits, caches and the out-of-memory report, on the stand-in driver."""
 
-import importlib.util
 import re
 import textwrap
 
 import pytest
 from harness.machines import marks, stand_in
+from harness.tasks import MIB, failure, finish, hold, needs_cupy, peak, start, why
 
 MACHINE = stand_in("4096,4096")  # a context takes 256 MiB of each
-MIB = 1 << 20
 pytestmark = marks(MACHINE)
-needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 
 
 @pytest.fixture
@@ -27,36 +25,6 @@ def kernel(kernels):
 @pytest.fixture
 def with_cupy(kernel):
     kernel.run("import nogpu_cupy, cupy\ndef array(mib):\n    return cupy.empty(mib << 20, 'u1')")
-
-
-def start(kernel, options, body="pass"):
-    return kernel.run(f"%%gputask {options}\n{body}")
-
-
-def hold(kernel, name, options="", body="pass"):
-    """A task that runs the body, then stays until the gate of its name is opened."""
-    cell = start(kernel, f"{name} {options}", f"{body}\ngate({name!r})")
-    kernel.until_reached(name)
-    return cell
-
-
-def finish(kernel, name, options="", body="pass"):
-    cell = start(kernel, f"{name} {options}", body)
-    assert kernel.outcome(name) == "done", cell.error
-
-
-def failure(kernel, name, options="", body="pass"):
-    cell = start(kernel, f"{name} {options}", body)
-    assert kernel.outcome(name) == "failed"
-    return kernel.until_failed(cell)
-
-
-def why(kernel, name):
-    return kernel.run(f"%gpuwhy {name}").text
-
-
-def peak(kernel, name):
-    return kernel.look(f"gpucells.task({name!r}).peak_bytes") / MIB
 
 
 class TestAdmission:

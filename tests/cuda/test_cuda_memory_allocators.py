@@ -2,7 +2,7 @@
 
 import pytest
 from harness.machines import marks, stand_in
-from test_memory import MIB, failure, finish, hold, peak, why
+from harness.tasks import MIB, failure, finish, hold, peak, why
 
 pytestmark = pytest.mark.slow
 TOOLS = """

@@ -1,8 +1,7 @@
 """cuBLAS's workspaces: few, not counted against a task, and given back."""
 
 import pytest
-from test_cuda import run_all
-from test_memory import MIB, failure, finish, hold, peak
+from harness.tasks import MIB, failure, finish, hold, peak, run_all
 
 pytestmark = pytest.mark.slow
 

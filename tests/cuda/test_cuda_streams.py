@@ -2,8 +2,7 @@
 
 import pytest
 from harness.machines import marks, stand_in
-from test_cuda import VALUES, needs_cupy, run_all
-from test_memory import finish, hold, why
+from harness.tasks import VALUES, finish, hold, needs_cupy, run_all, why
 
 # Its stream is still busy at the end only if nobody else waited for it.
 BUSY = """

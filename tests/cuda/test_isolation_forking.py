@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from test_cuda import VALUES, needs_cupy, run_all
+from harness.tasks import VALUES, needs_cupy, run_all
 
 IN_A_CHILD = """
     import multiprocessing, threading

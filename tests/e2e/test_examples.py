@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "example_notebooks"
+EXAMPLES = Path(__file__).resolve().parents[2] / "example_notebooks"
 
 
 def run_example(name, machine, folder):

@@ -14,14 +14,14 @@ import pytest
 from harness.machines import stand_in
 from harness.processes import until_gone
 
-TESTS = Path(__file__).resolve().parent
+TESTS = Path(__file__).resolve().parents[1]
 HEAD = """
 import os, pathlib, subprocess, sys, time, pytest
 from harness.machines import REAL_GPU, any_gpu, on
 everywhere = pytest.mark.parametrize("machine", on(*any_gpu()))
 """
 TOYS = {
-    "test_cuda.py": """
+    "cuda/test_cuda_events.py": """
 @everywhere
 def test_lazy(machine):
     assert os.environ["CUDA_MODULE_LOADING"] == "LAZY", "modules are loaded eagerly"
@@ -31,14 +31,14 @@ def test_good(machine):
 def test_of_the_cpu():
     pass
 """,
-    "test_ipc.py": """
+    "workers/test_workers_ipc.py": """
 @pytest.mark.parametrize("machine", on(REAL_GPU))
 def test_only_real(machine):
     machine.require()
 """,
     "test_new.py": "@everywhere\ndef test_in_no_part(machine):\n    pass",
     "test_broken.py": "import no_such_module",
-    "hardware/test_resources.py": """
+    "cuda/hardware/test_resources.py": """
 @everywhere
 def test_hangs(machine):
     child = subprocess.Popen(["sleep", "300"], start_new_session=True)
@@ -55,12 +55,13 @@ def test_after_it(machine):
 class Checkout:
     def __init__(self, root):
         self.tests, self._report = root / "tests", root / "gpu-check.md"
-        (self.tests / "hardware").mkdir(parents=True)
+        self.tests.mkdir()
         for name in "harness", "nogpu":
             (self.tests / name).symlink_to(TESTS / name)
         shutil.copy(TESTS / "gpu_check.py", self.tests)
         shutil.copy(TESTS.parent / "pyproject.toml", root)
         for name, source in TOYS.items():
+            (self.tests / name).parent.mkdir(parents=True, exist_ok=True)
             (self.tests / name).write_text(HEAD + source)
 
     def start(self, *arguments, python=(sys.executable,), **env):
@@ -160,9 +161,8 @@ def test_bad_arguments_are_refused(arguments, capsys):
 
 
 def test_every_part_has_its_files():
-    assert [
-        name for name, part in gpu_check.PARTS.items() if part.files and not gpu_check.files_of(part)
-    ] == []
+    files = [file for part in gpu_check.PARTS.values() for file in part.files.split()]
+    assert [file for file in files if not (TESTS / file).exists()] == []
 
 
 @pytest.mark.slow
@@ -176,4 +176,4 @@ def test_the_gpu_tests_are_collected_without_the_other_tests_packages():
     result = subprocess.run(command, cwd=TESTS.parent, env=env, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr
-    assert "test_ipc.py" in result.stdout
+    assert "workers/test_workers_ipc.py" in result.stdout

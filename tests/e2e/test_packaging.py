@@ -15,7 +15,7 @@ from harness.outputs import without_colour
 
 from gpucells import __version__
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SOURCES = (
     "pyproject.toml",
     "hatch_build.py",

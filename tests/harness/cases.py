@@ -9,6 +9,7 @@ import IPython
 
 from harness.machines import CPU, Machine, any_gpu, stand_in
 
+FOLDER = Path(__file__).resolve().parents[1] / "cases"
 _HEADER = re.compile(r"# %%(?: task\b(?P<options>.*?))?(?: !! (?P<error>.*))?$")
 _SETTINGS = {"asserts", "config", "gpus", "any-gpu", "no-gpu", "fresh", "python", "ipython"}
 

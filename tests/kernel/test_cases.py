@@ -3,10 +3,8 @@
 Those that use no GPU run a second time with one present, since their tasks then have streams too.
 """
 
-from pathlib import Path
-
 import pytest
-from harness.cases import judge, read_cases, run_case
+from harness.cases import FOLDER, judge, read_cases, run_case
 from harness.machines import CPU, marks, stand_in
 
 
@@ -24,7 +22,7 @@ CASES = [
         marks=marks(machine)
         + ([pytest.mark.slow] if "fresh" in case.settings or machine not in case.machines else []),
     )
-    for path in sorted(Path(__file__).with_name("cases").glob("*.txt"))
+    for path in sorted(FOLDER.glob("*.txt"))
     for case in read_cases(path)
     for machine in case.machines + ([] if case.settings.keys() & {"gpus", "no-gpu"} else [stand_in()])
 ]

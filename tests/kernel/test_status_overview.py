@@ -1,18 +1,17 @@
 """The data behind the dashboards, and the thread that samples it."""
 
-import importlib.util
 import json
 import time
 
 import pytest
 from harness.machines import marks, stand_in
+from harness.tasks import PARTS, needs_cupy, now, until_split
 
-from gpucells.cuda.memory.variables import Census
+from gpucells.cuda.memory.variables import VariableMemory
 from gpucells.model.overview import MOST_FINISHED, MOST_VARIABLES
-from gpucells.model.throttle import Pace
+from gpucells.model.throttle import Throttle
 
 TWO_GPUS = stand_in("4096,4096")
-PARTS = ("task_bytes", "variable_bytes", "cache_bytes", "other_bytes")
 PROBES = "__import__('overview_probes')"
 RUNTIME = "__import__('gpucells').jupyter.extension.session.runtime"
 TOOLS = """
@@ -20,11 +19,6 @@ TOOLS = """
     def block(mib, device="cuda"):
         return torch.empty(mib << 20, dtype=torch.uint8, device=device)
 """
-needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
-
-
-def now(kernel):
-    return kernel.look(f"{PROBES}.now()")
 
 
 def runs(kernel):
@@ -54,26 +48,6 @@ def finish(kernel, name, options="", body="pass"):
 def release(kernel, name):
     kernel.gates.open(name)
     assert kernel.outcome(name) == "done"
-
-
-def until_split(kernel, position, tasks, variables):
-    """Return the device, once it shows this many MiB. Its parts must add up in every sample."""
-    seen = []
-
-    def shown():
-        seen.append(device := now(kernel)["devices"][position])
-        if None in (parts := [device[part] for part in PARTS]):
-            return False
-        assert min(parts) >= 0
-        assert sum(parts) == device["info"]["used_bytes"]
-        return (parts[0] >> 20, parts[1] >> 20) == (tasks, variables)
-
-    try:
-        kernel.until(shown, f"{tasks} MiB in tasks and {variables} MiB in variables", 20)
-    except TimeoutError as error:
-        error.add_note(str(seen[-1]))
-        raise
-    return seen[-1]
 
 
 def open_view(kernel):
@@ -212,25 +186,25 @@ class TestSampler:
     def test_the_pace_makes_overspending_wait(self, monkeypatch):
         clock = [0.0]
         monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-        pace = Pace(share=0.01, savings=0.1)
-        assert pace.credit(tasks_run=True) == 0.1
-        pace.spend(0.2)
+        throttle = Throttle(share=0.01, savings=0.1)
+        assert throttle.credit(tasks_run=True) == 0.1
+        throttle.spend(0.2)
         clock[0] = 9
-        assert pace.credit(tasks_run=True) == pytest.approx(-0.01)
+        assert throttle.credit(tasks_run=True) == pytest.approx(-0.01)
         clock[0] = 9.5
-        assert pace.credit(tasks_run=False) == pytest.approx(0.04)
+        assert throttle.credit(tasks_run=False) == pytest.approx(0.04)
 
     def test_a_huge_namespace_is_walked_in_steps_and_only_once(self):
         namespace = {f"v{n}": [[n]] for n in range(5_000)}
-        census = Census(namespace)
-        census.advance("same", tasks_run=True)
-        assert census.bytes_on(0, ()) is None
+        memory = VariableMemory(namespace)
+        memory.advance("same", tasks_run=True)
+        assert memory.bytes_on(0, ()) is None
         namespace.clear()
-        while census.bytes_on(0, ()) is None:
-            census.advance("same", tasks_run=False)
-        spent = census.seconds
-        census.advance("same", tasks_run=False)
-        assert census.seconds == spent
+        while memory.bytes_on(0, ()) is None:
+            memory.advance("same", tasks_run=False)
+        spent = memory.seconds
+        memory.advance("same", tasks_run=False)
+        assert memory.seconds == spent
 
 
 class TestOnGpus:

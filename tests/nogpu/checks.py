@@ -1,6 +1,6 @@
 """Checks of the stand-in itself, with the real PyTorch, pynvml and CuPy on top of it.
 
-They need a process of their own: ../test_nogpu.py starts one, with the devices they expect.
+They need a process of their own: ../cuda/test_nogpu.py starts one, with the devices they expect.
 """
 
 import contextlib

@@ -7,7 +7,7 @@ import threading
 import time
 from types import SimpleNamespace
 
-from gpucells.gil.suspend import Brake, brakes_work
+from gpucells.gil.suspend import Suspender, can_suspend
 from gpucells.model.errors import Interruption
 
 
@@ -20,12 +20,12 @@ def until(condition):
 
 @contextlib.contextmanager
 def counting(may_stop=lambda: True, tracer=None):
-    state = SimpleNamespace(count=0, brake=None, over=False, error=None)
+    state = SimpleNamespace(count=0, suspender=None, over=False, error=None)
 
     def count():
         sys.settrace(tracer)
-        brake = Brake()
-        brake.may_stop, state.brake = may_stop, brake
+        suspender = Suspender()
+        suspender.may_stop, state.suspender = may_stop, suspender
         try:
             while not state.over:
                 state.count = sum((state.count, 1))
@@ -40,27 +40,27 @@ def counting(may_stop=lambda: True, tracer=None):
         yield state
     finally:
         state.over = True
-        state.brake.release()
+        state.suspender.release()
         thread.join()
 
 
-def hold(brake):
-    until(lambda: brake.apply() or brake.stopped)
+def hold(suspender):
+    until(lambda: suspender.apply() or suspender.stopped)
 
 
-def test_brakes_work_on_this_python():
-    assert brakes_work()
+def test_threads_can_be_suspended_on_this_python():
+    assert can_suspend()
 
 
-def test_only_the_braked_thread_stops_and_it_goes_on_when_released():
+def test_only_the_suspended_thread_stops_and_it_goes_on_when_released():
     with counting() as held, counting() as free:
         for _ in range(5):
-            hold(held.brake)
+            hold(held.suspender)
             stopped_at, goal = held.count, free.count + 100_000
             until(lambda goal=goal: free.count > goal)
             assert held.count == stopped_at
 
-            held.brake.release()
+            held.suspender.release()
 
             until(lambda stopped_at=stopped_at: held.count > stopped_at)
 
@@ -68,25 +68,25 @@ def test_only_the_braked_thread_stops_and_it_goes_on_when_released():
 def test_it_goes_on_where_it_may_not_stop():
     asked = []
     with counting(lambda: asked.append(True)) as state:
-        until(lambda: state.brake.apply() or asked)
+        until(lambda: state.suspender.apply() or asked)
         goal = state.count + 100_000
 
         until(lambda: state.count > goal)
 
 
 def test_a_cancellation_does_not_skip_the_clean_up_in_which_a_thread_is_held():
-    state = SimpleNamespace(brake=None, released=False, cleaned=False, cancelled=False)
+    state = SimpleNamespace(suspender=None, released=False, cleaned=False, cancelled=False)
 
     def cancel():
         send = ctypes.pythonapi.PyThreadState_SetAsyncExc
-        send(ctypes.c_ulong(state.brake.thread), ctypes.py_object(Interruption))
+        send(ctypes.c_ulong(state.suspender.thread), ctypes.py_object(Interruption))
 
     def work():
-        brake = Brake()
-        brake.may_stop = lambda: True
-        brake.cancel_again = lambda: until(lambda: state.cleaned) or cancel()
+        suspender = Suspender()
+        suspender.may_stop = lambda: True
+        suspender.cancel_again = lambda: until(lambda: state.cleaned) or cancel()
         try:
-            state.brake = brake
+            state.suspender = suspender
             while not state.released:
                 time.sleep(0)
             state.cleaned = True
@@ -96,35 +96,35 @@ def test_a_cancellation_does_not_skip_the_clean_up_in_which_a_thread_is_held():
 
     thread = threading.Thread(target=work)
     thread.start()
-    until(lambda: state.brake)
-    hold(state.brake)
+    until(lambda: state.suspender)
+    hold(state.suspender)
 
     cancel()
     state.released = True
-    state.brake.release()
+    state.suspender.release()
 
     thread.join()
     assert state.cleaned and state.cancelled
 
 
 def test_a_loop_on_one_line_is_held():
-    brakes, running = [], [True]
+    suspenders, running = [], [True]
 
     def work():
-        brakes.append(Brake())
-        brakes[0].may_stop = lambda: True
+        suspenders.append(Suspender())
+        suspenders[0].may_stop = lambda: True
         return {-each for each in iter(running.__len__, 0)}
 
     threading.Thread(target=work).start()
-    until(lambda: brakes)
+    until(lambda: suspenders)
     try:
         for _ in range(3):
-            hold(brakes[0])
-            brakes[0].release()
-            until(lambda: not brakes[0].stopped)
+            hold(suspenders[0])
+            suspenders[0].release()
+            until(lambda: not suspenders[0].stopped)
     finally:
         running.clear()
-        brakes[0].release()
+        suspenders[0].release()
 
 
 def test_a_debuggers_tracer_stays():
@@ -132,7 +132,7 @@ def test_a_debuggers_tracer_stays():
         return None
 
     with counting(lambda: False, tracer) as state:
-        state.brake.apply()
+        state.suspender.apply()
         goal = state.count + 1000
         until(lambda: state.count > goal)
 
@@ -145,10 +145,14 @@ def test_an_audit_hook_that_gives_up_the_gil_harms_no_thread():
     try:
         with counting() as first, counting() as second:
             for _ in range(20):
-                until(lambda: sum(each.brake.apply() or each.brake.stopped for each in (first, second)) == 2)
-                first.brake.release()
-                second.brake.release()
-                until(lambda: not (first.brake.stopped or second.brake.stopped))
+                until(
+                    lambda: (
+                        sum(each.suspender.apply() or each.suspender.stopped for each in (first, second)) == 2
+                    )
+                )
+                first.suspender.release()
+                second.suspender.release()
+                until(lambda: not (first.suspender.stopped or second.suspender.stopped))
     finally:
         slow_events.clear()
 

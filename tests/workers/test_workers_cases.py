@@ -1,9 +1,7 @@
 """The cases about results again, with `--backend process` on every task, in workers that stay warm."""
 
-from pathlib import Path
-
 import pytest
-from harness.cases import judge, read_cases, run_case
+from harness.cases import FOLDER, judge, read_cases, run_case
 from harness.machines import CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("workers")]
@@ -19,7 +17,7 @@ CANNOT_TRAVEL = {
 CASES = [
     pytest.param(case, id=f"{name}-{case.name}")
     for name in ("same-results", "notebooks", "versions")
-    for case in read_cases(Path(__file__).with_name("cases") / f"{name}.txt")
+    for case in read_cases(FOLDER / f"{name}.txt")
     if case.machines == [CPU]
 ]
 

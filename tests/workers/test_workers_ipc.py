@@ -8,19 +8,9 @@ import re
 import pytest
 from harness.machines import any_gpu, marks, stand_in
 from harness.sharing import one_turn
-from test_memory import MIB, failure, finish, hold, needs_cupy, start, why
-from test_overview import until_split
+from harness.tasks import MIB, TOOLS, failure, finish, hold, needs_cupy, start, transfers, until_split, why
 
 WORKER = "--backend process"
-TOOLS = """
-    import gpucells, os, torch
-    def filled(value, mib=4):
-        return torch.full((mib << 18,), value, dtype=torch.int32).cuda()
-    def block(mib):
-        return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
-    def values(tensor):
-        return tensor.cpu().unique().tolist()
-"""
 pytestmark = marks(stand_in())
 
 
@@ -35,10 +25,6 @@ def shared_kernel(kernels, request):
 def kernel(shared_kernel):
     with one_turn(shared_kernel):
         yield shared_kernel
-
-
-def transfers(kernel, name):
-    return kernel.look(f"[(t.name, t.nbytes / {MIB}, t.route) for t in gpucells.task({name!r}).transfers]")
 
 
 def free_mib(kernel):

@@ -6,10 +6,7 @@ import pytest
 from harness.kernel import Kernel
 from harness.machines import marks, stand_in
 from harness.sharing import one_turn
-from test_devices import refusal
-from test_ipc import TOOLS, transfers
-from test_memory import MIB, failure, finish, hold, start, why
-from test_overview import until_split
+from harness.tasks import MIB, TOOLS, failure, finish, hold, refusal, start, transfers, until_split, why
 
 MACHINE = stand_in("1g.5gb+2g.10gb+3g.20gb")
 SIZES = {"1g.5gb": 4864, "2g.10gb": 9856, "3g.20gb": 19968}  # MiB

@@ -9,7 +9,7 @@ import pytest
 from harness.machines import CPU, IN_GPU_CHECK, REAL_GPU, on
 from harness.projects import COMMAND
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "example_notebooks"
+EXAMPLES = Path(__file__).resolve().parents[3] / "example_notebooks"
 
 
 def printed(path):

@@ -6,8 +6,7 @@ import sys
 
 import pytest
 from harness.machines import REAL_GPU, any_gpu, on
-from test_memory import MIB, failure, finish, hold, needs_cupy, peak, start, why
-from test_overview import until_split
+from harness.tasks import MIB, failure, finish, hold, needs_cupy, peak, start, until_split, why
 
 TOOLS = """
     import gpucells, torch

@@ -1,6 +1,6 @@
 """The scene in the README. To redraw it:
 
-GPUCELLS_PICTURE=docs/images/jupyterlab.png pytest tests/browser/test_lab_picture.py
+GPUCELLS_PICTURE=docs/images/jupyterlab.png pytest tests/e2e/browser/test_lab_picture.py
 """
 
 import os
