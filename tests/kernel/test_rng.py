@@ -23,22 +23,22 @@ def test_split_does_not_depend_on_timing_or_on_the_runner(kernel):
             kernel,
             f"{IMPORTS}\n%config GPUCells.blocking = {blocking}\n%config GPUCells.rng = 'split'",
             SEED.format(1),
-            f"%%gputask\ntime.sleep({pause})\na = {DRAW}",
+            f"%%gputask\n{pause}\na = {DRAW}",
             between,
             "%%gputask\npass",
             between,
             f"%%gputask\nb = {DRAW}",
             f"c = {DRAW}",
-            f"%%gputask\ntime.sleep({pause})\n{SEED.format(2)}",
+            f"%%gputask\n{pause}\n{SEED.format(2)}",
             between,
             f"%%gputask\nd = {DRAW}",
             f"e = {DRAW}",
         )
         return kernel.look("a + b + c + d + e")
 
-    first = numbers(0.2, "pass", False)
+    first = numbers("lag()", "pass", False)
     assert len(set(first)) == 15
-    assert numbers(0, "%gpuwait", False) == numbers(0, "pass", True) == first
+    assert numbers("pass", "%gpuwait", False) == numbers("pass", "pass", True) == first
 
 
 @pytest.mark.parametrize("magic", ["%%gputask later\n", ""], ids=["task", "plain"])
@@ -182,7 +182,7 @@ def test_generators_that_were_never_seeded_keep_no_cell_waiting(fresh_kernel):
         ("np.random.set_state(np.random.RandomState(1).get_state())", "np.random.rand()"),
         ("torch.default_generator.manual_seed(2**63)", "torch.rand(1).item()"),
     ):
-        run(kernel, seed, f"%%gputask\ntime.sleep(0.1)\na = {draw}", f"b = {draw}")
+        run(kernel, seed, f"%%gputask\nlag()\na = {draw}", f"b = {draw}")
         kernel.run(f"{seed}\nassert (a, b) == ({draw}, {draw})")
 
 
@@ -202,7 +202,7 @@ def test_a_client_that_connects_neither_waits_nor_draws(kernel):
 
 def test_a_seed_from_before_loading_counts(kernel):
     run(kernel, "%unload_ext gpucells\n" + IMPORTS, SEED.format(2**31), "%load_ext gpucells")
-    run(kernel, f"%%gputask\ntime.sleep(0.1)\na = {DRAW}", f"b = {DRAW}")
+    run(kernel, f"%%gputask\nlag()\na = {DRAW}", f"b = {DRAW}")
     kernel.run(f"{SEED.format(2**31)}\nassert (a, b) == ({DRAW}, {DRAW})")
 
 
@@ -248,7 +248,7 @@ def test_without_torchs_private_interface_tasks_run_in_turn(fresh_kernel):
     run(fresh_kernel, f"{IMPORTS}\ndel torch._C._dispatch_tls_set_dispatch_key_included")
     run(
         fresh_kernel,
-        *(f"%%gputask {name}\n{SEED.format(6)}\ntime.sleep(0.1)\n{name} = {DRAW}" for name in "ab"),
+        *(f"%%gputask {name}\n{SEED.format(6)}\nlag()\n{name} = {DRAW}" for name in "ab"),
     )
 
     assert fresh_kernel.look("a == b")

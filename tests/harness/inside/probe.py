@@ -3,13 +3,18 @@
 import json
 import operator
 import os
+import sys
+import threading
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
-__all__ = ["busy", "calls", "gate", "meet", "stuck"]
+__all__ = ["busy", "calls", "gate", "lag", "meet", "stuck"]
 
 _trace_position = 0
+_lagging: list[int] = []
+_lag_ended = threading.Condition()
 
 
 def meet(place: str = "here", parties: int = 2, seconds: float = 40) -> None:
@@ -49,6 +54,52 @@ def stuck(name: str = "gate") -> None:
         list(map(operator.call, [partial(os.mkdir, folder / f"{name}.reached"), partial(os.read, pipe, 1)]))
     finally:
         os.close(pipe)
+
+
+def lag(seconds: float = 10) -> None:
+    """Let every cell that can overtake this one do so. Of several that lag, the last to come goes on first.
+
+    Returns once the kernel is held up in a cell and all its other threads sleep, so send a cell that waits,
+    such as %gpuwait. Beside a thread that never sleeps, it returns after `seconds`.
+    """
+    if os.environ.get("PROBE_SEQUENTIAL"):
+        return
+    if sys.platform != "linux" or os.getenv("JPY_PARENT_PID") != str(os.getppid()):  # not the kernel itself
+        time.sleep(0.2)
+        return
+    me, deadline = threading.get_native_id(), time.monotonic() + seconds
+    _lagging.append(me)
+    try:
+        while time.monotonic() < deadline:
+            with _lag_ended:
+                _lag_ended.wait_for(lambda: _lagging[-1] == me, seconds)
+            before = _sleepers(me)
+            time.sleep(0.001 if before else 0.01)
+            if before and _in_a_cell() and _sleepers(me) == before and _lagging[-1] == me:
+                return
+    finally:
+        with _lag_ended:
+            _lagging.remove(me)
+            _lag_ended.notify_all()
+
+
+def _in_a_cell() -> bool:
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.f_code.co_name == "do_execute" for frame, _ in stack)
+
+
+def _sleepers(me: int) -> dict[str, list[str]] | None:
+    """How often each other thread has been on a core, or None if one is running or waits for a core."""
+    found = {}
+    for thread in set(os.listdir("/proc/self/task")) - {str(me)}:
+        try:
+            status = Path(f"/proc/self/task/{thread}/status").read_text()
+        except OSError:  # it has just ended
+            return None
+        if "State:\tS" not in status:
+            return None
+        found[thread] = [line for line in status.splitlines() if "ctxt_switches" in line]
+    return found
 
 
 def busy(seconds: float) -> None:
