@@ -8,7 +8,7 @@ from harness.kernel import Kernel
 from harness.machines import CPU, Machine
 from harness.outputs import Page
 
-KEPT = 4  # each holds several hundred MiB
+KEPT = 6  # each holds several hundred MiB
 
 
 class KernelPool:
@@ -22,10 +22,10 @@ class KernelPool:
         A `fresh` one has run nothing else, and is not used again. A `plain` one has never seen gpucells.
         """
         machine.require()
-        kernel = None if fresh else self._idle.pop((machine, plain), None)
-        kernel = kernel or Kernel(machine, PROBE_SEQUENTIAL="1" if plain else "")
+        used = None if fresh else self._idle.pop((machine, plain), None)
+        kernel = used or Kernel(machine, PROBE_SEQUENTIAL="1" if plain else "")
         try:
-            kernel.run("from probe import *\n__import__('cleanup');")
+            kernel.run("from probe import *\n__import__('cleanup')" + (".freeze()" if used else ";"))
             if not plain:
                 kernel.run("%load_ext gpucells")
             yield kernel

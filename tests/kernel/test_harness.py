@@ -1,4 +1,4 @@
-"""The harness against a kernel without gpucells, so that other tests can trust what it reports."""
+"""The harness itself, so that other tests can trust what it reports."""
 
 import pytest
 
@@ -68,6 +68,28 @@ def test_a_kernel_is_emptied_and_reused(kernels):
         assert second is first
         assert second.look("'leftover' in globals()") is False
         assert "import gc" in second.complete("import g")
+
+
+def test_a_reused_kernel_keeps_its_libraries_out_of_collections_but_not_their_thread_locals(kernels):
+    with kernels.lend(plain=True) as kernel:
+        kernel.run("import sys, threading, types\nsys.modules['toy'] = toy = types.ModuleType('toy')")
+        kernel.run("toy.table, toy.local = [], threading.local()")
+    with kernels.lend(plain=True) as kernel:
+        kernel.run("import gc, sys, threading\ntoy = sys.modules.pop('toy')")
+        assert not kernel.look("any(each is toy.table for each in gc.get_objects())")
+        assert kernel.look("any(each is toy.local for each in gc.get_referrers(threading.local))")
+
+
+def test_a_task_that_lags_is_overtaken_by_all_that_may(kernel):
+    cells = [
+        "from time import monotonic",
+        "%%gputask\nmeet()\nlag(60)\nfirst = monotonic()",
+        "%%gputask\nsum(range(5_000_000))\nsecond = monotonic()",
+        "meet()\nsum(range(5_000_000))\nthird = monotonic()",
+        "max(second, third) < first",
+    ]
+
+    assert kernel.wait([kernel.send(cell) for cell in cells][-1], 50).result == "True"
 
 
 def test_a_kernel_left_busy_is_replaced(kernels):

@@ -2,14 +2,37 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import os
 import sys
+import threading
 
 import probe
 from IPython import get_ipython
 
 _SETTINGS = copy.deepcopy(get_ipython().config.GPUCells)
+_modules_at_freeze = 0
+
+
+def freeze() -> None:
+    """Keep the libraries out of later collections, which would otherwise take most of a short test's time."""
+    global _modules_at_freeze
+    if _modules_at_freeze == len(sys.modules):
+        return
+    _modules_at_freeze = 0
+    gc.unfreeze()
+    gc.collect()
+    objects, torch = gc.get_objects(), sys.modules.get("torch")
+    gc.freeze()
+    # Before a fork, gpucells searches the heap for these, and the search leaves out what is frozen.
+    for local in [ctypes.py_object(each) for each in objects if issubclass(type(each), threading.local)]:
+        ctypes.pythonapi.PyObject_GC_UnTrack(local)
+        ctypes.pythonapi.PyObject_GC_Track(local)
+    # Device memory must not outlast its garbage, so if a test has left some, freeze anew next time.
+    tensors = (torch.Tensor, torch.nn.Parameter) if torch else ()
+    if not any(type(each) is cls and each.is_cuda for cls in tensors for each in objects):
+        _modules_at_freeze = len(sys.modules)
 
 
 def clean(folder: str) -> None:
