@@ -55,6 +55,9 @@ def _cleaned(kernel: Kernel) -> bool:
     try:
         source = f"__import__('cleanup').clean({str(kernel.folder)!r})"
         cell = kernel.wait(kernel.send(source, store_history=False), seconds=15)
+        if cell.error.startswith("TaskFailed"):  # it did not run, because the test left a failure unseen
+            kernel.send("%gpuwait", store_history=False)
+            cell = kernel.wait(kernel.send(source, store_history=False), seconds=15)
     except (TimeoutError, RuntimeError):
         return False
     kernel.gates.forget()

@@ -92,6 +92,15 @@ def test_a_task_that_lags_is_overtaken_by_all_that_may(kernel):
     assert kernel.wait([kernel.send(cell) for cell in cells][-1], 50).result == "True"
 
 
+def test_a_kernel_is_reused_after_failures_that_the_test_left_unseen(kernels):
+    with kernels.lend() as first:
+        for name in "ab":
+            first.run(f"%%gputask {name}\n{name} = 1 / 0")
+            assert first.outcome(name) == "failed"
+    with kernels.lend() as second:
+        assert second is first
+
+
 def test_a_kernel_left_busy_is_replaced(kernels):
     with kernels.lend(plain=True) as first:
         first.send("stuck()")
