@@ -1,10 +1,11 @@
 # make demo         run the quick start concurrently and print the task table
 # make lab          open the quick start in JupyterLab
 # make labextension rebuild the JupyterLab extension into .venv, if its sources changed
-# make test         every check: lint, tests, example notebooks, and the two below
+# make test         what CI runs: lint, the tests less most repeats, example notebooks, and the next two
 # make test-oldest  part of the tests on Python 3.12, torch 2.11 and Colab's Jupyter (tests/versions)
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
-# make quick        lint and the tests not marked slow
+# make test-all     the same as `make test`, with every repeat
+# make quick        lint, and a few tests of each package
 # make differential 21,000 generated notebooks against their plain runs; choose others with SEED=2
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make gpu-check    the tests and the benchmark on a real GPU (docs/hardware.md); choose some with PARTS=ipc
@@ -27,32 +28,12 @@ ENDS := $(VENV)/ends
 RELEASE_oldest := 3.12
 RELEASE_newest := 3.14
 
-# What runs at both ends of the supported versions. Keep each end within about ten minutes on two cores.
-END_TESTS := \
-    tests/cuda/hardware/test_compiled.py \
-    tests/cuda/test_cuda_memory_allocators.py \
-    tests/unit/test_gil_suspend.py \
-    tests/kernel/test_cases.py \
-    tests/workers/test_workers_cases.py -k "(not test_cases_in_workers or versions-) and not with-a-gpu and not notebooks-" \
-    tests/kernel/test_jupyter_cell_behaviour.py \
-    tests/cuda/test_cuda_events.py \
-    tests/kernel/test_jupyter_dashboard.py::TestMagic \
-    tests/e2e/test_examples.py \
-    tests/cuda/test_isolation_forking.py \
-    tests/cuda/test_cuda_captures.py \
-    tests/kernel/test_jupyter_lab_comm.py \
-    tests/cuda/test_cuda_memory.py::TestLimit \
-    tests/cuda/test_cuda_memory.py::TestPeaks \
-    tests/e2e/test_headless_nbval.py::test_a_notebook_saved_from_a_concurrent_run_compares_equal \
-    tests/e2e/test_headless_papermill.py::test_tasks_meet_with_papermills_options \
-    tests/e2e/test_headless_run.py::test_tasks_meet_and_each_output_is_in_its_own_cell \
-    tests/kernel/test_core_stopping.py \
-    tests/kernel/test_store.py \
-    tests/cuda/test_cuda_streams.py \
-    tests/workers/test_workers_data.py \
-    tests/cuda/test_cuda_memory_workspaces.py
+# Which tests run: see tests/harness/selection.py.
+SUITE := --select=ci
+END_SUITE := --select=ends
 
-.PHONY: differential gpu-check bench demo lab labextension test quick lint format test-suite test-notebooks test-oldest test-newest
+.PHONY: differential gpu-check bench demo lab labextension quick lint format install bytecode
+.PHONY: test test-all test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -66,10 +47,21 @@ lab: $(VENV)/.installed-lab
 labextension: $(VENV)/.installed-dev
 	$(BIN)/python hatch_build.py
 
-test: lint test-suite test-notebooks test-oldest test-newest
+test: install lint test-suite test-notebooks test-oldest test-newest
 
-quick: lint
-	$(PYTEST) $(PARALLEL) -m "not slow"
+test-all:
+	$(MAKE) test SUITE= END_SUITE="--select=ends-unsampled"
+
+quick: lint bytecode
+	$(PYTEST) $(PARALLEL) --select=quick -m "not slow"
+
+# pip keeps only one core busy, so the ends' packages are installed meanwhile.
+install: $(UV)
+	printf '%s\n' $(VENV)/.installed-dev "$(ENDS)/oldest/.pinned $(ENDS)/newest/.pinned" | xargs -L 1 -P 2 $(MAKE)
+
+# Under PYTHONDONTWRITEBYTECODE, every kernel and worker would otherwise compile gpucells anew.
+bytecode: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q gpucells tests/harness
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -93,8 +85,8 @@ differential: $(VENV)/.installed-dev
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)
 
-test-suite: labextension
-	$(PYTEST) $(PARALLEL)
+test-suite: labextension bytecode
+	$(PYTEST) $(PARALLEL) $(SUITE)
 
 test-notebooks: $(VENV)/.installed-dev
 	$(PYTEST) --nbval --nbval-current-env example_notebooks
@@ -102,7 +94,7 @@ test-notebooks: $(VENV)/.installed-dev
 
 # uv compiles no bytecode, so Python must be allowed to keep it, or every kernel would compile torch anew.
 test-oldest test-newest: test-%: $(ENDS)/%/.installed
-	PYTHONDONTWRITEBYTECODE= $(ENDS)/$*/bin/python -m pytest $(PARALLEL) $(END_TESTS)
+	PYTHONDONTWRITEBYTECODE= $(ENDS)/$*/bin/python -m pytest $(PARALLEL) $(END_SUITE)
 
 # pip arrives last, so an environment that was left half made is made again.
 $(BIN)/pip:
@@ -120,8 +112,9 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 $(UV): | $(BIN)/pip
 	$(PIP_INSTALL) uv
 
-# gpucells is installed second and without the pins, as a user would. grep lists any pin that this replaced.
-$(ENDS)/%/.installed: pyproject.toml tests/versions/%.txt tests/versions/common.txt | $(UV)
+# The imports at the end leave their bytecode, and matplotlib's font cache.
+.PRECIOUS: $(ENDS)/%/.pinned
+$(ENDS)/%/.pinned: pyproject.toml tests/versions/%.txt tests/versions/common.txt | $(UV)
 	rm -rf $(@D) $(@D)-python
 	if command -v micromamba >/dev/null; then \
 	    micromamba create --yes --quiet --prefix $(abspath $(@D)-python) \
@@ -130,7 +123,11 @@ $(ENDS)/%/.installed: pyproject.toml tests/versions/%.txt tests/versions/common.
 	PATH="$(abspath $(@D)-python)/bin:$$PATH" \
 	    $(UV) venv --no-python-downloads --python python$(RELEASE_$*) $(@D)
 	$(UV) pip install --quiet --python $(@D) --requirements tests/versions/$*.txt
+	PYTHONDONTWRITEBYTECODE= $(@D)/bin/python -c "import matplotlib.pyplot, pandas, sklearn, torch._dynamo"
+	touch $@
+
+# gpucells is installed second and without the pins, as a user would. grep lists any pin that this replaced.
+$(ENDS)/%/.installed: $(ENDS)/%/.pinned
 	$(UV) pip install --python $(@D) --editable .
 	! grep == tests/versions/$*.txt | grep -vFx "$$($(UV) pip freeze --python $(@D))"
-	$(@D)/bin/python -c "import matplotlib.font_manager"
 	touch $@

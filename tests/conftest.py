@@ -5,11 +5,21 @@ import pytest
 from harness.leftovers import Leftovers
 from harness.machines import REAL_GPU, any_gpu, on, stand_in
 from harness.pool import KernelPool
+from harness.selection import SELECTIONS, Selection
 
 pytest.register_assert_rewrite("harness.tasks")
 
 # The CUDA tests must be able to run where only pytest and the kernel's packages are installed.
 collect_ignore = [] if importlib.util.find_spec("playwright") else ["e2e/browser"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--select", choices=SELECTIONS, help="run a part of the tests: see harness/selection.py")
+
+
+def pytest_configure(config):
+    if name := config.getoption("select"):
+        config.pluginmanager.register(Selection(SELECTIONS[name]))
 
 
 def pytest_report_header():
@@ -65,6 +75,7 @@ def worker_kernel(_kernel_with_workers, tmp_path):
     kernel.submit("%gpuwait")
     kernel.run("%reset -f\n__spec__ = None")  # which multiprocessing needs unless it forks
     kernel.run("%config GPUCells.rng = 'exact'\nfrom probe import *\n__import__('probe').forget()")
+    kernel.look("__import__('cleanup').freeze()")
     kernel.gates.forget()
     kernel.page.cells.clear()
 
