@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness.tracing import Tracing
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 CELLS = dict(part.split("\n", 1) for part in (SAMPLES / "overlap.txt").read_text().split("\n## ")[1:])
 
 PRELUDE = """
