@@ -20,6 +20,7 @@ from gpucells.execute import file_access
 from gpucells.model import forks
 from gpucells.model.context import current_task
 from gpucells.model.modules import is_installed
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 FIELDS = {  # of a file's status, by the kind of label
@@ -44,7 +45,7 @@ _noting = threading.local()  # noting a question asks some more
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """Meanwhile, tasks that keep a trail have their questions noted in it."""
+    """Meanwhile, tasks that keep an access log have their questions noted in it."""
     global _watchers
     with _lock:
         _watchers += 1
@@ -108,27 +109,27 @@ def _patch() -> None:
         original = getattr(os, name)
         _patches.set(os, name, stand_in := _Watched(original, note))
         # shutil looks here before it passes these arguments.
-        for table in (
+        for takers in (
             os.supports_fd,
             os.supports_dir_fd,
             os.supports_follow_symlinks,
             os.supports_effective_ids,
         ):
-            if original in table:
-                table.add(stand_in)
-                _patches.on_undo(functools.partial(table.discard, stand_in))
+            if original in takers:
+                takers.add(stand_in)
+                _patches.on_undo(functools.partial(takers.discard, stand_in))
     _patch_method(os._Environ, "__getitem__", lambda _, name: _note_variable(name))
     _patch_method(os._Environ, "__iter__", lambda _: _note_variable(""))
     _patch_method(importlib._bootstrap, "_gcd_import", _note_import)
-    try:
+    if table.FOLDER_ENTRIES.holds():
         _patch_method(os.DirEntry, "stat", _note_status)
-    except TypeError:  # this Python has sealed the class, so any entry may be asked
+    else:  # this Python has sealed the class, so any entry may be asked
         _patch_method(os, "scandir", lambda path=".": _note([f"tree:{_path_of(path)}"]))
 
 
 def _patch_method(owner: Any, name: str, note: Callable[..., None]) -> None:
-    watched = _Watched(original := getattr(owner, name), note)
-    _patches.set(owner, name, functools.wraps(original)(lambda *args, **kwargs: watched(*args, **kwargs)))
+    watched = _Watched(getattr(owner, name), note)
+    _patches.set(owner, name, lambda *args, **kwargs: watched(*args, **kwargs))
 
 
 def _note_status(path: Any, dir_fd: int | None = None, **_: object) -> None:

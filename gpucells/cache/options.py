@@ -17,6 +17,7 @@ from typing import Any
 
 from gpucells.cache.rules import Uncacheable
 from gpucells.model.modules import own_file
+from gpucells.patching import table
 from gpucells.patching.patches import loaded
 
 _SETTING = re.compile(r"(^|[._])(conf|config|options?|opts|settings?|params|defaults?|flags|rc)($|_)", re.I)
@@ -25,6 +26,7 @@ _MOST_ITEMS, _DEEPEST = 1_000, 4
 
 
 def _of_pandas(pandas: Any) -> object:
+    table.PANDAS_OPTIONS.require()
     return pandas._config.config._global_config
 
 

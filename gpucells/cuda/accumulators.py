@@ -6,13 +6,13 @@ another cell's stream. The parameter is given a new node, unless the old one may
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpucells.model.objects import Inspector, Region
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.tensors import buffers
 
@@ -21,7 +21,7 @@ _MOST_NODES = 50_000
 
 def silence_warning(torch: Any, patches: Patches) -> None:
     """torch would tell the user off for streams that gpucells chose."""
-    with contextlib.suppress(AttributeError):
+    if table.GRADIENT_WARNING.holds():
         switch = torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch
         patches.on_undo(functools.partial(switch, torch._C._warn_on_accumulate_grad_stream_mismatch()))
         switch(False)

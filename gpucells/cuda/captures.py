@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import sys
 import weakref
@@ -12,10 +11,10 @@ from typing import Any
 
 from gpucells.isolation.compiled import never_compiled
 from gpucells.model import forks
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 _PATIENCE = 120  # seconds. The capturing cell may be waiting for this one, and an error beats a hang
-_DEVICE_WIDE = ("_cuda_synchronize", "_cuda_emptyCache", "_accelerator_synchronizeDevice")
 
 
 class Captures:
@@ -61,7 +60,6 @@ class Captures:
         torch = sys.modules["torch"]
         begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
 
-        @functools.wraps(begin)
         @never_compiled
         def capture_begin(
             graph: Any, pool: Any = None, capture_error_mode: str = "global", **more: Any
@@ -81,7 +79,6 @@ class Captures:
                 self._let_go()
                 raise
 
-        @functools.wraps(end)
         @never_compiled
         def capture_end(graph: Any) -> None:
             try:
@@ -91,14 +88,12 @@ class Captures:
 
         patches.set(torch.cuda.CUDAGraph, "capture_begin", capture_begin)
         patches.set(torch.cuda.CUDAGraph, "capture_end", capture_end)
-        for name in _DEVICE_WIDE:
-            if call := getattr(torch._C, name, None):
-                patches.set(torch._C, name, self._between_captures(call))
+        for owner, name in table.DEVICE_WAITS.places():
+            patches.set(owner, name, self._between_captures(getattr(owner, name)))
 
     def _between_captures(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """Waiting for a whole device spoils a capture in any mode."""
 
-        @functools.wraps(call)
         @never_compiled
         def wait_and_call(*args: Any) -> Any:
             under_way = forks.lock()

@@ -18,6 +18,7 @@ from gpucells.cuda.current import CurrentStreams, devices_in_use
 from gpucells.cuda.streams import StreamPool
 from gpucells.model import forks
 from gpucells.model.errors import DeviceLost, describe
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 T = TypeVar("T")
@@ -36,9 +37,9 @@ def _has_driver() -> bool:
 def with_context() -> set[int]:
     """The devices that torch knows to have a context. Asking makes none."""
     torch = loaded("torch")
-    has_context = torch and torch.cuda.is_initialized() and getattr(torch._C, "_cuda_hasPrimaryContext", None)
-    with contextlib.suppress(RuntimeError):
-        return set(filter(has_context, range(torch.cuda.device_count()))) if has_context else set()
+    if torch and torch.cuda.is_initialized() and table.CONTEXTS.holds():
+        with contextlib.suppress(RuntimeError):
+            return set(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
     return set()
 
 

@@ -18,6 +18,7 @@ from gpucells.cuda.streams import Stream, StreamPool
 from gpucells.isolation.compiled import never_compiled
 from gpucells.model import forks
 from gpucells.model.context import CellStreams, current_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 CupyHook = Callable[[Any], contextlib.AbstractContextManager[object]]
@@ -26,7 +27,7 @@ CupyHook = Callable[[Any], contextlib.AbstractContextManager[object]]
 def devices_in_use() -> list[int]:
     torch = sys.modules["torch"]
     current = torch.cuda.current_device()
-    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)
+    has_context = torch._C._cuda_hasPrimaryContext if table.CONTEXTS.holds() else lambda index: True
     return [index for index in range(torch.cuda.device_count()) if index == current or has_context(index)]
 
 
@@ -145,13 +146,9 @@ class CurrentStreams:
                     for event in (event for fence in cell.ahead for event in fence.events):
                         side.wait_event(event)
 
-        for owner, name, stream_in in (
-            (torch.cuda, "_set_stream_by_id", functools.partial(_from_id, torch)),
-            (torch._C, "_accelerator_setStream", lambda stream: stream),
-            (torch.cuda.Stream, "__enter__", lambda stream: stream),
-        ):
-            if switch := getattr(owner, name, None):
-                self._patches.set(owner, name, _noting(switch, stream_in, note))
+        for owner, name in table.SIDE_STREAMS.places():
+            stream_in = functools.partial(_from_id, torch) if name == "_set_stream_by_id" else lambda it: it
+            self._patches.set(owner, name, _noting(getattr(owner, name), stream_in, note))
 
     def of_this_cell(self) -> CellStreams:
         task = current_task()
@@ -169,7 +166,6 @@ def _from_id(torch: Any, stream_id: int, device_index: int, device_type: int) ->
 
 
 def _noting(switch: Any, stream_in: Callable[..., Any], note: Callable[[Any], None]) -> Callable[..., Any]:
-    @functools.wraps(switch)
     @never_compiled
     def note_and_switch(*args: Any, **kwargs: Any) -> Any:
         note(stream_in(*args, **kwargs))

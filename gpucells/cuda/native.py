@@ -15,13 +15,19 @@ _HOST, _MANAGED = 1, 3  # of cudaMemoryType
 
 
 @functools.cache
-def function(name: str, result: Any = ctypes.c_int) -> Any:
-    """From the libraries that torch has loaded, or None if it has no such function."""
+def library() -> ctypes.CDLL:
+    """torch's, through which those that it has loaded are found too."""
     torch = sys.modules["torch"]
     # Only on Windows does a look-up skip the libraries that a library depends on.
     paths = [torch._C.__file__, *Path(torch.__path__[0], "lib").glob("cudart64_*.dll")]
+    return ctypes.CDLL(str(paths[-1]))
+
+
+@functools.cache
+def function(name: str, result: Any = ctypes.c_int) -> Any:
+    """None if torch has no such function."""
     with contextlib.suppress(AttributeError):
-        found = ctypes.CDLL(str(paths[-1]))[name]
+        found = library()[name]
         found.restype = result
         return found
     return None

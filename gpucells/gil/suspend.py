@@ -21,6 +21,7 @@ from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.errors import Interruption
+from gpucells.patching import table
 
 _LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
 
@@ -72,6 +73,8 @@ class Suspender:
 @functools.cache
 def can_suspend() -> bool:
     """Tried on the calling thread."""
+    if not table.SUSPENDING.holds():
+        return False
     asked = []
     try:
         suspender = Suspender()
@@ -80,7 +83,7 @@ def can_suspend() -> bool:
         for _ in range(3):
             pass
         suspender.release()
-    except (AttributeError, ValueError):
+    except ValueError:  # other tools have both ids
         return False
     return bool(asked)
 

@@ -13,13 +13,12 @@ from typing import Any
 from gpucells.isolation.process_groups import Group
 from gpucells.model import forks
 from gpucells.model.context import background_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
-from gpucells.patching.wrapping import wrap
 
 # Forks and multiprocessing's workers. A pool may go on to serve other cells, so no task's end affects them.
 _WORKERS = 0
 _NEW_SESSION, _GROUP = 15, 16  # among the arguments of `fork_exec`
-_JOBLIB = "joblib.externals.loky.process_executor"
 _BEFORE_STDIN = 4  # arguments of `Popen.__init__`
 _for_tasks: ContextVar[bool] = ContextVar("gpucells_workers_for_tasks", default=False)
 
@@ -43,15 +42,18 @@ class Children:
         self._lock = forks.rlock()
 
     def guard(self, patches: Patches) -> None:
-        if hasattr(os, "posix_spawn") and os.path.exists("/bin/sh"):
+        if table.CHILD_PROCESSES.holds():
             patches.on_undo(lambda: self.release(_WORKERS))
-            wrap(patches, subprocess.Popen, "__init__", self._popen)
-            wrap(patches, os, "system", _system)
-            wrap(patches, os, "posix_spawn", self._spawn)
-            wrap(patches, os, "posix_spawnp", self._spawn)
-            wrap(patches, os, "fork", self._fork)
-            wrap(patches, importlib.import_module("_posixsubprocess"), "fork_exec", self._fork_exec)
-            patches.when_imported(_JOBLIB, lambda module: _keep_joblibs_workers(patches, module))
+            patches.wrap(subprocess.Popen, "__init__", self._popen)
+            patches.wrap(os, "system", _system)
+            patches.wrap(os, "posix_spawn", self._spawn)
+            patches.wrap(os, "posix_spawnp", self._spawn)
+            patches.wrap(os, "fork", self._fork)
+            patches.wrap(importlib.import_module("_posixsubprocess"), "fork_exec", self._fork_exec)
+            patches.when_supported(
+                table.JOBLIB_WORKERS,
+                lambda loky: patches.wrap(loky.ProcessPoolExecutor, "_adjust_process_count", _for_all_cells),
+            )
 
     def interrupt(self, task: int) -> None:
         """As Stop would in a plain cell."""
@@ -116,15 +118,10 @@ def _system(system: Callable[[Any], int], command: Any) -> int:
     return -code if code < 0 else code << 8
 
 
-def _keep_joblibs_workers(patches: Patches, module: Any) -> None:
-    """All cells share them. joblib ends them itself when a cell that uses them is stopped."""
-
-    def start(original: Callable[[Any], object], pool: Any) -> object:
-        with may_serve_tasks():
-            return original(pool)
-
-    if hasattr(module.ProcessPoolExecutor, "_adjust_process_count"):
-        wrap(patches, module.ProcessPoolExecutor, "_adjust_process_count", start)
+def _for_all_cells(start_workers: Callable[[Any], object], pool: Any) -> object:
+    """All cells share joblib's workers. It ends them itself when a cell that uses them is stopped."""
+    with may_serve_tasks():
+        return start_workers(pool)
 
 
 def _starts_for_tasks() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import functools
 import sys
 import threading
@@ -14,6 +13,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from gpucells.model import forks
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,7 +39,7 @@ def captures_graphs(function: FunctionType) -> bool:
 
 def never_compiled(function: F) -> F:
     """For our wrappers of torch's calls. After a graph break Dynamo would compile them, and all they call."""
-    with contextlib.suppress(AttributeError):
+    if table.UNCOMPILED_WRAPPERS.holds():
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -47,23 +47,20 @@ def never_compiled(function: F) -> F:
 
 
 def is_compiling_here() -> bool:
-    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
-    return bool(lock and lock._is_owned())
+    return table.COMPILER_LOCK.holds() and sys.modules["torch._dynamo.convert_frame"].compile_lock._is_owned()
 
 
 def allow_threads(patches: Patches) -> None:
-    patches.when_imported("torch.fx._symbolic_trace", functools.partial(_trace_one_thread, patches))
-    patches.when_imported("torch.fx._symbolic_trace", functools.partial(_notice_own_tracing, patches))
+    patches.when_supported(table.FX_PATCHER, functools.partial(_trace_one_thread, patches))
+    patches.when_supported(table.FX_FLAG, functools.partial(_notice_own_tracing, patches))
     patches.when_imported("torch._subclasses.fake_tensor", lambda _: _keep_fake_device(patches))
-    patches.when_imported("torch._inductor.cudagraph_trees", functools.partial(_trees_anywhere, patches))
+    patches.when_supported(table.GRAPH_TREES, functools.partial(_trees_anywhere, patches))
 
 
 def _trace_one_thread(patches: Patches, fx: Any) -> None:
     """While it compiles, FX replaces `Module.__call__`, and would take other threads' modules for its own."""
-    if (patch := getattr(getattr(fx, "_Patcher", None), "patch_method", None)) is None:
-        return
+    patch = fx._Patcher.patch_method
 
-    @functools.wraps(patch)
     def patch_method(patcher: Any, cls: type, name: str, new: Any, *args: Any, **kwargs: Any) -> Any:
         if cls is not sys.modules["torch"].nn.Module:
             return patch(patcher, cls, name, new, *args, **kwargs)
@@ -80,17 +77,14 @@ def _trace_one_thread(patches: Patches, fx: Any) -> None:
 
 def _notice_own_tracing(patches: Patches, fx: Any) -> None:
     """torch 2.11 refuses to call a compiled function while any thread is tracing."""
-    if hasattr(fx, "_is_fx_tracing_flag") and (anyone := getattr(fx, "is_fx_symbolic_tracing", None)):
+    anyone = fx.is_fx_symbolic_tracing
 
-        @functools.wraps(anyone)
-        def this_thread() -> bool:
-            if not anyone():
-                return False
-            return any(
-                frame.f_code.co_filename == fx.__file__ for frame, _ in traceback.walk_stack(sys._getframe())
-            )
+    def this_thread() -> bool:
+        return bool(anyone()) and any(
+            frame.f_code.co_filename == fx.__file__ for frame, _ in traceback.walk_stack(sys._getframe())
+        )
 
-        patches.set(fx, "is_fx_symbolic_tracing", this_thread)
+    patches.set(fx, "is_fx_symbolic_tracing", this_thread)
 
 
 def _keep_fake_device(patches: Patches) -> None:
@@ -98,11 +92,11 @@ def _keep_fake_device(patches: Patches) -> None:
 
     The next compilation then crashes. So it is made on a thread that never ends.
     """
-    torch = sys.modules["torch"]
-    if torch.__version__ >= "2.14" or not (ensure := getattr(torch._C, "_ensureCUDADeviceGuardSet", None)):
+    if not table.FAKE_DEVICE.holds():
         return
+    torch = sys.modules["torch"]
+    ensure = torch._C._ensureCUDADeviceGuardSet
 
-    @functools.wraps(ensure)
     def ensure_for_good() -> None:
         if not forks.in_child():
             _on_a_lasting_thread(ensure)
@@ -128,11 +122,8 @@ def _on_a_lasting_thread(work: Callable[[], object]) -> None:
 
 def _trees_anywhere(patches: Patches, trees: Any) -> None:
     """torch 2.11 sets up `reduce-overhead` only for the thread that imports it, which may be a task's."""
-    if hasattr(trees, "_initialize_tls") or (get := getattr(trees, "get_obj", None)) is None:
-        return
-    state = sys.modules["torch"]._C
+    get, state = trees.get_obj, sys.modules["torch"]._C
 
-    @functools.wraps(get)
     def get_obj(local: Any, name: str) -> Any:
         if not (hasattr(local, name) or state._is_key_in_tls(name)):
             local.tree_manager_containers, local.tree_manager_locks = {}, defaultdict(forks.lock)

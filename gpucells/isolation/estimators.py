@@ -10,35 +10,33 @@ from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.context import current_task
-from gpucells.patching.patches import Patches
+from gpucells.patching import table
+from gpucells.patching.patches import Patches, subclass
 
 _KEEP_SEED = -1  # for libsvm
+_DRAWS = {  # whether a call of the solver does, which in libsvm depends on `probability`
+    "train_wrap": lambda args, kwargs: True,
+    "fit": lambda args, kwargs: kwargs.get("probability", True),
+    "libsvm_sparse_train": lambda args, kwargs: len(args) != 21 or args[18],
+}
 
 
 class Estimators:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         patches.when_imported("sklearn.svm._base", self._lock_generators)
-        patches.when_imported("sklearn.utils.parallel", self._share_limit)
-        patches.when_imported("joblib._parallel_backends", self._separate_pools)
+        patches.when_supported(table.BLAS_LIMIT, self._share_limit)
+        patches.when_supported(table.JOBLIB_POOLS, self._separate_pools)
 
     def _lock_generators(self, svm: Any) -> None:
         """liblinear and libsvm each seed one C generator, then draw from it without the GIL."""
-        self._lock_solver(getattr(svm, "liblinear", None), "train_wrap", lambda args, kwargs: True)
-        self._lock_solver(
-            getattr(svm, "libsvm", None), "fit", lambda args, kwargs: kwargs.get("probability", True)
-        )
-        self._lock_solver(
-            getattr(svm, "libsvm_sparse", None),
-            "libsvm_sparse_train",
-            lambda args, kwargs: len(args) != 21 or args[18],  # `probability`
-        )
+        for module, name in table.SVM_SOLVERS.places():
+            self._lock_solver(module, name, _DRAWS[name])
 
     def _lock_solver(self, module: Any, name: str, draws: Any) -> None:
-        solver, lock = getattr(module, name, None), forks.lock()
+        solver, lock = getattr(module, name), forks.lock()
 
         def solve(*args: Any, **kwargs: Any) -> Any:
-            assert solver is not None
             if draws(args, kwargs):
                 with lock:
                     return solver(*args, **kwargs)
@@ -46,14 +44,11 @@ class Estimators:
                 return solver(*args, **kwargs | {"random_seed": _KEEP_SEED})
             return solver(*args[:-1], _KEEP_SEED)
 
-        if solver is not None:
-            self._patches.set(module, name, solve)
+        self._patches.set(module, name, solve)
 
     def _share_limit(self, parallel: Any) -> None:
         """Of two calls that limit BLAS to one thread, the later would put the limit back for good."""
-        controller = getattr(parallel, "ThreadpoolController", None)
-        if controller is None:
-            return
+        controller = parallel.ThreadpoolController
         lock, users, undo = forks.lock(), set[object](), contextlib.ExitStack()
 
         @contextlib.contextmanager
@@ -71,20 +66,16 @@ class Estimators:
                     if not users:
                         undo.close()
 
-        self._patches.set(
-            parallel, "ThreadpoolController", type("Controller", (controller,), {"limit": limit})
-        )
+        self._patches.set(parallel, "ThreadpoolController", subclass(controller, {"limit": limit}))
         self._patches.set(parallel, "_threadpool_controller", None)
         self._patches.on_undo(lambda: setattr(parallel, "_threadpool_controller", None))
 
     def _separate_pools(self, backends: Any) -> None:
         """A `Parallel` call that fails, or has other options, shuts down the one pool of processes."""
         places = [
-            (sys.modules.get("joblib.executor"), "_executor_args"),
-            (sys.modules.get("joblib.externals.loky.reusable_executor"), "_executor"),
+            (sys.modules["joblib.executor"], "_executor_args"),
+            (sys.modules["joblib.externals.loky.reusable_executor"], "_executor"),
         ]
-        if not all(hasattr(*place) for place in [*places, (backends, "get_memmapping_executor")]):
-            return
         get_shared, lock, own = backends.get_memmapping_executor, forks.rlock(), threading.local()
 
         def exchange(values: list[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.context import current_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 _WINDOWLESS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
@@ -32,7 +33,6 @@ def _closes_with_each_cell() -> bool:
 
 
 def _locked(function: Any, lock: AbstractContextManager[object]) -> Any:
-    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with lock:
             return function(*args, **kwargs)
@@ -58,16 +58,16 @@ class Figures:
         self._drawing = forks.rlock()
         patches.when_imported("matplotlib.figure", self._lock_drawing)
         patches.when_imported("matplotlib.mathtext", self._lock_mathtext)
-        patches.when_imported("matplotlib.pyplot", self._lock_start)
+        patches.when_supported(table.BACKEND_START, self._lock_start)
 
     def _separate(self, helpers: Any) -> None:
-        shared = getattr(getattr(helpers, "Gcf", None), "figs", None)
-        self._separable = isinstance(shared, OrderedDict)
-        if isinstance(shared, OrderedDict):
-            self._patches.set(helpers.Gcf, "figs", _PerTask(shared))
+        self._separable = table.FIGURES.holds()
+        if self._separable:
+            self._patches.set(helpers.Gcf, "figs", _PerTask(helpers.Gcf.figs))
 
     def _lock_drawing(self, figure: Any) -> None:
-        self._patches.set(figure.Figure, "_render_lock", self._drawing)
+        if table.DRAWING.holds():
+            self._patches.set(figure.Figure, "_render_lock", self._drawing)
         # Saving a JPEG changes `rcParams` for a while, then puts back all that it found there.
         canvas = sys.modules["matplotlib.backend_bases"].FigureCanvasBase
         self._patches.set(canvas, "print_figure", _locked(canvas.print_figure, self._drawing))
@@ -75,10 +75,10 @@ class Figures:
     def _lock_mathtext(self, mathtext: Any) -> None:
         """The process has one parser, and a cached result holds the fonts of the thread that made it."""
         parser = mathtext.MathTextParser
-        uncached = getattr(getattr(parser, "_parse_cached", None), "__wrapped__", None)
-        if uncached is None:
+        if not table.MATHTEXT_CACHE.holds():
             self._patches.set(parser, "parse", _locked(parser.parse, self._drawing))
             return
+        uncached = parser._parse_cached.__wrapped__
 
         @functools.lru_cache(128)
         def parse(thread: int, *args: Any) -> Any:
@@ -89,8 +89,7 @@ class Figures:
 
     def _lock_start(self, pyplot: Any) -> None:
         """The first figure starts the backend, which changes the settings that figures are made with."""
-        if hasattr(pyplot, "_get_backend_mod"):
-            self._patches.set(pyplot, "_get_backend_mod", _locked(pyplot._get_backend_mod, forks.rlock()))
+        self._patches.set(pyplot, "_get_backend_mod", _locked(pyplot._get_backend_mod, forks.rlock()))
 
     def are_private(self) -> bool:
         """Otherwise a figure stays current from one cell to the next."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import sys
@@ -11,6 +10,7 @@ import weakref
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 _never_freed: list[object] = []
@@ -37,11 +37,10 @@ class _ThreadLocals:
 def guard(patches: Patches) -> None:
     """A child frees the other threads' locals and, in time, the parent's garbage. Freeing a CUDA event or a
     pinned tensor there would abort it."""
-    if not hasattr(os, "fork"):
+    if not table.FORK.holds():
         return
     fork, lock, thread_locals = os.fork, forks.rlock(), _ThreadLocals()
 
-    @functools.wraps(fork)
     def fork_safely() -> int:
         with lock:  # libraries' hooks expect one at a time. Those of filelock, which torch imports, insist
             torch = loaded("torch")

@@ -10,19 +10,17 @@ import threading
 from typing import Any
 
 from gpucells.model.context import current_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
-
-_SAFE_FROM = (3, 1)
 
 
 def separate_hash_tables(patches: Patches) -> None:
     def separate(pandas: Any) -> None:
-        if tuple(int(part) for part in pandas.__version__.split(".")[:2] if part.isdigit()) < _SAFE_FROM:
-            for cls in (pandas.Index, pandas.MultiIndex):
-                if hasattr(shared := vars(cls).get("_engine"), "fget"):
-                    patches.set(cls, "_engine", _per_thread(shared))
+        for cls in (pandas.Index, pandas.MultiIndex):
+            if shared := vars(cls).get("_engine"):
+                patches.set(cls, "_engine", _per_thread(shared))
 
-    patches.when_imported("pandas", separate)
+    patches.when_supported(table.INDEX_TABLES, separate)
 
 
 def _per_thread(shared: Any) -> property:

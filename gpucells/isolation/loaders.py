@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 import weakref
 from typing import Any
 
 from gpucells.isolation.children import may_serve_tasks
 from gpucells.model.context import background_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 # For each iterator that a task used last, what torch has said of a dead worker.
@@ -17,25 +17,21 @@ _Deaths = weakref.WeakKeyDictionary[Any, str]
 
 
 def guard(patches: Patches, torch: Any) -> None:
-    iterator = getattr(torch.utils.data.dataloader, "_MultiProcessingDataLoaderIter", None)
-    handling = getattr(torch.utils.data._utils, "signal_handling", None)
-    if hasattr(iterator, "_try_get_data") and hasattr(handling, "_error_if_any_worker_fails"):
-        deaths = _Deaths()
-        _follow_users(patches, iterator, deaths)
-        _keep_from_main_thread(patches, handling, deaths)
+    if table.LOADER_WORKERS.holds():
+        data, deaths = torch.utils.data, _Deaths()
+        _follow_users(patches, data.dataloader._MultiProcessingDataLoaderIter, deaths)
+        _keep_from_main_thread(patches, data._utils.signal_handling, deaths)
 
 
 def _follow_users(patches: Patches, iterator: Any, deaths: _Deaths) -> None:
     start, get = iterator.__init__, iterator._try_get_data
 
-    @functools.wraps(start)
     def start_workers(self: Any, loader: Any) -> None:
         if background_task():
             deaths[self] = ""
         with may_serve_tasks() if loader.persistent_workers else contextlib.nullcontext():
             start(self, loader)
 
-    @functools.wraps(get)
     def get_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
         if death := deaths.pop(self, ""):
             raise RuntimeError(death)

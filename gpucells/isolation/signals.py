@@ -18,8 +18,8 @@ from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.context import TaskContext, background_task, originating_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
-from gpucells.patching.wrapping import wrap
 
 # What `signal.signal` calls, under whichever name it was imported. Its constants are plain integers.
 _signal: Any = importlib.import_module("_signal")
@@ -39,7 +39,7 @@ class Signals:
         self._dispatcher, self._listener = self._dispatch, self._on_request  # each is compared by identity
 
     def guard(self, patches: Patches) -> None:
-        if not hasattr(signal, "SIGURG") or not _is_main_thread():
+        if not (table.SIGNALS.holds() and _is_main_thread()):
             return
         self._before = self._install(signal.SIGURG, self._listener)
         patches.on_undo(self._close)
@@ -47,7 +47,7 @@ class Signals:
         patches.set(_signal, "getsignal", self._get)
         around = {"raise_signal": self._raise_here, "alarm": self._set_timer, "setitimer": self._set_timer}
         for name, wrapper in around.items():
-            wrap(patches, signal, name, wrapper)
+            patches.wrap(signal, name, wrapper)
 
     def release(self, task: TaskContext) -> None:
         """Its code has ended."""

@@ -6,19 +6,19 @@ filters for good. So the earlier one hands on what it found instead.
 
 from __future__ import annotations
 
-import sys
 import warnings
 import weakref
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 _FOUND = ("_filters", "_showwarning", "_showwarnmsg_impl")
 
 
 def mend_catch_warnings(patches: Patches) -> None:
-    if getattr(sys.flags, "context_aware_warnings", False):
+    if not table.WARNING_FILTERS.holds():
         return
     catcher: Any = warnings.catch_warnings
     plain_enter, plain_exit = catcher.__enter__, catcher.__exit__

@@ -12,6 +12,7 @@ import ipykernel.comm.comm
 import ipykernel.kernelbase
 import jupyter_client.session
 
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 
@@ -25,14 +26,14 @@ def open_comm(target: str, data: dict[str, Any]) -> Any:
 
 def date_messages_quietly(patches: Patches) -> None:
     """From Python 3.12 every message raises a warning, which a task that catches warnings would see."""
-    if "utcnow" in jupyter_client.session.utcnow.__code__.co_names:  # that of `datetime`
-        for module, name in ((jupyter_client.session, "utcnow"), (ipykernel.kernelbase, "now")):
-            patches.set(module, name, lambda: datetime.now(UTC))
+    if table.MESSAGE_DATES.holds():
+        patches.set(jupyter_client.session, "utcnow", lambda: datetime.now(UTC))
+        patches.set(ipykernel.kernelbase, "now", lambda: datetime.now(UTC))
 
 
 def buffer_by_request(stream: Any, patches: Patches) -> None:
     """Older streams have one buffer, and file it under whichever cell is running when it is flushed."""
-    if not hasattr(stream, "_flush_buffer"):
+    if not table.PRINT_BUFFERS.holds(stream=stream):
         return
     pending: dict[str | None, tuple[dict[str, Any], io.StringIO]] = {}
 

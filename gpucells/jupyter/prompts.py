@@ -10,13 +10,12 @@ from typing import Any
 
 from gpucells.model.context import current_task
 from gpucells.model.errors import prompt_refusal
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 
 def _guard(patches: Patches, owner: object, attribute: str, name: str) -> None:
-    original = getattr(owner, attribute, None)
-    if original is None:
-        return
+    original = getattr(owner, attribute)
 
     def prompt(*args: Any, **kwargs: Any) -> Any:
         if current_task():
@@ -27,16 +26,11 @@ def _guard(patches: Patches, owner: object, attribute: str, name: str) -> None:
 
 
 def refuse_prompts(shell: Any, patches: Patches) -> None:
-    kernel = getattr(shell, "kernel", None)
-    if kernel is None:
+    if getattr(shell, "kernel", None) is None:
         _guard(patches, builtins, "input", "input()")
         _guard(patches, getpass, "getpass", "getpass()")
-    else:
-        # The kernel puts the first of each pair in place while a cell runs, and the second between cells.
-        for attribute in ("raw_input", "_sys_raw_input"):
-            _guard(patches, kernel, attribute, "input()")
-        for attribute in ("getpass", "_save_getpass"):
-            _guard(patches, kernel, attribute, "getpass()")
+    for kernel, attribute in table.KERNEL_PROMPTS.places(shell=shell):
+        _guard(patches, kernel, attribute, "input()" if attribute.endswith("input") else "getpass()")
     patches.set(sys, "breakpointhook", _BreakpointHook(sys.breakpointhook))
 
 

@@ -1,17 +1,44 @@
-"""The one registry of changes made to other libraries, so that unloading undoes them all."""
+"""Makes the changes that table.py lists, so that they look like the originals and can be undone."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.abc
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
+from gpucells.patching.rows import Row
+
 _ABSENT = object()
+
+
+@dataclass(eq=False)
+class _Change:
+    owner: Any
+    name: str
+    original: object
+    value: object
+
+    def undo(self) -> None:
+        _in_force.remove(self)
+        if _own(self.owner, self.name) is not self.value:
+            # Someone has patched over it, and theirs must stay. If that was us, it must not come back later.
+            for later in _in_force.copy():
+                if later.owner is self.owner and later.name == self.name and later.original is self.value:
+                    later.original = self.original
+        elif self.original is _ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.original)
+
+
+_in_force: list[_Change] = []  # of all `Patches`, which are undone in any order
 
 
 class Patches:
@@ -20,23 +47,28 @@ class Patches:
         self._watcher: _ImportWatcher | None = None
 
     def set(self, owner: Any, name: str, value: object) -> None:
-        original = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
+        """A function that replaces another takes on its name, documentation and signature."""
+        change = _Change(owner, name, _own(owner, name), _like(getattr(owner, name, None), value))
+        setattr(owner, name, change.value)
+        _in_force.append(change)
+        self.on_undo(change.undo)
 
-        def restore() -> None:
-            if vars(owner).get(name) is not value:
-                return  # someone has patched over ours, and theirs must stay
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """`around` gets the original first, and then its arguments."""
+        original = getattr(owner, name)
 
-        self.on_undo(restore)
+        @functools.wraps(original)
+        def wrapper(*args: Any, **options: Any) -> Any:
+            return around(original, *args, **options)
+
+        if isinstance(owner, ModuleType):
+            wrapper.__module__ = owner.__name__  # where pickle finds it: `os`, and not `posix`
+        self.set(owner, name, wrapper)
 
     def extend(self, instance: object, members: dict[str, object]) -> None:
         """Give one instance a subclass of its class with these members."""
         original = type(instance)
-        instance.__class__ = type(original)(original.__name__, (original,), dict(members))  # type: ignore[misc]
+        instance.__class__ = subclass(original, members)
         self.on_undo(lambda: setattr(instance, "__class__", original))
 
     def listen(self, events: Any, event: str, callback: Callable[..., object]) -> None:
@@ -54,12 +86,39 @@ class Patches:
             self.on_undo(watcher.remove)
         self._watcher.actions.setdefault(name, []).append(action)
 
+    def when_supported(self, row: Row, action: Callable[[Any], None]) -> None:
+        """As `when_imported`, for the first module that the row names, and only if its probe holds."""
+        first, *_ = *row.replaces, *row.needs
+        self.when_imported(first, lambda module: action(module) if row.holds() else None)
+
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.callback(action)
 
     def undo(self) -> None:
         self._undo.close()
         self._watcher = None
+
+
+def subclass(original: type, members: dict[str, Any]) -> Any:
+    """One that passes for the original. Libraries tell by the shell's class where they are running."""
+    looks = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    own = {name: _like(getattr(original, name, None), member) for name, member in members.items()}
+    return type(original)(original.__name__, (original,), looks | own)
+
+
+def _own(owner: Any, name: str) -> object:
+    """What the owner itself holds, and does not inherit."""
+    is_trait = hasattr(getattr(type(owner), name, None), "__set__")  # whose value is kept elsewhere
+    return getattr(owner, name) if is_trait else vars(owner).get(name, _ABSENT)
+
+
+def _like(original: Any, value: Any) -> Any:
+    is_named_so = getattr(value, "__qualname__", None) == getattr(original, "__qualname__", None)
+    if is_named_so or not (callable(value) and callable(original)):
+        return value
+    if isinstance(value, MethodType):  # which takes no attributes
+        value = functools.partial(value)
+    return functools.update_wrapper(value, original)
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):

@@ -14,6 +14,7 @@ from unittest import mock
 
 from gpucells.cuda.context import with_context
 from gpucells.cuda.memory.accounts import Blocks, Event
+from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 LOG_LENGTH = 512  # entries for each device; reading more would cost a busy task too much
@@ -68,7 +69,7 @@ class Log:
         self._seen: list[int] = []  # how many entries of each device have been read
         torch = loaded("torch")
         with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-            if torch._C._cuda_isHistoryEnabled():
+            if not table.ALLOCATOR_LOG.holds() or torch._C._cuda_isHistoryEnabled():
                 return
             torch._C._cuda_memorySnapshot(_NO_POOL)
             switch = torch.cuda.memory._record_memory_history
@@ -84,7 +85,6 @@ class Log:
                         self._empty = None
                         switch(enabled=None)
 
-            @functools.wraps(switch)
             def hand_over(*args: Any, **kwargs: Any) -> Any:
                 give_up()
                 return switch(*args, **kwargs)

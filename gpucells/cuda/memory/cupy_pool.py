@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -73,6 +74,7 @@ class Guard:
         pool = cupy.get_default_memory_pool()
         malloc = pool.malloc
 
+        @functools.wraps(malloc)
         def allocate(size: int) -> Any:
             __tracebackhide__ = True
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from gpucells.cuda.memory.meters import Meter, Meters
@@ -21,7 +20,6 @@ def divide(torch: Any, patches: Patches, meters: Meters, shielded: Any) -> None:
     """`shielded` runs our code where a cancellation cannot land."""
     read, reset = torch._C._cuda_memoryStats, torch._C._cuda_resetPeakMemoryStats
 
-    @functools.wraps(read)
     @never_compiled
     def read_own(index: int) -> Any:
         if (meter := _meter_if_overlapped()) is None:
@@ -32,7 +30,6 @@ def divide(torch: Any, patches: Patches, meters: Meters, shielded: Any) -> None:
             figures["peak"] = figures["current"] + max(0, meter.torch_peaks[index] - meter.torch_on(index))
         return stats
 
-    @functools.wraps(reset)
     @never_compiled
     def reset_own(index: int) -> None:
         if (task := current_task()) and (meter := task.meter) and not forks.in_child():

@@ -13,6 +13,7 @@ from gpucells.cuda.memory import cupy_pool
 from gpucells.model.devices import gpu_label
 from gpucells.model.objects import Inspector, Kind
 from gpucells.model.snapshots import Holding
+from gpucells.patching import table
 from gpucells.patching.patches import loaded
 from gpucells.tensors import buffers, proxies
 
@@ -29,7 +30,7 @@ def free_bytes(index: int) -> int | None:
     """None if the driver will not say, or if asking would make a context on that device."""
     torch = loaded("torch")
     with contextlib.suppress(RuntimeError):
-        if getattr(torch._C, "_cuda_hasPrimaryContext", lambda index: True)(index):
+        if not table.CONTEXTS.holds() or torch._C._cuda_hasPrimaryContext(index):
             return int(torch.cuda.mem_get_info(index)[0])
     return None
 
@@ -50,8 +51,9 @@ def when_torch_runs_out(method: Callable[[int], object]) -> None:
         if listener := reference():
             listener(index)
 
-    with contextlib.suppress(AttributeError, RuntimeError):
-        loaded("torch")._C._cuda_attach_out_of_memory_observer(observer)
+    if table.OUT_OF_MEMORY.holds():
+        with contextlib.suppress(RuntimeError):
+            loaded("torch")._C._cuda_attach_out_of_memory_observer(observer)
 
 
 def give_back_caches(index: int) -> None:

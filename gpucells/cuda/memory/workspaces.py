@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterable
 
 from gpucells.cuda import native
+from gpucells.patching import table
 
 _PARTS = re.compile(r":(\d+):(\d+)")
-# The C++ name of a function in `at::cuda`, which torch 2.11 lacks.
-_CLEAR_STREAM = "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"
+_CLEAR_STREAM = table.STREAM_WORKSPACES.needs["<libtorch>"]
 
 
 def sizes(index: int) -> frozenset[int]:
@@ -28,7 +28,7 @@ def sizes(index: int) -> frozenset[int]:
 
 
 def are_released_by_stream() -> bool:
-    return native.function(_CLEAR_STREAM, None) is not None
+    return table.STREAM_WORKSPACES.holds(libtorch=native.library())
 
 
 def release(streams: Iterable[int]) -> None:
@@ -39,4 +39,5 @@ def release(streams: Iterable[int]) -> None:
 
 def release_all() -> None:
     """Only while no cell runs and no CUDA graph lives, which has its workspace's address built in."""
-    getattr(sys.modules["torch"]._C, "_cuda_clearCublasWorkspaces", bool)()
+    if table.ALL_WORKSPACES.holds():
+        sys.modules["torch"]._C._cuda_clearCublasWorkspaces()

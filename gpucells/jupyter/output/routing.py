@@ -11,6 +11,7 @@ import functools
 import io
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
@@ -19,6 +20,7 @@ from gpucells.jupyter import older
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.model import forks
 from gpucells.model.context import originating_task
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 
@@ -32,17 +34,17 @@ def route_output(shell: Any, patches: Patches) -> bool:
     kernel = getattr(shell, "kernel", None)
     if kernel is None:
         return True  # a terminal has one place for everything
-    streams = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "pub_thread")]
-    holders = [shell, shell.displayhook, shell.display_pub, *streams]
-    if not hasattr(kernel, "get_parent") or not all(hasattr(each, "parent_header") for each in holders):
+    streams: list[Any] = [stream for stream in (sys.stdout, sys.stderr) if hasattr(stream, "pub_thread")]
+    can_route_prints = all(table.LATE_PRINTS.holds(stream=stream) for stream in streams)
+    if not (can_route_prints and table.LATE_OUTPUT.holds(shell=shell)):
         return False
     patches.extend(shell, _parent(shell, lambda output: output.request.message))
     patches.extend(shell.displayhook, _parent(shell.displayhook, _header))
     patches.extend(shell.display_pub, _parent(shell.display_pub, _header) | _publishing(shell.display_pub))
     for stream in streams:
         patches.extend(stream, _parent(stream, _header) | _writing(stream))
-        if lock := getattr(stream, "_buffer_lock", None):  # one task may print as another forks
-            forks.freed_in_child(lock)
+        if table.PRINT_LOCK.holds(stream=stream):
+            forks.freed_in_child(stream._buffer_lock)
         older.buffer_by_request(stream, patches)
     get_parent = kernel.get_parent
 
@@ -58,7 +60,6 @@ def route_prints(patches: Patches) -> None:
     """A terminal swaps its streams around every prompt, so there it is `print` that keeps output back."""
     original = builtins.print
 
-    @functools.wraps(original)
     def print_for_task(*values: object, file: Any = None, **options: Any) -> None:
         output = _output()
         if output and output.holding and file in (None, sys.stdout, sys.stderr):
@@ -99,6 +100,7 @@ def _writing(stream: Any) -> dict[str, object]:
     """A property, because IPython 9 assigns to `write` around each cell, which would hide a method."""
     original = type(stream).write
 
+    @functools.wraps(original)
     def write_for_task(output: TaskOutput, text: str) -> Any:
         if output.holding and isinstance(text, str):
             if output.hold("stream", {"name": stream.name, "text": text}):
@@ -109,7 +111,7 @@ def _writing(stream: Any) -> dict[str, object]:
 
     def read(self: Any) -> Any:
         if output := _output():
-            return functools.partial(write_for_task, output)
+            return MethodType(write_for_task, output)
         return vars(self).get("write") or original.__get__(self)
 
     def assign(self: Any, value: Any) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from gpucells.model.modules import is_installed
+from gpucells.patching import table
 
 _COMPILER = "torch._dynamo.convert_frame"
 _GO_BETWEENS = ("torch.random", "torch.cuda", "torch.cuda.random")
@@ -65,6 +66,6 @@ def is_users_work() -> bool:
 
 def holds_up_import_by(thread: int) -> bool:
     """Whether that thread is waiting for a module that this one is importing."""
-    awaited = getattr(sys.modules["importlib._bootstrap"], "_blocking_on", {}).get(thread)
+    awaited = table.IMPORT_LOCKS.holds() and sys.modules["importlib._bootstrap"]._blocking_on.get(thread)
     locks = list(awaited) if isinstance(awaited, list) else [awaited]  # a list from Python 3.12
     return any(getattr(lock, "owner", None) == threading.get_ident() for lock in locks)

@@ -5,11 +5,11 @@ cuRAND's state cannot be read, so a task is handed the generators themselves.
 
 from __future__ import annotations
 
-import functools
 import os
 import weakref
 from typing import Any
 
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.rng.libraries.family import Family, Provider, digest
 from gpucells.rng.libraries.functions import Functions
@@ -35,13 +35,13 @@ class Cupy(Family):
     name = "cupy"
 
     def __init__(self, provider: Provider, module: Any, namespace: dict[str, Any], patches: Patches) -> None:
+        table.CUPY_GENERATOR.require()
         self._module = module
         self._table = _CurrentCells(provider, self)
         self.real = module._generator._random_states
         self._unseeded: weakref.WeakSet[Any] = weakref.WeakSet()
         seed_one = module.RandomState.seed
 
-        @functools.wraps(seed_one)
         def seed_and_note(generator: Any, seed: Any = None) -> None:
             seed_one(generator, seed)
             (self._unseeded.add if seed is None else self._unseeded.discard)(generator)

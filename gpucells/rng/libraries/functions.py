@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import MethodType, ModuleType
 from typing import Any
 
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.patching.stand_ins import StandIn
 
@@ -46,19 +47,15 @@ def _inside(method: MethodType, call: Callable[..., Any]) -> StandIn:
     return StandIn(function, unless_copied)
 
 
-def _slot(method: MethodType) -> ctypes.c_void_p:
-    return ctypes.c_void_p.from_address(id(method) + object.__basicsize__)
-
-
 def _can_be_changed(function: Any) -> bool:
-    return type(function) is MethodType and _slot(function).value == id(function.__func__)
+    return type(function) is MethodType and table.BOUND_METHODS.holds()
 
 
 def _set_function(method: MethodType, function: object) -> None:
     """`__func__` is read-only. The method owns a reference to it."""
     before = method.__func__
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
-    _slot(method).value = id(function)
+    ctypes.c_void_p.from_address(id(method) + object.__basicsize__).value = id(function)
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(before))
 
 

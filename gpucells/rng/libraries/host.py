@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.rng.libraries import twister
 from gpucells.rng.libraries.family import RESTORING, SEEDING, Family, Provider, digest, forward
@@ -51,6 +52,7 @@ class Python(_ModuleFamily):
     saved_by_compiler = True
 
     def __init__(self, provider: Provider, namespace: dict[str, Any]) -> None:
+        table.PYTHON_GENERATOR.require()
         super().__init__(provider, random, vars(random)["_inst"], namespace)
         self._seeded = mentions_a_seed(namespace) or not twister.is_from_entropy(self.state(self.real)[1])
 
@@ -81,6 +83,7 @@ class Numpy(_ModuleFamily):
     def __init__(
         self, provider: Provider, module: Any, namespace: dict[str, Any], just_imported: bool
     ) -> None:
+        table.NUMPY_GENERATOR.require()
         super().__init__(provider, module, module.mtrand._rand, namespace)
         public = [name for name in dir(module.RandomState) if not name.startswith("_")]
         members = {name: staticmethod(forward(provider, self, name)) for name in (*public, "__reduce__")}
@@ -107,8 +110,8 @@ class Numpy(_ModuleFamily):
         if (cls := self._module.RandomState) not in copyreg.dispatch_table:
             copyreg.pickle(cls, lambda each: (self._proxy if each is self.real else each).__reduce__())
             patches.on_undo(functools.partial(copyreg.dispatch_table.pop, cls, None))
-        distributions = sys.modules.get("scipy.stats._distn_infrastructure")
-        if base := getattr(distributions, "rv_generic", None):  # these took it when they were imported
+        if table.SCIPY_GENERATOR.holds():  # its distributions took it when they were imported
+            base = sys.modules["scipy.stats._distn_infrastructure"].rv_generic
             patches.set(base, "_random_state", self._swapped("_random_state"))
 
     def _swapped(self, attribute: str) -> property:

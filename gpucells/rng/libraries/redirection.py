@@ -13,6 +13,7 @@ from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.errors import describe
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.rng.libraries import callers
 from gpucells.rng.libraries.cupy import Cupy
@@ -69,7 +70,7 @@ class Redirection:
             self._tasks += 1
             if self._active is None:
                 self._active = Patches()
-                if hasattr(os, "fork"):
+                if table.FORK.holds():
                     self._active.set(os, "fork", self._forking(os.fork))
                 for name, family in self._known.items():
                     self._probing(name, self._redirect)(family)
@@ -149,7 +150,6 @@ class Redirection:
         self.families[family.name] = family
 
     def _forking(self, fork: Callable[[], int]) -> Callable[[], int]:
-        @functools.wraps(fork)
         def fork_with_generators() -> int:
             families = dict(self.families)
             if not (forks.in_child() or callers.is_loader()):  # whose workers seed themselves

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.rng.libraries.family import Family, Placeholder, Provider, digest, forward
 
@@ -175,6 +176,7 @@ class _Proxy:
 class Torch:
     def __init__(self, provider: Provider, torch: Any, families: TorchFamilies, patches: Patches) -> None:
         """Raises if torch's private interface is not as expected."""
+        table.TORCH_GENERATORS.require()
         self._provider = provider
         self._torch = torch
         self._key = torch._C._parse_dispatch_key(_KEY)
@@ -186,7 +188,7 @@ class Torch:
         self._cpu_device = self.cpu.real.device
         self._defaults = {self.cpu.real._cdata}
         self._register(patches)
-        patches.when_imported("torch._dynamo", _keep_compiler_out)
+        patches.when_supported(table.UNTRACED_DRAWS, _keep_compiler_out)
 
     def _register(self, patches: Patches) -> None:
         torch = self._torch
@@ -296,8 +298,7 @@ def is_drawing() -> bool:
 
 
 def _keep_compiler_out(dynamo: Any) -> None:
-    with contextlib.suppress(AttributeError):
-        dynamo.trace_rules.add(__name__.partition(".")[0])
+    dynamo.trace_rules.add(__name__.partition(".")[0])
 
 
 def _reset_locks_in_child() -> None:
