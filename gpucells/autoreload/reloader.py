@@ -11,13 +11,14 @@ from typing import Any
 
 from gpucells.autoreload.edits import Edits
 from gpucells.core.state import Core
+from gpucells.patching import table
 
 
 def order_reloads(shell: Any, core: Core, edits: Edits) -> None:
     def adopt() -> None:
         """Before each cell, and before autoreload's own hook: it may be loaded at any time."""
-        reloader = getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
-        if reloader is not None and "check" not in vars(reloader):
+        magics = shell.magics_manager.registry.get("AutoreloadMagics")
+        if table.AUTORELOAD.holds(autoreload=magics) and "check" not in vars(reloader := magics._reloader):
             core.patches.set(
                 reloader, "check", functools.partial(_check, core, edits, reloader, reloader.check)
             )

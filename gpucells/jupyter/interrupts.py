@@ -14,6 +14,7 @@ from gpucells.core.task import Task
 from gpucells.jupyter.status_lines import StatusLines
 from gpucells.model.errors import GPUCellsError
 from gpucells.model.faults import start_thread
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 SECOND_STOP_WITHIN = 5.0  # seconds
@@ -21,8 +22,7 @@ SECOND_STOP_WITHIN = 5.0  # seconds
 
 def cancel_on_second_stop(shell: Any, runtime: Runtime, status_lines: StatusLines, patches: Patches) -> None:
     """Between cells ipykernel ignores Stop: it puts back `saved_sigint_handler` after each request."""
-    kernel = getattr(shell, "kernel", None)
-    if not hasattr(kernel, "saved_sigint_handler"):
+    if not table.IDLE_STOP.holds(shell=shell):
         return
     offered_until = 0.0
 
@@ -36,7 +36,7 @@ def cancel_on_second_stop(shell: Any, runtime: Runtime, status_lines: StatusLine
             offered_until = time.monotonic() + SECOND_STOP_WITHIN
             status_lines.offer("Press Stop again to cancel all tasks.", SECOND_STOP_WITHIN)
 
-    patches.set(kernel, "saved_sigint_handler", on_stop)
+    patches.set(shell.kernel, "saved_sigint_handler", on_stop)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from gpucells.jupyter.status_lines import StatusLines, wait_with_notice
 from gpucells.jupyter.trees import visit_trees
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest
+from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 _GRACE_AT_EXIT = 2.0  # seconds for cancelled tasks to run their `finally` blocks
@@ -46,7 +47,8 @@ class Session:
         self.shell = shell
         self.patches = patches = Patches()
         self.runtime = FullRuntime(shell.user_ns, shell.transform_cell, patches)
-        self.runtime.core.notebook.count_of = getattr(shell.compile, "_filename_map", {}).get
+        if table.CELL_NUMBERS.holds(shell=shell):
+            self.runtime.core.notebook.count_of = shell.compile._filename_map.get
         self.runtime.core.notice = functools.partial(wait_with_notice, shell)
         self.status_lines = StatusLines(shell, self.runtime)
         self.sampler = Sampler(self.runtime, self.status_lines)

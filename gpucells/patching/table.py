@@ -320,7 +320,7 @@ AUTOCAST = Row(
 GRAD_MODES = Row(
     "Knowing whether an autocast block has recorded gradients",
     replaces={
-        "torch": "no_grad.__enter__ no_grad.__exit__ enable_grad.__enter__ enable_grad.__exit__ "
+        "torch": "set_grad_enabled.__init__ enable_grad.__enter__ enable_grad.__exit__ "
         "inference_mode.__enter__ inference_mode.__exit__ set_grad_enabled.__enter__ "
         "set_grad_enabled.__exit__"
     },
