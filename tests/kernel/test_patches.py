@@ -267,6 +267,8 @@ def test_the_fallback_works(load_without, name):
     options = "--cache --wait" if name in CACHED else "" if "blocks" in fallback else "--wait"
     left_alone = "" if name in CACHED else f"assert not probes.replaced_for({name!r})"
     source = f"%%gputask it {options}\n{WITHOUT[name]}\n{left_alone}"
+    if name == "SCIPY_GENERATOR":  # without a seed there is no sequence to break
+        kernel.run("__import__('numpy').random.seed(0)")
 
     cell = kernel.submit(source, allow_stdin=name != "KERNEL_PROMPTS")
 
