@@ -13,7 +13,7 @@ from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.hooks import Feature
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.core.waits import Waiter, Waits
+from gpucells.core.waits import TaskWaiter, Waiter
 from gpucells.model import forks, paths
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 
@@ -81,7 +81,7 @@ class Edits(Feature):
             return self._users(due) or self._undecided(cell)
 
         while self._pending and cell.parent is None:
-            Waits.of(task).wait(find, cell)
+            TaskWaiter.of(task).wait(find, cell)
             if not due:
                 return
             self._reload(due)

@@ -18,7 +18,7 @@ from gpucells.cache.key import Key
 from gpucells.cache.rules import Uncacheable
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.execute import file_access
 from gpucells.execute.namespace import ABSENT, RESULT
 from gpucells.model.errors import describe
@@ -46,7 +46,7 @@ class CachedRun:
         self._randomness = randomness
         self._task = task
         self._body = task.body
-        self._waits = Waits.of(task)
+        self._waits = TaskWaiter.of(task)
         self._real = core.namespace
         self._output = task.body.context.output
         self._store = Store()

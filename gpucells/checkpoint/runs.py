@@ -21,7 +21,7 @@ from gpucells.checkpoint.contents import Checkpoint
 from gpucells.checkpoint.parameters import Parameters
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import forks
 from gpucells.model.errors import BadRequest
@@ -56,7 +56,7 @@ def storage_of(core: Core, task: Task) -> Storage:
         task.body.interrupter.shielded,
     )
     if (number := task.number) not in run.storages:
-        shielded(lambda: Waits.of(task).await_whole(run.parameters.names()))
+        shielded(lambda: TaskWaiter.of(task).await_whole(run.parameters.names()))
         run.parameters.take(task.in_worker)
         run.storages[number] = Storage(run, task, f"{run.prefix}-{_item(core, task)}")
         task.body.on_finish.append(lambda: run.storages.pop(number, None))

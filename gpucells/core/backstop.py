@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Iterable
 
 from gpucells.analysis.interpreter.values import Live, Value, reachable
@@ -22,7 +23,7 @@ _MOST_READERS = 256  # that are remembered for each running cell
 
 def check(core: Core, cell: Cell, has_items: bool = False) -> tuple[str | None, str | None]:
     """At the cell's end. Return why it fails if it does, or else perhaps something to note."""
-    _check_files(core, cell)
+    _report_changed_files(core, cell)
     watch, cell.watch = cell.watch, None
     changed = list(watch.changed(cell.claims.changes)) if watch else []
     if not (watch and watch.touches):
@@ -79,28 +80,38 @@ def note_files(core: Core, cell: Cell, wanted: Claims) -> None:
             for path, read in uses.files_read.items()
             if not any(paths.may_overlap(path, each) for each in ours)
         }
-        if written := [path for path in wanted.files_written if paths.WILDCARD not in path]:
-            uses.files_written |= dict.fromkeys(written, _label(cell))
-            if body := core.live[other.number].body:
-                file_access.listen()
-                body.context.on_open = functools.partial(_check_open, other)
-                for item in (each.body for each in body.items.values() if each.body):
-                    item.context.on_open = body.context.on_open
+        for path in wanted.files_written - uses.files_written.keys():
+            uses.files_written[path] = _label(cell), file_access.stamp(path)
+        if body := core.live[other.number].body:
+            file_access.listen()
+            for each in (body, *(item.body for item in body.items.values() if item.body)):
+                each.context.on_open = functools.partial(_check_open, other)
 
 
-def _check_open(cell: Cell, path: str) -> None:
-    if later := cell.later_uses.files_written.get(whole := os.path.realpath(path)):
-        problem = reasons.hidden_file(paths.shown(whole), later, cell.claims.undescribed, was_read=False)
-        cell.hidden_change = cell.hidden_change or problem
+def _check_open(cell: Cell, path: str, writes: bool) -> None:
+    uses, whole = cell.later_uses, os.path.realpath(path)
+    if writes and (read := uses.files_read.get(whole)):
+        what = f"was written here after {read[0]} had read it"
+    elif (written := uses.files_written.get(whole)) and written[1] != file_access.stamp(whole):
+        what = f"was used here after {written[0]} had written it"
+    else:
+        return
+    cell.hidden_change = cell.hidden_change or reasons.hidden_file(
+        paths.shown(whole), what, cell.claims.undescribed
+    )
 
 
-def _check_files(core: Core, cell: Cell) -> None:
+def _report_changed_files(core: Core, cell: Cell) -> None:
+    """What compiled code writes cannot be told from the user's own edit, which must not fail the task."""
     with core.lock:
         read = list(cell.later_uses.files_read.items())
-    for path, (later, stamp) in read:
+    for path, (later, stamp) in () if cell.hidden_change else read:
         if stamp is not None and file_access.stamp(path) != stamp:
-            problem = reasons.hidden_file(paths.shown(path), later, cell.claims.undescribed, was_read=True)
-            cell.hidden_change = cell.hidden_change or problem
+            what = f"changed after {later} had read it, perhaps by this task"
+            print(
+                f"gpucells: {reasons.hidden_file(paths.shown(path), what, cell.claims.undescribed)}",
+                file=sys.stderr,
+            )
 
 
 def _is_beside(cell: Cell, other: Cell) -> bool:

@@ -14,7 +14,7 @@ from gpucells.analysis.program import Program
 from gpucells.cuda.context import Fence
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.objects import Inspector
-from gpucells.model.spec import PROCESS, RAY, Hints, TaskSpec
+from gpucells.model.spec import WORKER_BACKENDS, Hints, TaskSpec
 
 
 class Version(NamedTuple):
@@ -28,7 +28,7 @@ class LaterUses:
 
     objects: dict[frozenset[str], tuple[str, list[Touch]]] = field(default_factory=dict)  # read, by variables
     files_read: dict[str, tuple[str, object]] = field(default_factory=dict)  # with the file's stamp then
-    files_written: dict[str, str] = field(default_factory=dict)
+    files_written: dict[str, tuple[str, object]] = field(default_factory=dict)  # with its stamp before
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,7 @@ class Cell:
     hints: Hints = field(default_factory=Hints)
     real_globals: frozenset[str] = frozenset()
     extra_binds: frozenset[str] = frozenset()
-    in_worker: bool = False  # by request, so it shares no stream or allocator with other cells
+    wants_worker: bool = False  # so it shares no stream or allocator with other cells
     exported: frozenset[str] | None = None  # the only private names that other cells get
     parent: Cell | None = None  # the map that it is an item of
     index: int = 0  # among those items
@@ -72,7 +72,7 @@ class Cell:
     @classmethod
     def of_task(cls, number: int, spec: TaskSpec, program: Program) -> Cell:
         cell = cls(number, spec.name, program.statements, program.displayed, spec.hints, program.real_globals)
-        cell.in_worker = spec.backend in (PROCESS, RAY)
+        cell.wants_worker = spec.backend in WORKER_BACKENDS
         if spec.collect or spec.fans_out:
             cell.exported = frozenset(spec.collect)
         if program.displayed and not spec.fans_out:

@@ -172,7 +172,7 @@ class Dependencies:
         for failed in failed_runs:
             self.failed_runs.survey(failed)
 
-    def sketch(self, cell: Cell) -> None:
+    def trace_new(self, cell: Cell) -> None:
         """Quickly, for a cell that is sure to be refreshed before it runs."""
         with self._lock:
             is_long, nearest = len(self.open) > NEAREST, self.nearest()[::-1]
@@ -226,7 +226,7 @@ class Dependencies:
             claims.imports = imports
         for feature in self._features:
             feature.traced(cell, claims)
-        if cell.in_worker:
+        if cell.wants_worker:
             claims.exclusive = None
             for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
                 each.states = {name: why for name, why in each.states.items() if name in claims.modules}
@@ -272,7 +272,7 @@ class Dependencies:
 
     def _over_the_gpu(self, cell: Cell, wanted: Claims, other: Cell) -> Conflict | None:
         reason = wanted.exclusive or (wanted.may_use_gpu and other.claims.exclusive)
-        if reason and not (cell.in_worker or other.in_worker) and self._cuda.started:
+        if reason and not (cell.wants_worker or other.wants_worker) and self._cuda.started:
             return Conflict(Cause.EXCLUSIVE, reason)
         return None
 

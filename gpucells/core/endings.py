@@ -67,7 +67,7 @@ def _add_holders(core: Core, task: Task, meter: Meter, error: BaseException) -> 
     error.args = (f"{error}\n\n{report}",)
 
 
-def settle(core: Core, task: Task, step: Callable[[], T]) -> T | None:
+def run_or_fail(core: Core, task: Task, step: Callable[[], T]) -> T | None:
     """Take a step after the task has reported. An error fails it, and it goes on to its end."""
     body = task.body
     assert body is not None

@@ -43,7 +43,7 @@ def start(core: Core, spec: TaskSpec, in_foreground: bool) -> int | None:
     return cuda.current_index()
 
 
-def arrive(core: Core, task: Task, entered: contextlib.ExitStack) -> None:
+def acquire(core: Core, task: Task, entered: contextlib.ExitStack) -> None:
     """From here until `entered` closes, this thread works on the task's streams."""
     body, slot, cuda = task.body, task.slot, core.cuda
     assert body is not None
@@ -53,7 +53,7 @@ def arrive(core: Core, task: Task, entered: contextlib.ExitStack) -> None:
         body.context.has_several_gpus = len(slot.devices) > 1
         task.usage.devices |= dict.fromkeys(slot.devices)
     if task.foreground:
-        task.usage.stream = "notebook"
+        task.usage.timeline_row = "notebook"
     elif task.cell.parent is None and (
         slot is None or (gpu_index(task.device) is None and not task.in_worker)
     ):
@@ -141,7 +141,7 @@ def _is_idle(core: Core, index: int, apart_from: Task | None = None) -> bool:
 def _take_thread_row(core: Core, task: Task) -> None:
     with core.lock:
         rows = (f"thread {number}" for number in itertools.count(1))
-        task.usage.stream = row = next(row for row in rows if row not in core.thread_rows)
+        task.usage.timeline_row = row = next(row for row in rows if row not in core.thread_rows)
         core.thread_rows.add(row)
 
 
@@ -176,7 +176,7 @@ def _take_streams(
         body.streams.append(cuda.checked(lease))
     streams = list(body.streams)
     if on_gpu:
-        task.usage.stream = f"stream {streams[0].number}"
+        task.usage.timeline_row = f"stream {streams[0].number}"
     if sms:
         size = len(streams[0].groups) * cuda.streams.split(indices[0]).group_size
         task.note(f"Its kernels were confined to {size} multiprocessors.")
@@ -275,7 +275,7 @@ def restart_meter(core: Core, task: Task) -> None:
         meter.peak = meter.certain_peak = 0
 
 
-def leave(task: Task) -> None:
+def release(task: Task) -> None:
     assert task.body is not None
     for stream in task.body.streams:
         stream.owner = None

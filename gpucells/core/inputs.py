@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpucells.analysis.outlines import ITEM
+from gpucells.analysis.fanout_programs import ITEM
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.cuda.memory import copies

@@ -24,7 +24,7 @@ def new_cell(
         number = core.dependencies.next_number()
     cell = Cell(number, f"{whole.cell.name}[{index}]", program.statements, program.displayed, hints)
     cell.parent, cell.index, cell.exported = whole.cell, index, frozenset()
-    cell.real_globals, cell.in_worker = program.real_globals, whole.cell.in_worker
+    cell.real_globals, cell.wants_worker = program.real_globals, whole.cell.wants_worker
     own = {name: Version(whole.number, value) for name, value in values.items()}
     cell.inputs = ChainMap(own, whole.cell.inputs)
     return cell
@@ -41,7 +41,7 @@ def enqueue(core: Core, whole: Task, item: Task, trace: Trace | None, accepted: 
         del body.items[item.number]
         whole.cell.items.pop(item.number, None)
 
-    with core.current(None if trace else cell):
+    with core.locked_and_traced(None if trace else cell):
         if body.ending:
             raise Interruption
         for feature in core.features:

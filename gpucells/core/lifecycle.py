@@ -16,7 +16,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from gpucells.analysis import outlines
+from gpucells.analysis import fanout_programs
 from gpucells.analysis.program import Program
 from gpucells.core import backstop, endings, gpu, hooks, reasons
 from gpucells.core.cells import Cell
@@ -25,7 +25,7 @@ from gpucells.core.inputs import Inputs, to_be_copied
 from gpucells.core.state import Core
 from gpucells.core.task import Body, Task
 from gpucells.core.usage import Stopwatch, Timed
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.cuda.memory import readings
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.namespace import Namespace
@@ -52,11 +52,11 @@ def submit(
     announce: Callable[[Task], None],
 ) -> Task:
     """`announce` is called before the task can print. A foreground task then needs `run_here`."""
-    program = outlines.whole(source, spec) if spec.fans_out else source
+    program = fanout_programs.whole(source, spec) if spec.fans_out else source
     with core.lock:
         after, edits = tuple(core.history.runs_named(spec.after)), core.dependencies.edits
         cell = Cell.of_task(core.dependencies.next_number(), spec, program)
-    core.sketch(cell)
+    core.trace_new(cell)
     _check_collect(spec, program, cell)
     compiler = Compiler(program)
     if not spec.fans_out:
@@ -75,7 +75,7 @@ def submit(
             core.cuda.current.use_common()
     announce(task)
     try:
-        core.sketch(cell)  # again only if something has changed, as by starting CUDA
+        core.trace_new(cell)  # again only if something has changed, as by starting CUDA
     except BaseException:
         task.state = State.FAILED  # or its status line would stay
         raise
@@ -187,7 +187,7 @@ class _Run:
         self._task = task
         self._body = body
         self._output = body.context.output
-        self._waits = body.waits = Waits(core, task)
+        self._waits = body.waits = TaskWaiter(core, task)
 
     def run(self) -> None:
         core, task, cleanup = self._core, self._task, contextlib.ExitStack()
@@ -220,7 +220,7 @@ class _Run:
         if task.slot is None and not task.spec.fans_out:  # its inputs decide where it runs
             waits.await_claims(to_be_copied)
             waits.request(Inputs(core, task).narrow(task.demand))
-        gpu.arrive(core, task, cleanup)
+        gpu.acquire(core, task, cleanup)
         hooks.nest([feature.run for feature in core.features], task, self._make_attempts)
 
     def _make_attempts(self) -> None:
@@ -338,7 +338,9 @@ class _Run:
     def _publish_and_finish(self) -> None:
         core, task, body = self._core, self._task, self._body
         with contextlib.ExitStack() as locks:
-            variables = endings.settle(core, task, lambda: locks.enter_context(self._waits.variables())) or {}
+            variables = (
+                endings.run_or_fail(core, task, lambda: locks.enter_context(self._waits.variables())) or {}
+            )
             locks.enter_context(core.lock)
             if is_drained := task.cell.fence is None and body.meter is None:
                 core.pool.offer_this_thread()
@@ -363,7 +365,7 @@ class _Run:
 def _publish(core: Core, task: Task, body: Body, variables: dict[str, Any]) -> None:
     cell = task.cell
     if cell.parent is None:
-        endings.settle(core, task, lambda: core.dependencies.commit(cell, variables))
+        endings.run_or_fail(core, task, lambda: core.dependencies.commit(cell, variables))
         if cell.started:
             survive("record a task's outputs for the graph", lambda: core.lineage.record(cell, variables))
     cell.exited = True
@@ -371,7 +373,7 @@ def _publish(core: Core, task: Task, body: Body, variables: dict[str, Any]) -> N
     if body.ending:
         endings.record_failure(core, task)
     for action in body.on_exit:
-        endings.settle(core, task, action)
+        endings.run_or_fail(core, task, action)
     for watcher in body.watchers:
         watcher.set()
     if core.scheduler.phase(task.number) is Phase.RUNNING:
@@ -382,7 +384,7 @@ def _publish(core: Core, task: Task, body: Body, variables: dict[str, Any]) -> N
 
 
 def _finish(core: Core, task: Task, body: Body) -> None:
-    gpu.leave(task)
+    gpu.release(task)
     if body.namespace is not None:
         body.namespace.forget()
     task.end_wait()
@@ -394,12 +396,12 @@ def _finish(core: Core, task: Task, body: Body) -> None:
         del core.unfinished[task.number]
         survive("forget a task", lambda: core.dependencies.remove(task.cell))
         core.finished.append(task)
-        core.thread_rows.discard(task.usage.stream or "")
+        core.thread_rows.discard(task.usage.timeline_row or "")
         survive("remember a task's peak", lambda: core.placement.remember(task))
         survive("forget old failures", core.sweep)
     for action in body.on_finish:
         survive("clean up after a task", action)
-    if isinstance(body.waits, Waits):
+    if isinstance(body.waits, TaskWaiter):
         body.waits.overwritten.clear()
     task.let_go()
     core.tell(Drained(task.number))

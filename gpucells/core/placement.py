@@ -12,7 +12,7 @@ from gpucells.cuda.memory import allocator
 from gpucells.model.devices import MOST_WORKERS, DeviceInfo, gpu_index, gpu_label, needs_worker
 from gpucells.model.errors import BadRequest
 from gpucells.model.snapshots import State
-from gpucells.model.spec import ANY, CPU, PROCESS, RAY, THREAD, Resources, TaskSpec
+from gpucells.model.spec import ANY, CPU, PROCESS, RAY, THREAD, WORKER_BACKENDS, Resources, TaskSpec
 from gpucells.model.units import MIB, size_text
 from gpucells.scheduler.messages import Demand, Slot
 
@@ -39,7 +39,7 @@ class Placement:
     def demand(self, spec: TaskSpec, default_gpu: int | None, why_foreground: str | None) -> Demand:
         wanted = spec.resources
         share = min(wanted.gpus, Fraction(1))
-        if share and spec.backend in (PROCESS, RAY):
+        if share and spec.backend in WORKER_BACKENDS:
             share = max(share, Fraction(1, MOST_WORKERS))
         if spec.backend == RAY:
             slots = [Slot((device,)) for device in self._of_backend(spec)]

@@ -9,17 +9,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gpucells.core import backstop, handover, reasons
+from gpucells.core import backstop, cross_stream, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.state import Core
 from gpucells.core.waits import Waiter
 from gpucells.cuda.context import Fence
 from gpucells.execute.namespace import ABSENT, store
 from gpucells.model.errors import DeviceLost, HiddenChange, TaskFailed
+from gpucells.model.spec import Hints
 
 
 class PlainCell:
-    def __init__(self, core: Core, statements: Sequence[ast.stmt], as_written: bool = False) -> None:
+    def __init__(
+        self, core: Core, statements: Sequence[ast.stmt], as_written: bool = False, hints: Hints | None = None
+    ) -> None:
         """Statements that run `as_written` cannot fetch a name later, so they wait for all they may read."""
         self.held: list[object] = []
         self._as_written = as_written
@@ -28,7 +31,9 @@ class PlainCell:
         self._aside: set[str] = set()
         self._cleanup = contextlib.ExitStack()
         with core.lock:
-            self.cell = Cell(self._dependencies.next_number(), "", statements, {len(statements) - 1})
+            self.cell = Cell(
+                self._dependencies.next_number(), "", statements, {len(statements) - 1}, hints or Hints()
+            )
             core.plain_cells[self.cell.number] = self.cell
         if as_written:
             self.cell.missed = {node.id for node in _names(statements)}
@@ -36,15 +41,20 @@ class PlainCell:
     def resume_after(self, task: Cell) -> bool:
         """For a statement that is part-way, and has just submitted this task. Return whether to `begin`."""
         core, cell, dependencies = self._core, self.cell, self._dependencies
-        core.sketch(cell)
+        core.trace_new(cell)
         # The trace starts from the top, so it takes what the statement sets to be new, and no task's.
-        loaded = {node.id for node in _names(cell.statements) if isinstance(node.ctx, ast.Load)}
-        if rebound := cell.claims.binds & (loaded | cell.claims.globals):
+        used, exposed = _used_names(cell.statements)
+        if rebound := cell.claims.binds & (used | cell.claims.globals):
             uses = ast.parse("\n".join(f"f'{{{name}}}'" for name in sorted(rebound))).body
+            cell.hints = Hints(writes=tuple(sorted(rebound & (exposed | cell.claims.globals))))
             cell.statements, cell.displayed, cell.needs = [*uses, *cell.statements], (), None
-            core.sketch(cell)
+            core.trace_new(cell)
         with core.lock:  # the earlier tasks were compared with it when they were submitted
-            return dependencies.may_bind(cell.claims.binds) or dependencies.conflicts(cell, task)
+            assert cell.needs is not None
+            has_failed = dependencies.failure_in_the_way(cell, cell.needs.total) is not None
+            return (
+                has_failed or dependencies.may_bind(cell.claims.binds) or dependencies.conflicts(cell, task)
+            )
 
     def begin(self) -> set[str]:
         """Wait, and return the names that the cell must read through `fetch`, and `forget` on deleting."""
@@ -144,11 +154,11 @@ class PlainCell:
         for finished in core.ends_of(obstacles) if claims.exclusive else ():
             core.notice(finished, f"the GPU, which this cell needs to itself: {claims.exclusive}", "")
         if claims.uses and (here := cuda.fence()) and not cuda.has_passed(here):
-            if name := handover.shared_with_the_gpu(claims):
+            if name := cross_stream.shared_with_the_gpu(claims):
                 passed = threading.Event()
                 core.helpers.run(lambda: _after(core, here, passed.set))
                 core.notice(passed, *reasons.for_host_memory(name))
-        handover.leave_old_streams(claims, core.namespace, ())
+        cross_stream.leave_old_streams(claims, core.namespace, ())
 
     def settle_names(self) -> None:
         """Keep what the cell has bound, and put back the rest."""
@@ -196,6 +206,19 @@ def look_up(namespace: dict[str, Any], name: str) -> Any:
 
 def _names(statements: Sequence[ast.stmt]) -> Iterator[ast.Name]:
     return (node for each in statements for node in ast.walk(each) if isinstance(node, ast.Name))
+
+
+def _used_names(statements: Sequence[ast.stmt]) -> tuple[set[str], set[str]]:
+    """Those that must exist, and those of them whose objects do more than go into a text or a submit."""
+    harmless, updated = set[ast.AST](), set[ast.AST]()
+    for node in (node for each in statements for node in ast.walk(each)):
+        match node:
+            case ast.JoinedStr() | ast.Call(ast.Attribute(attr="run_cell_magic")):
+                harmless.update(ast.walk(node))
+            case ast.AugAssign(target):
+                updated.add(target)
+    used = [node for node in _names(statements) if node in updated or not isinstance(node.ctx, ast.Store)]
+    return {node.id for node in used}, {node.id for node in used if node not in harmless}
 
 
 def _after(core: Core, fence: Fence, action: Callable[[], object]) -> None:

@@ -123,8 +123,7 @@ def hidden_change(names: list[str], cells: list[str], calls: list[str], readonly
     return f"{what} Add `--writes {','.join(names)}`{instead} to the task that changes it."
 
 
-def hidden_file(path: str, later: str, call: str, was_read: bool) -> str:
-    what = f"changed after {later} had read it" if was_read else f"was opened here after {later} wrote it"
+def hidden_file(path: str, what: str, call: str) -> str:
     return (
         f"The file `{path}` {what}. That cell comes later but did not wait, since gpucells cannot see which "
         f"files `{call}` uses, so the results may differ from top to bottom. Add `--writes file:{path}` to "
@@ -163,7 +162,7 @@ def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str,
         case Resource.EARLIER:
             kind = "memory" if slot.memory else "multiprocessors"
             return f"{kind} on {device}, which an earlier task that it may have to wait for needs first", ""
-        case Resource.TURN:
+        case Resource.QUEUE_ORDER:
             return f"its turn on {device}, after a task that has queued for long", ""
         case Resource.THREAD:
             return "a thread: too many earlier tasks are waiting part-way", ""

@@ -150,7 +150,9 @@ class Runtime:
     ) -> None:
         label = reasons.label(task.spec.name)
         if deadline is not None:
-            if not task.finished.wait(max(0, deadline - time.monotonic())):
+            with self.core.autocast.paused():
+                has_finished = task.finished.wait(max(0, deadline - time.monotonic()))
+            if not has_finished:
                 raise TimeoutError(f"T{label[1:]} is still {task.state} after {timeout:g} s. It goes on.")
         elif caller:
             waits.here(self.core).wait(lambda: [Obstacle(task.cell, Conflict(Cause.WAIT))])

@@ -67,7 +67,7 @@ class Core:
         run: Callable[[Core, Task], None],
         discard: Callable[[Core, Task], None],
     ) -> None:
-        """`run` takes a task through its life, on a thread of its own. `discard` ends one without that."""
+        """`run` and `discard` are those of `lifecycle.py`, which imports this module."""
         self.lock = forks.rlock()
         self._tracing = forks.rlock()
         self._run, self._discard = run, discard
@@ -113,7 +113,7 @@ class Core:
 
     def atomically(self, step: Callable[[], T], traced: Cell | None = None) -> T:
         """Take a quick step while no task changes, with the claims of `traced` and all before it current."""
-        with self.current(traced):
+        with self.locked_and_traced(traced):
             return step()
 
     def unfinished_tasks(self) -> list[Task]:
@@ -125,7 +125,7 @@ class Core:
             return self.dependencies.earlier(cell)
 
     def needs(self, cell: Cell) -> Trace:
-        with self.current(cell):
+        with self.locked_and_traced(cell):
             assert cell.needs is not None
             return cell.needs
 
@@ -214,7 +214,9 @@ class Core:
     # For this package, without the lock.
 
     @contextlib.contextmanager
-    def current(self, cell: Cell | None, analyse: Callable[[], object] | None = None) -> Iterator[None]:
+    def locked_and_traced(
+        self, cell: Cell | None, analyse: Callable[[], object] | None = None
+    ) -> Iterator[None]:
         """Hold the lock at a moment when the claims of this cell and all before it are up to date.
 
         `analyse` is called before that, outside the lock, and no task publishes from then to the end.
@@ -236,9 +238,9 @@ class Core:
                         yield
                         return
 
-    def sketch(self, cell: Cell) -> None:
+    def trace_new(self, cell: Cell) -> None:
         with self._tracing:
-            self.dependencies.sketch(cell)
+            self.dependencies.trace_new(cell)
 
     # For this package, under the lock.
 

@@ -24,7 +24,7 @@ from gpucells.model.devices import needs_worker
 from gpucells.model.errors import describe
 from gpucells.model.overview import MOST_NEEDS, MOST_SUBJECTS
 from gpucells.model.snapshots import State, Transfer
-from gpucells.model.spec import ANY, PROCESS, RAY, TaskSpec
+from gpucells.model.spec import ANY, WORKER_BACKENDS, TaskSpec
 from gpucells.scheduler.messages import Demand, Slot
 
 MOST_TRANSFERS = 1_000  # for each task; later ones are added to a like one
@@ -78,7 +78,7 @@ class Body:
     on_finish: list[Callable[[], object]] = field(default_factory=list)
 
     # Changed by the task's own thread.
-    waits: object = None  # see `Waits.of`
+    waits: object = None  # see `TaskWaiter.of`
     step: int = -1  # the statement that it is at
     namespace: Namespace | None = None
     streams: list[Stream] = field(default_factory=list)
@@ -111,7 +111,7 @@ class Task:
     failure: Failure | None = None
     error: str | None = None
     rerun_at: int | None = None
-    needs: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
+    upstream: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
     waits: list[Wait] = field(default_factory=list)
     finished: threading.Event = field(default_factory=threading.Event)
 
@@ -144,7 +144,7 @@ class Task:
         """Of a task that has its slot."""
         if self.foreground or self.spec.fans_out:
             return False
-        return self.spec.backend in (PROCESS, RAY) or needs_worker(self.device)
+        return self.spec.backend in WORKER_BACKENDS or needs_worker(self.device)
 
     def begin(self) -> None:
         """An attempt has cleared the way for its first statement."""
@@ -170,8 +170,8 @@ class Task:
             self.notes.append(sentence)
 
     def add_need(self, run: int, subject: str) -> None:
-        if run in self.needs or len(self.needs) < MOST_NEEDS:
-            subjects = self.needs.setdefault(run, [])
+        if run in self.upstream or len(self.upstream) < MOST_NEEDS:
+            subjects = self.upstream.setdefault(run, [])
             if subject not in subjects and len(subjects) < MOST_SUBJECTS:
                 subjects.append(subject)
 

@@ -45,7 +45,7 @@ class Usage:
     busy_polls: int = 0  # at which its stream had work
     shared_polls: int = 0  # at which another task's stream on its GPU had work too
     item_waits: int = 0  # how many items waited
-    stream: str | None = None  # its row in a timeline: "stream 2", "thread 1", "worker 1", "notebook"
+    timeline_row: str | None = None  # "stream 2", "thread 1", "worker 1", "notebook"
     devices: dict[str, None] = field(default_factory=dict)
 
     def absorb(self, item: Usage) -> None:

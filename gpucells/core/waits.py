@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from gpucells.analysis.rewrite import TEMPORARY
-from gpucells.core import backstop, gpu, handover, reasons
+from gpucells.core import backstop, cross_stream, gpu, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.failures import Failure
 from gpucells.core.lineage import subject_of
@@ -35,9 +35,9 @@ class Waiter:
     def until_clear(
         self, find: Find, traced: Cell | None, analyse: Callable[[], object] | None = None
     ) -> Iterator[list[Obstacle]]:
-        """Hold the lock once the Python of all that `find` returns has ended. See `Core.current`."""
+        """As `Core.locked_and_traced`, once the Python of all that `find` returns has ended."""
         while True:
-            with self._core.current(traced, analyse):
+            with self._core.locked_and_traced(traced, analyse):
                 obstacles = find()
                 obstacle = next((each for each in obstacles if not each.cell.exited), None)
                 if obstacle is None:
@@ -64,7 +64,7 @@ class Waiter:
 def here(core: Core) -> Waiter:
     """For the cell that this thread works for."""
     body = task.body if (task := core.caller()) else None
-    return body.waits if body and isinstance(body.waits, Waits) else Waiter(core)
+    return body.waits if body and isinstance(body.waits, TaskWaiter) else Waiter(core)
 
 
 def for_autocast(core: Core, emptied: threading.Event, holder: int | None) -> None:
@@ -76,7 +76,7 @@ def for_autocast(core: Core, emptied: threading.Event, holder: int | None) -> No
         task.usage.for_autocast += time.monotonic() - began
 
 
-class Waits(Waiter):
+class TaskWaiter(Waiter):
     """How a task waits: statement by statement, giving up its share meanwhile."""
 
     def __init__(self, core: Core, task: Task) -> None:
@@ -99,7 +99,7 @@ class Waits(Waiter):
         self._unimported: set[str] = set()
 
     @classmethod
-    def of(cls, task: Task) -> Waits:
+    def of(cls, task: Task) -> TaskWaiter:
         assert task.body is not None and isinstance(task.body.waits, cls)
         return task.body.waits
 
@@ -158,7 +158,7 @@ class Waits(Waiter):
     def causes(self, select: Callable[[], dict[str, Claims]]) -> dict[str, set[Cause]]:
         """Without waiting: why each of these claims would have to wait, or could not be met."""
         cell, wanted, found = self._cell, dict[str, Claims](), {}
-        with self._core.current(cell, lambda: wanted.update(select())):
+        with self._core.locked_and_traced(cell, lambda: wanted.update(select())):
             for key, claims in wanted.items():
                 obstacles = self._dependencies.obstacles(cell, claims, set(), private=True)
                 found[key] = {conflict.cause for other, conflict in obstacles if not other.exited}
@@ -193,7 +193,7 @@ class Waits(Waiter):
             if not task.in_worker:
                 self._leave_old_streams(wanted)
             if task.spec.hints.readonly and not task.foreground:
-                handover.keep_casts_private(wanted)
+                cross_stream.keep_casts_private(wanted)
         self._watch(wanted)
 
     def _await_statements(self, first: int) -> tuple[list[Obstacle], Claims]:
@@ -220,7 +220,7 @@ class Waits(Waiter):
             if namespace is None:
                 publishing = wanted.binds
             elif newly_shared:
-                namespace.share(newly_shared)
+                namespace.move_to_globals(newly_shared)
             self._core.budget.replicas.drop_changed(wanted)
             for name in publishing - body.published if self._task.spec.retries else ():
                 self.overwritten[name] = self._core.namespace.get(name, ABSENT)
@@ -268,7 +268,7 @@ class Waits(Waiter):
                 finished.wait()
             gpu.move_to_default_streams(core, self._task)
         if (wanted.uses or wanted.changes) and (pending := cuda.pending()):
-            if name := handover.shared_with_the_gpu(wanted):
+            if name := cross_stream.shared_with_the_gpu(wanted):
                 with self.showing(*reasons.for_host_memory(name), self._line()):
                     self._sleep(lambda: list(map(cuda.wait_for, pending)))
 
@@ -277,7 +277,7 @@ class Waits(Waiter):
             return
         inputs = {name: each.value for name, each in list(self._cell.inputs.items())}
         own = inputs, dict(self._body.namespace or {})
-        if why_not := handover.leave_old_streams(wanted, self._core.namespace, own):
+        if why_not := cross_stream.leave_old_streams(wanted, self._core.namespace, own):
             if self._cell.claims.backward:
                 self._task.note(why_not)
 

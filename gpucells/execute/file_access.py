@@ -45,8 +45,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if isinstance(given, int) or caller.startswith(_SEARCHERS):
         return
     path = os.fsdecode(given or ".")
-    if event == "open" and (on_open := task.on_open):
-        on_open(path)
+    if (on_open := task.on_open) and event not in ("os.listdir", "os.scandir"):
+        on_open(path, event != "open" or bool(arguments[2] & _WRITING))
     if (access_log := task.access_log) is None or not is_users(path):
         return
     if event in ("os.listdir", "os.scandir"):

@@ -98,7 +98,7 @@ class Namespace(dict[str, Any]):
         }
         return {**dict.fromkeys(self._deleted - values.keys(), ABSENT), **bound}
 
-    def share(self, names: set[str]) -> None:
+    def move_to_globals(self, names: set[str]) -> None:
         """From now on these live in the real globals."""
         for name, value in self.written().items():
             if name in names:

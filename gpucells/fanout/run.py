@@ -12,15 +12,15 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gpucells.analysis import outlines
+from gpucells.analysis import fanout_programs
+from gpucells.analysis.fanout_programs import ITEM, ITEMS, PRELUDE
 from gpucells.analysis.interpreter.world import Trace
-from gpucells.analysis.outlines import ITEM, ITEMS, PRELUDE
 from gpucells.core import endings, items
 from gpucells.core.inputs import to_be_copied
 from gpucells.core.state import Core
 from gpucells.core.task import Body, Task
 from gpucells.core.usage import Stopwatch, Timed
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.namespace import ABSENT, store
 from gpucells.execute.runner import Runner
@@ -59,8 +59,8 @@ class FanoutRun:
         self._randomness = randomness
         self._task = task
         self._body = task.body
-        self._waits = Waits.of(task)
-        self._program = outlines.item(task.body.source, task.spec)
+        self._waits = TaskWaiter.of(task)
+        self._program = fanout_programs.item(task.body.source, task.spec)
         self._compiler = Compiler(self._program)
         self._spec = task.spec
         self._from_host: frozenset[str] = frozenset()
@@ -82,7 +82,7 @@ class FanoutRun:
         with Timed(self._core.cuda, body.program.timed):
             self._core.helpers.run(self._gather)
             try:
-                self._run_items(scatter.shares() if scatter else self._mapped())
+                self._run_items(scatter.shards() if scatter else self._mapped())
                 self._waits.before_statement(len(body.program.statements) - 1, first=0)
                 for name, values in self._results.lists.items():
                     self._bind(name, scatter.join(name, values) if scatter else values)
@@ -195,7 +195,7 @@ class FanoutRun:
         body.from_host = self._from_host
         task = Task(self._spec, cell, body, demand, whole.default_gpu, foreground=False)
         item = _Item(
-            index, task, output, f"item {index}" if whole.spec.map else f"the share on {task.device}"
+            index, task, output, f"item {index}" if whole.spec.map else f"the shard on {task.device}"
         )
         items.enqueue(core, whole, task, self._unclaimed, lambda: self._accept(item, body))
 

@@ -1,4 +1,4 @@
-"""`--scatter`: a share of the rows for each GPU, and the results joined again."""
+"""`--scatter`: a shard of the rows for each GPU, and the results joined again."""
 
 from __future__ import annotations
 
@@ -88,11 +88,11 @@ class Scatter:
         for touch in self._task.cell.claims.changes:
             if touch.variable in self._values and not touch.assumed:
                 raise CannotPlace(
-                    f"--scatter gives each GPU a copy of its share of `{touch.variable}`, so changing it "
+                    f"--scatter gives each GPU a copy of its shard of `{touch.variable}`, so changing it "
                     "in place would be lost. Assign the result to a name, and --collect that."
                 )
 
-    def shares(self) -> Iterator[tuple[dict[str, Any], Demand]]:
+    def shards(self) -> Iterator[tuple[dict[str, Any], Demand]]:
         demand = self._task.demand
         self._task.progress = 0, len(self._parts)
         for part, slot in zip(self._parts, demand.slots, strict=False):
@@ -108,7 +108,7 @@ class Scatter:
             return rows.join(values, counts)
         except (RuntimeError, ValueError) as error:
             raise GPUCellsError(
-                f"The shares of `{name}` could not be joined ({describe(error)}). They must differ only in "
+                f"The shards of `{name}` could not be joined ({describe(error)}). They must differ only in "
                 "their number of rows."
             ) from None
 

@@ -1,1 +1,1 @@
-"""Cells that compete for the GIL or for cores: time slices, and OpenMP's threads."""
+"""Cells that compete for the GIL or for cores: turns at the GIL, and OpenMP's threads."""

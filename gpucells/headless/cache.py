@@ -9,7 +9,7 @@ import time
 from gpucells.model.units import size_text
 from gpucells.status.text import table
 from gpucells.store.entry import Unreadable
-from gpucells.store.folder import CHECKPOINTS, RESULTS, SHELVES, Store, StoredBlock, trouble
+from gpucells.store.folder import CHECKPOINTS, KINDS, RESULTS, Store, StoredFile, trouble
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.action == "list":
             _list(store)
         else:
-            _clear(store, (RESULTS,) if arguments.keep_checkpoints else SHELVES)
+            _clear(store, (RESULTS,) if arguments.keep_checkpoints else KINDS)
     except OSError as error:
         print(f"gpucells cache: cannot use {store.root}: {trouble(error)}.", file=sys.stderr)
         return 1
@@ -33,14 +33,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _list(store: Store) -> None:
-    found = {kind: store.find(kind) for kind in SHELVES}
-    rows = [_row(store, each) for kind in SHELVES for each in found[kind]]
+    found = {kind: store.find(kind) for kind in KINDS}
+    rows = [_row(store, each) for kind in KINDS for each in found[kind]]
     if rows:
         print(table([("KIND", "TASK", "SIZE", "USED", "NOTEBOOK"), *rows]))
     print(f"{_summary(found)}, of at most {size_text(store.cap)}, in {store.root}")
 
 
-def _row(store: Store, stored: StoredBlock) -> tuple[str, ...]:
+def _row(store: Store, stored: StoredFile) -> tuple[str, ...]:
     try:
         with store.open(stored.path) as entry:
             task, notebook = entry.about["task"], entry.about["notebook"]
@@ -52,14 +52,14 @@ def _row(store: Store, stored: StoredBlock) -> tuple[str, ...]:
 
 
 def _clear(store: Store, kinds: tuple[str, ...]) -> None:
-    found = {kind: store.find(kind) if kind in kinds else [] for kind in SHELVES}
+    found = {kind: store.find(kind) if kind in kinds else [] for kind in KINDS}
     for kind in kinds:
         for each in (*found[kind], *store.partial_files(kind)):
             each.path.unlink(missing_ok=True)
     print(f"Deleted {_summary(found)}, from {store.root}")
 
 
-def _summary(found: dict[str, list[StoredBlock]]) -> str:
+def _summary(found: dict[str, list[StoredFile]]) -> str:
     counts = (
         f"{len(found[kind])} {kind.removesuffix('s') if len(found[kind]) == 1 else kind}"
         for kind in (RESULTS, CHECKPOINTS)

@@ -23,6 +23,8 @@ from gpucells.patching.patches import Patches
 
 Owner = int | None  # a task's number, or None for the plain cells
 Wait = Callable[[threading.Event, Owner], object]  # until the event is set, because of this holder
+# Seconds, for a thread of no cell, which the holder may be waiting for. It would then empty the cache anyway.
+_PATIENCE = 5.0
 # `no_grad` goes through the first. It cannot be patched itself, since TorchScript compiles it.
 _GRAD_MODES = {
     "set_grad_enabled": ("__init__", "__enter__", "__exit__"),
@@ -119,6 +121,19 @@ class SharedCache:
                 "call `gpucells.wait()` before the block."
             )
 
+    def begin_plain_cell(self) -> None:
+        """An earlier cell may have entered a block for good, as some models' notebooks do."""
+        if self._thread.first_node is not None:
+            self._update_hold(sys.modules["torch"])
+
+    def end_plain_cell(self) -> None:
+        if self._thread.first_node is not None:
+            torch = sys.modules["torch"]
+            with self._lock:
+                self._thread.first_node = torch.autograd._get_sequence_nr()
+                self._holders.pop(threading.get_ident(), None)
+                self._empty_if_free(torch)
+
     def leave_open_blocks(self) -> None:
         """At the end of a task, whose thread will serve others."""
         if self._thread.outermost or self._thread.first_node is not None:
@@ -137,7 +152,10 @@ class SharedCache:
                         self._thread.first_node = torch.autograd._get_sequence_nr()
                         return self._update_hold(torch)
                     emptied, holder = self._emptied, next(iter(self._holding()), None)
-                wait(emptied, holder)
+                if current_task() or threading.current_thread() is threading.main_thread():
+                    wait(emptied, holder)
+                elif not emptied.wait(_PATIENCE):
+                    self._empty(torch)
 
     def _has_recorded(self, torch: Any) -> bool:
         return self._thread.first_node not in (None, torch.autograd._get_sequence_nr())
@@ -175,10 +193,14 @@ class SharedCache:
     def _empty_if_free(self, torch: Any) -> None:
         with self._lock:
             if self._is_stale and not self._holding():
-                torch.clear_autocast_cache()
-                self._is_stale = False
-                self._emptied.set()
-                self._emptied = threading.Event()
+                self._empty(torch)
+
+    def _empty(self, torch: Any) -> None:
+        with self._lock:
+            torch.clear_autocast_cache()
+            self._is_stale = False
+            self._emptied.set()
+            self._emptied = threading.Event()
 
 
 def _owner() -> Owner:

@@ -26,6 +26,7 @@ from gpucells.jupyter.status_lines import StatusLines
 from gpucells.jupyter.trees import visit_trees
 from gpucells.model import errors
 from gpucells.model.context import current_task
+from gpucells.model.spec import Hints
 from gpucells.patching.patches import Patches
 
 _HANDLE = "__gpucells_gate__"  # how a rewritten cell reaches the gate
@@ -91,6 +92,8 @@ class Gate:
         running.expected = False
         if running.levels:  # widget messages end without having begun
             self._end(running.levels.pop())
+        if not running.levels and not current_task():
+            self._runtime.core.autocast.end_plain_cell()
 
     def _end(self, level: _Level) -> None:
         cell, level.cell = level.cell, None
@@ -123,14 +126,18 @@ class Gate:
         level.statements = list(tree.body)
         if names := self._admit(level, level.statements, as_written=False):
             tree.body = [_through_gate(statement, names) for statement in level.statements]
+        if len(running.levels) == 1:
+            self._runtime.core.autocast.begin_plain_cell()
         return tree
 
-    def _admit(self, level: _Level, statements: list[ast.stmt], as_written: bool) -> set[str]:
+    def _admit(
+        self, level: _Level, statements: list[ast.stmt], as_written: bool, hints: Hints | None = None
+    ) -> set[str]:
         """Return the names that the statements must reach through the gate."""
         runtime, names = self._runtime, set[str]()
         with _refusing():
             if runtime.busy:
-                names = self._begin(level, statements, as_written)
+                names = self._begin(level, lambda: PlainCell(runtime.core, statements, as_written, hints))
             else:
                 runtime.edits.catch_up_idle()
             runtime.prepare_plain_cell()
@@ -139,12 +146,12 @@ class Gate:
                     runtime.randomness.rest()
         return names
 
-    def _begin(self, level: _Level, statements: list[ast.stmt], as_written: bool) -> set[str]:
+    def _begin(self, level: _Level, new: Callable[[], PlainCell]) -> set[str]:
         """Again if a module had to be reloaded, since the new code may conflict with other tasks."""
         edits = self._runtime.edits
         while True:
             reloads = edits.reloads
-            plain = level.cell = PlainCell(self._runtime.core, statements, as_written)
+            plain = level.cell = new()
             names = plain.begin()
             if not (due := edits.due(plain.cell, plain.cell.claims)) and edits.reloads == reloads:
                 return names
@@ -189,7 +196,7 @@ class Gate:
                     plain.end()
                 if must_wait:
                     self._end(level)
-                    self._admit(level, statements, as_written=True)
+                    self._admit(level, statements, as_written=True, hints=plain.cell.hints)
 
     def _by_statement(self, run_code: Callable[..., Any]) -> Callable[..., Any]:
         """IPython runs each top-level statement through this."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpucells.autoreload.reloader import order_reloads
-from gpucells.jupyter import older, prompts
+from gpucells.jupyter import compat, prompts
 from gpucells.jupyter.dashboard.sampler import Sampler
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.gate import Gate
@@ -53,7 +53,7 @@ class Session:
         self.status_lines = StatusLines(shell, self.runtime)
         self.sampler = Sampler(self.runtime, self.status_lines)
         patches.on_undo(self.sampler.close)
-        older.date_messages_quietly(patches)
+        compat.date_messages_quietly(patches)
         self._watch_cells()
         self.gate = Gate(shell, self.runtime, self.status_lines, patches)
         self.routes_output = routing.route_output(shell, patches)

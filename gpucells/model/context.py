@@ -90,7 +90,7 @@ class TaskContext:
     generators: Any = None
     checkpoint: Callable[[], Progress] | None = None
     access_log: AccessLog | None = None
-    on_open: Callable[[str], None] | None = None  # told of each file that it opens
+    on_open: Callable[[str, bool], None] | None = None  # told each file that it uses, and if to write
     has_several_gpus: bool = False
     ended: bool = False
 

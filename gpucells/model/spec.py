@@ -10,6 +10,7 @@ from gpucells.model.units import Size
 ANY = "any"
 CPU = "cpu"
 BACKENDS = THREAD, PROCESS, RAY = "thread", "process", "ray"
+WORKER_BACKENDS = frozenset(BACKENDS) - {THREAD}
 DEFAULT_SHARE = Fraction(1, 8)
 FILE_PREFIX = "file:"
 

@@ -130,7 +130,7 @@ class SequenceProvider:
         use = task.generators.get(family.name) if task and task.generators else None
         if use and use.generator is not None:  # nearly every draw
             return use.generator
-        use = self._stream(family)
+        use = self._use(family)
         if use is None and family.name not in self.tails:
             return family.real
         if callers.is_banner() or (family.saved_by_compiler and callers.is_compiler()):
@@ -142,7 +142,7 @@ class SequenceProvider:
         return self.shielded(lambda: self._begin(family, use))
 
     def to_seed(self, family: Family) -> Any:
-        use = self._stream(family)
+        use = self._use(family)
         if use is None:
             for table in (self.tails, self.left, self._settled):
                 table.pop(family.name, None)
@@ -152,14 +152,14 @@ class SequenceProvider:
         return use.generator
 
     def seeded(self, family: Family) -> None:
-        use = self._stream(family)
+        use = self._use(family)
         if use is None:
             family.note_seeded(True)
         elif use.seed is None and not forks.in_child():
             self.shielded(lambda: self.note_seed(use, family.digest(family.state(use.generator))))
 
     def placeholder(self, family: Family) -> Placeholder | None:
-        if use := self._stream(family):
+        if use := self._use(family):
             if use.generator is not None:
                 return None
             use.placeholder = use.placeholder or Placeholder.of(family)
@@ -171,7 +171,7 @@ class SequenceProvider:
         return self._saved[family.name][0]
 
     def put_back(self, family: Family, mark: Any) -> bool:
-        use = self._stream(family)
+        use = self._use(family)
         placeholder, tail = (use.placeholder, use) if use else self._saved.get(family.name, (None, None))
         if placeholder is None or tail is None or placeholder.mark != mark:
             return False
@@ -182,12 +182,12 @@ class SequenceProvider:
         return True
 
     def before_fork(self, family: Family) -> None:
-        use = self._stream(family)
+        use = self._use(family)
         whole = use.before.whole if use and isinstance(use.before, Fork) else use
         if whole is None or whole.may_draw:
             self.to_draw(family)
 
-    def _stream(self, family: Family) -> GeneratorUse | None:
+    def _use(self, family: Family) -> GeneratorUse | None:
         task = current_task()
         own: dict[str, GeneratorUse] | None = task.generators if task else None
         if own is None:
@@ -249,18 +249,18 @@ class SequenceProvider:
     # Waiting
 
     def await_earlier_draws(self) -> None:
-        """Wait now where this cell's first draw from torch would, if it is foreseen to draw."""
+        """Wait now where this cell's first draw would, if it is foreseen to draw."""
         task = current_task()
         plain = () if task else list(self._core.plain_cells.values())
         if task and task.generators:
             for use in list(task.generators.values()):
                 first = use.before.whole if isinstance(use.before, Fork) else use
                 is_undecided = use.generator is None and first.start is None and not use.will_seed
-                if use.name.startswith("torch") and use.may_draw and is_undecided:
+                if use.may_draw and is_undecided:
                     self.shielded(functools.partial(self._await_decision, use.name, first.before))
-        elif any("torch" in cell.claims.draws - cell.claims.seeds for cell in plain):
+        elif draws := {name for cell in plain for name in cell.claims.draws - cell.claims.seeds}:
             for name, tail in list(self.tails.items()):
-                if name.startswith("torch") and self.redirection.thread_is_after_all_tasks:
+                if name.partition(".")[0] in draws and self.redirection.thread_is_after_all_tasks:
                     self._await_decision(name, tail)
 
     def _await_decision(self, name: str, source: Source | Fork) -> None:

@@ -18,7 +18,7 @@ class Resource(enum.Enum):
     SMS = enum.auto()
     PARALLEL = enum.auto()  # the `max_parallel` setting
     EARLIER = enum.auto()  # memory or multiprocessors that an earlier task still needs
-    TURN = enum.auto()  # it fits, but a task that has been passed often enough goes first
+    QUEUE_ORDER = enum.auto()  # it fits, but a task that has been passed often enough goes first
     THREAD = enum.auto()
 
 

@@ -152,7 +152,7 @@ class Queue:
             lacks = self._capacity.lacks(entry, slot)
             if lacks is None and closed.isdisjoint(slot.devices):
                 return slot, None
-            lacking.append(lacks or (Resource.TURN, slot.devices[0]))
+            lacking.append(lacks or (Resource.QUEUE_ORDER, slot.devices[0]))
         return None, min(lacking, key=lambda lacks: lacks[0] in _NOT_COMPETING, default=None)
 
     def _count_passes(self, chosen: _Line, slot: Slot | None, lines: list[_Line]) -> None:

@@ -10,7 +10,7 @@ from gpucells.core import reasons
 from gpucells.core.task import Task, Wait
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
-from gpucells.model.spec import CPU, PROCESS, RAY
+from gpucells.model.spec import CPU, WORKER_BACKENDS
 from gpucells.model.units import size_option, size_text
 
 _ROUTES = {
@@ -86,7 +86,7 @@ def _story(task: Task) -> Iterator[str]:
 
 
 def _used_workers(task: Task) -> bool:
-    by_choice = task.spec.backend in (PROCESS, RAY) and not task.foreground
+    by_choice = task.spec.backend in WORKER_BACKENDS and not task.foreground
     return by_choice or any(map(needs_worker, task.usage.devices))
 
 

@@ -176,11 +176,11 @@ def _run(task: Task) -> RunView:
         number=task.number,
         task=explain.snapshot(task),
         cell_id=task.cell_id,
-        stream=task.usage.stream,
+        stream=task.usage.timeline_row,
         current_bytes=sum(meter.current for meter in meters) if meters else None,
         reserved_bytes=sum(each.slot.memory for each in parts if each.slot),
         pauses=tuple(map(_pause, task.waits[-MOST_PAUSES:])),
-        needs=tuple(Need(run, tuple(subjects)) for run, subjects in sorted(task.needs.items())),
+        needs=tuple(Need(run, tuple(subjects)) for run, subjects in sorted(task.upstream.items())),
     )
 
 

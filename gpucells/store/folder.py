@@ -16,13 +16,13 @@ from gpucells.model.units import parse_size, size_text
 from gpucells.store import entry
 from gpucells.store.entry import Damaged, Entry, Part
 
-SHELVES = RESULTS, CHECKPOINTS = "results", "checkpoints"
+KINDS = RESULTS, CHECKPOINTS = "results", "checkpoints"
 DEFAULT_CAP = "20GiB"
 _ENTRY, _PARTIAL = ".entry", ".partial"
 _ABANDONED_AFTER = 600  # seconds without a write
 
 
-class StoredBlock(NamedTuple):
+class StoredFile(NamedTuple):
     path: Path
     nbytes: int
     used_at: float
@@ -43,19 +43,19 @@ class Store:
                 return size.of(0)
         raise OSError(f"GPUCELLS_CACHE_SIZE is '{text}', and must be a size such as {DEFAULT_CAP}")
 
-    def find(self, storage: str, prefix: str = "", suffix: str = _ENTRY) -> list[StoredBlock]:
+    def find(self, kind: str, prefix: str = "", suffix: str = _ENTRY) -> list[StoredFile]:
         """Most recently used first."""
         found = []
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / storage) as files:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.root / kind) as files:
             for file in files:
                 if file.name.startswith(prefix) and file.name.endswith(suffix):
                     with contextlib.suppress(FileNotFoundError):
                         status = file.stat()
-                        found.append(StoredBlock(Path(file.path), status.st_size, status.st_mtime))
+                        found.append(StoredFile(Path(file.path), status.st_size, status.st_mtime))
         return sorted(found, key=lambda each: -each.used_at)
 
-    def path(self, storage: str, name: str) -> Path:
-        return self.root / storage / f"{name}{_ENTRY}"
+    def path(self, kind: str, name: str) -> Path:
+        return self.root / kind / f"{name}{_ENTRY}"
 
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[Entry]:
@@ -69,29 +69,29 @@ class Store:
                     remove(path)
                 raise
 
-    def put(self, storage: str, name: str, about: dict[str, Any], parts: list[Part]) -> None:
+    def put(self, kind: str, name: str, about: dict[str, Any], parts: list[Part]) -> None:
         nbytes = sum(part.nbytes for part in parts)
-        self._check_space(storage, nbytes)
-        folder = self.prepare(storage)
+        self._check_space(kind, nbytes)
+        folder = self.prepare(kind)
         descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
         try:
             with open(descriptor, "wb") as file:
                 entry.write(file, about, parts)
                 file.flush()
                 os.fsync(descriptor)
-            os.replace(partial, self.path(storage, name))
+            os.replace(partial, self.path(kind, name))
         finally:
             remove(Path(partial))
-        self._evict(keep=self.path(storage, name))
+        self._evict(keep=self.path(kind, name))
 
-    def partial_files(self, storage: str) -> list[StoredBlock]:
-        return self.find(storage, suffix=_PARTIAL)
+    def partial_files(self, kind: str) -> list[StoredFile]:
+        return self.find(kind, suffix=_PARTIAL)
 
-    def prepare(self, storage: str) -> Path:
-        for folder in (self.root, self.root / storage):
+    def prepare(self, kind: str) -> Path:
+        for folder in (self.root, self.root / kind):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         _require_private(folder, folder.stat())
-        for partial in self.partial_files(storage):
+        for partial in self.partial_files(kind):
             if partial.used_at < time.time() - _ABANDONED_AFTER:
                 remove(partial.path)
         return folder
@@ -99,8 +99,8 @@ class Store:
     def _space_for_results(self) -> int:
         return self.cap - sum(each.nbytes for each in self.find(CHECKPOINTS))
 
-    def _check_space(self, storage: str, nbytes: int) -> None:
-        if storage == RESULTS and nbytes > (room := self._space_for_results()):
+    def _check_space(self, kind: str, nbytes: int) -> None:
+        if kind == RESULTS and nbytes > (room := self._space_for_results()):
             raise OSError(
                 f"they take {size_text(nbytes)}, and the store has room for {size_text(max(0, room))}. "
                 "Raise GPUCELLS_CACHE_SIZE"

@@ -29,7 +29,9 @@ def until_injected(kernel):
 
 
 @pytest.mark.parametrize("options", ["", "--map i=range(2) --collect x"])
-@pytest.mark.parametrize("target", ["core.dependencies.Dependencies.commit", "core.waits.Waits.variables"])
+@pytest.mark.parametrize(
+    "target", ["core.dependencies.Dependencies.commit", "core.waits.TaskWaiter.variables"]
+)
 def test_an_error_in_commit_fails_the_task_and_wakes_its_waiters(kernel, target, options):
     kernel.run("x = 'old'")
     maker = kernel.run(f"%%gputask maker {options}\ngate()\nx = 1")

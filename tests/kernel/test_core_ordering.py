@@ -19,9 +19,13 @@ class TestACellThatSubmits:
             "seen = [each(n) for n in range(3)]",
             "shell = get_ipython()\nfor n in range(3):\n"
             "    shell.run_cell(f'%%gputask\\nx = {n}')\n    seen.append(x)",
+            "for n in range(3):\n    cfg = {'n': n}\n    submit('lag(); seen += [cfg[\"n\"]]')\n"
+            "    cfg['n'] = 9\nseen",
+            "for n in range(3):\n    x = 0\n    submit(f'lag(); x = {n - 1}')\n    x += 1\n"
+            "    submit('seen += [x]')\nseen",
             "import submitter\nsubmitter.submit('x = [0, 1, 2]'); seen = x",
         ],
-        ids=["loop", "rebound", "changed", "function", "run_cell", "module"],
+        ids=["loop", "rebound", "changed", "function", "run_cell", "input", "updated", "module"],
     )
     def test_sees_the_results_in_the_same_statement(self, kernel, source):
         (kernel.folder / "submitter.py").write_text(
@@ -50,10 +54,20 @@ class TestACellThatSubmits:
 
         assert cell.result == "(0, 1)"
 
-    def test_stops_at_a_result_that_failed(self, kernel):
+    def test_overlaps_tasks_that_each_get_an_object_of_the_loop(self, kernel):
+        kernel.run("configs = [{'name': 'a'}, {'name': 'b'}]")
+
+        kernel.run(
+            "for cfg in configs: get_ipython().run_cell_magic('gputask', cfg['name'], 'meet(); cfg.copy()')"
+        )
+
+        assert (kernel.outcome("a"), kernel.outcome("b")) == ("done", "done")
+
+    @pytest.mark.parametrize("source", ["submit('x = 1 / 0')\nseen = x", "submit('x = 1 / 0'), (seen := x)"])
+    def test_stops_at_a_result_that_failed(self, kernel, source):
         kernel.run(SUBMIT + "    x = 'old'")
 
-        assert "ZeroDivisionError" in kernel.fail("submit('x = 1 / 0')\nseen = x").error
+        assert "ZeroDivisionError" in kernel.fail(source).error
         assert kernel.look("'seen' in globals()") is False
 
 
@@ -64,7 +78,9 @@ class TestAFileThatOnlyAPackageNames:
         package.mkdir(exist_ok=True)
         (package / "unknown_files.py").write_text(
             "def save(): open('weights.txt', 'w').write('newer')\n"
-            "def load(): return open('weights.txt').read()"
+            "def load(): return open('weights.txt').read()\n"
+            "def replace(): open('new', 'w').close(), __import__('os').replace('new', 'weights.txt')\n"
+            "def fit(): pass"
         )
         kernel.run(f"import sys; sys.path.append({str(package)!r})\nimport unknown_files; sys.path.pop()")
         (kernel.folder / "weights.txt").write_text("old")
@@ -72,7 +88,11 @@ class TestAFileThatOnlyAPackageNames:
 
     @pytest.mark.parametrize(
         ("call", "later"),
-        [("save", "open('weights.txt').read()"), ("load", "open('weights.txt', 'w').close()")],
+        [
+            ("save", "open('weights.txt').read()"),
+            ("load", "open('weights.txt', 'w').close()"),
+            ("replace", "open('weights.txt', 'w').close()"),
+        ],
     )
     def test_fails_the_task_that_a_later_cell_overtook(self, kernel, call, later):
         cell = kernel.run(f"%%gputask\ngate()\nunknown_files.{call}()")
@@ -83,6 +103,26 @@ class TestAFileThatOnlyAPackageNames:
 
         error = kernel.until_failed(cell)
         assert error.startswith("HiddenChange: The file `weights.txt`") and "file:weights.txt" in error
+
+    def test_a_change_from_outside_is_named_and_fails_nothing(self, kernel):
+        cell = kernel.run("%%gputask job\ngate()\nunknown_files.fit()")
+        kernel.until_reached()
+        kernel.run("open('weights.txt').read()")
+        (kernel.folder / "weights.txt").write_text("edited")
+
+        kernel.gates.open()
+
+        assert kernel.outcome("job") == "done"
+        kernel.until(lambda: "`weights.txt` changed after a plain cell" in cell.stderr, "the notice")
+
+    def test_a_write_that_does_not_happen_fails_nothing(self, kernel):
+        kernel.run("%%gputask job\ngate()\nunknown_files.load()")
+        kernel.until_reached()
+        kernel.run("import os\nif not os.path.exists('weights.txt'): open('weights.txt', 'w').close()")
+
+        kernel.gates.open()
+
+        assert kernel.outcome("job") == "done"
 
     def test_other_files_are_free(self, kernel):
         (kernel.folder / "data.txt").write_text("a")
@@ -113,6 +153,18 @@ class TestAutocast:
         kernel.gates.open()
 
         assert (kernel.outcome("holder"), kernel.outcome("second")) == ("done", "done")
+
+    def test_a_block_that_the_notebook_never_leaves_holds_nobody_up(self, kernel):
+        kernel.run(self.SETUP + "\nblock = torch.autocast('cpu')\nblock.__enter__()\nlayer(X);")
+        try:
+            kernel.run(f"%%gputask idle\n{self.TWICE}")
+            assert kernel.outcome("idle") == "done"
+            kernel.run(f"%%gputask --wait\n{self.TWICE}")
+            kernel.run(f"%%gputask\n{self.TWICE}\nx = 1")
+            kernel.run(f"%%gputask\n{self.TWICE}")
+            assert kernel.run("import gpucells\ngpucells.wait(timeout=60)\nx").result == "1"
+        finally:
+            kernel.run("block.__exit__(None, None, None)")
 
     def test_casts_that_are_lost_in_a_wait_fail_the_task(self, kernel):
         kernel.run(self.SETUP + "\nimport gpucells")

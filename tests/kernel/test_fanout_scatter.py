@@ -74,7 +74,7 @@ class TestSplitting:
 
     @two_gpus
     @pytest.mark.parametrize(("source", "moved"), [(0, (32, "peer", "cuda:1")), (1, (48, "peer", "cuda:0"))])
-    def test_only_the_share_that_is_elsewhere_moves_and_not_by_the_host(self, kernel, source, moved):
+    def test_only_the_shard_that_is_elsewhere_moves_and_not_by_the_host(self, kernel, source, moved):
         kernel.run(f"G = X.cuda({source})\ncalls();")
 
         scatter(kernel, "G --collect x", "x = G.cpu()")
@@ -166,7 +166,7 @@ class TestJoining:
         assert kernel.look("by_word == {w: ord(w) for w in words}, letters == tuple(words)") == (True, True)
         assert kernel.look("torch.stack(each).equal(X[:, :1])")
 
-    def test_one_value_for_each_share_is_listed(self, kernel, gpus):
+    def test_one_value_for_each_shard_is_listed(self, kernel, gpus):
         scatter(kernel, "X --collect n,total", "n, total = len(X), X.cpu().sum()")
 
         assert kernel.look("sum(n), len(n), total.sum().item()") == (5, gpus or 1, 190)
@@ -179,21 +179,21 @@ class TestJoining:
         assert kernel.look("torch.stack([r['row'].cpu() for r in rows]).equal(X)")
 
     @two_gpus
-    def test_shares_that_do_not_fit_together_are_named(self, kernel):
+    def test_shards_that_do_not_fit_together_are_named(self, kernel):
         cell = kernel.run("%%gputask job --scatter X --collect y\ny = X.cpu().T")
 
         kernel.until_failed(cell)
 
-        assert "shares of `y`" in cell.traceback
+        assert "shards of `y`" in cell.traceback
         assert kernel.outcome("job") == "failed"
-        assert kernel.look("[type(share).__name__ for share in y]") == ["Tensor"] * 2
+        assert kernel.look("[type(shard).__name__ for shard in y]") == ["Tensor"] * 2
         assert "fanout" not in cell.traceback
 
     @two_gpus
-    def test_a_failing_share_names_its_gpu_and_stops_the_other(self, kernel):
+    def test_a_failing_shard_names_its_gpu_and_stops_the_other(self, kernel):
         cell = kernel.run("%%gputask job --scatter X\nmeet()\nassert X.device.index == 0\ngate()")
 
         kernel.until_failed(cell)
 
-        assert "share on cuda:1" in cell.traceback
+        assert "shard on cuda:1" in cell.traceback
         assert kernel.outcome("job") == "failed"

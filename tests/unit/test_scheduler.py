@@ -342,7 +342,7 @@ def test_small_tasks_pass_a_large_one_only_so_often(gpus, large):
     passed = [task for task in range(2, 60) if gpus.submit(task, gib=0.1)]
 
     assert len(passed) == PATIENCE
-    assert gpus.reason(59).resource is Resource.TURN
+    assert gpus.reason(59).resource is Resource.QUEUE_ORDER
     assert [started for task in (0, *passed) for started in gpus.end(task)] == [1]
 
 
@@ -368,7 +368,7 @@ def test_tasks_beyond_the_lookahead_say_why_they_wait_and_get_their_turn(gpus):
         gpus.submit(task, gib=6 + task / 100)
     assert gpus.reason(large).resource is Resource.MEMORY
     assert gpus.submit(small, gib=1) == []
-    assert gpus.reason(small).resource is Resource.TURN
+    assert gpus.reason(small).resource is Resource.QUEUE_ORDER
 
     assert gpus.end(0) + gpus.end(1) == [1, 2, small]
 

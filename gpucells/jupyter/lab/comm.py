@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from gpucells.core.task import Task
-from gpucells.jupyter import older
+from gpucells.jupyter import compat
 from gpucells.jupyter.client import Request
 from gpucells.jupyter.lab import schema
 from gpucells.jupyter.lab.leases import Leases
@@ -57,7 +57,7 @@ class LabLink:
             return
         manager = self._kernel.comm_manager
         manager.register_target(schema.TARGET, self._on_request)
-        self._marker = marker = older.open_comm(schema.TARGET, {"version": schema.VERSION})
+        self._marker = marker = compat.open_comm(schema.TARGET, {"version": schema.VERSION})
         # A front end without the extension closes it, and a later one with it must still find it.
         marker.on_close(lambda _: manager.register_comm(marker))
         self._recorder.start(GRACE)

@@ -189,7 +189,9 @@ class GPUCells(Magics):
         try:
             if task.foreground:
                 lifecycle.run_here(self._runtime.core, task)
-            task.finished.wait()
+            else:
+                with self._runtime.core.autocast.paused():
+                    task.finished.wait()
         finally:
             self._session.status_lines.clear_finished()
             error = output.stop_blocking()

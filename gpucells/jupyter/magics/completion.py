@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from gpucells.core.runtime import Runtime
-from gpucells.jupyter import older
+from gpucells.jupyter import compat
 from gpucells.jupyter.magics import options
 from gpucells.model.spec import BACKENDS
 from gpucells.patching.patches import Patches
@@ -34,4 +34,4 @@ def complete_magics(shell: Any, runtime: Runtime, patches: Patches) -> None:
         word = word.rpartition(",")[2]
         return word, [each for each in candidates(line[1], before, word) if each.startswith(word)]
 
-    older.add_matcher(shell.Completer, match, patches)
+    compat.add_matcher(shell.Completer, match, patches)

@@ -125,7 +125,7 @@ def _task_parser() -> Parser:
         ("--writes", _variables_or_files, "x,y", "variables, or file:PATH, that it changes unseen"),
         ("--readonly", _variables, "m,n", "variables that it does not change, though it would be assumed to"),
         ("--copy", _variables, "x,y", "inside this task, these inputs are copies on its device"),
-        ("--scatter", _variables, "x,y", "run the body once per GPU, on a share of the rows of these"),
+        ("--scatter", _variables, "x,y", "run the body once per GPU, on a shard of the rows of these"),
         ("--collect", _variables, "a,b", "the names that survive: lists after --map, joined after --scatter"),
     ):
         add(flag, type=kind, action="extend", default=[], metavar=metavar, help=explanation)

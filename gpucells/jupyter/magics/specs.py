@@ -9,7 +9,16 @@ from fractions import Fraction
 
 from gpucells.jupyter.magics.options import PRIORITIES
 from gpucells.model.errors import BadRequest
-from gpucells.model.spec import ANY, CPU, DEFAULT_SHARE, PROCESS, RAY, Hints, Resources, TaskSpec
+from gpucells.model.spec import (
+    ANY,
+    CPU,
+    DEFAULT_SHARE,
+    RAY,
+    WORKER_BACKENDS,
+    Hints,
+    Resources,
+    TaskSpec,
+)
 
 
 def build(
@@ -76,7 +85,7 @@ def _contradictions(given: argparse.Namespace) -> Iterator[str]:
         ),
         (given.keep_going and not given.map, "--keep-going needs --map. Other tasks go on by themselves."),
         (
-            given.sms and given.backend in (PROCESS, RAY),
+            given.sms and given.backend in WORKER_BACKENDS,
             "--sms confines a stream of the kernel, so it needs `--backend thread`.",
         ),
         (

@@ -16,7 +16,7 @@ from typing import Any
 
 from ipykernel.jsonutil import encode_images, json_clean
 
-from gpucells.jupyter import older
+from gpucells.jupyter import compat
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.model import forks
 from gpucells.model.context import originating_task
@@ -45,7 +45,7 @@ def route_output(shell: Any, patches: Patches) -> bool:
         patches.extend(stream, _parent(stream, _header) | _writing(stream))
         if table.PRINT_LOCK.holds(stream=stream):
             forks.freed_in_child(stream._buffer_lock)
-        older.buffer_by_request(stream, patches)
+        compat.buffer_by_request(stream, patches)
     get_parent = kernel.get_parent
 
     def get_task_parent(channel: str | None = None) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from gpucells.core import gpu
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.execute.namespace import ABSENT
 from gpucells.gil.turns import TurnTaking
 from gpucells.isolation.library_settings import Settings
@@ -42,7 +42,7 @@ class RemoteAttempt:
         self._task = task
         self._body = task.body
         self._backend = backend
-        self._waits = Waits.of(task)
+        self._waits = TaskWaiter.of(task)
         self._site = Site(task.spec.backend or PROCESS, task.device)
         self._exchange = KernelExchange(core, backend.directory, task, self._site)
         self._inputs = WorkerInputs(core, task)
@@ -62,7 +62,7 @@ class RemoteAttempt:
             self._core, self._randomness, self._task, worker, self._supply, self._modules, files
         )
         stopper = Stopper(worker, lambda: back_up(backend, task, worker, set()))
-        self._task.usage.stream = f"worker {worker.number}"
+        self._task.usage.timeline_row = f"worker {worker.number}"
         body.interrupter.relay, body.peek = stopper.stop, self._peek
         leave = (
             turns.join_from(lambda busy: worker.tell(messages.BusyCores(busy))) if worker.link.local else bool

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gpucells.analysis.outlines import ITEM
+from gpucells.analysis.fanout_programs import ITEM
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import RESULT

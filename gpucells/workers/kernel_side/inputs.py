@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from gpucells.analysis.outlines import ITEM
+from gpucells.analysis.fanout_programs import ITEM
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.core.waits import Waits
+from gpucells.core.waits import TaskWaiter
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import bytecode
 from gpucells.model.claims import Cause, Claims, Touch
@@ -32,7 +32,7 @@ class WorkerInputs:
         self._core = core
         self._task = task
         self._body = task.body
-        self._waits = Waits.of(task)
+        self._waits = TaskWaiter.of(task)
         self._given: set[str] = set()
 
     def copies(self) -> dict[str, Any]:

@@ -199,7 +199,7 @@ class Job:
         self._seeds.begin()
         self._modules.catch_up()
         if names := run.shared - self._namespace.shared:
-            self._namespace.share(names)
+            self._namespace.move_to_globals(names)
 
     def _conclude(self, failed: Failed | None) -> Failed | None:
         try:

@@ -22,7 +22,7 @@ from IPython import get_ipython
 from gpucells.cuda import native
 from gpucells.cuda.memory import readings, workspaces  # noqa: F401
 from gpucells.gil.suspend import can_suspend
-from gpucells.jupyter.older import open_comm
+from gpucells.jupyter.compat import open_comm
 from gpucells.patching import table
 from gpucells.patching.stand_ins import StandIn
 from gpucells.rng.libraries.callers import holds_up_import_by  # noqa: F401
