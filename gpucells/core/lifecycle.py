@@ -221,6 +221,7 @@ class _Run:
             waits.await_claims(to_be_copied)
             waits.request(Inputs(core, task).narrow(task.demand))
         gpu.acquire(core, task, cleanup)
+        # Each hook calls the next, and the last calls this method, unless a feature does the work itself.
         hooks.nest([feature.run for feature in core.features], task, self._make_attempts)
 
     def _make_attempts(self) -> None:

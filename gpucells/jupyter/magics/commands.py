@@ -182,7 +182,7 @@ class GPUCells(Magics):
             aim(task)
             if blocking or task.foreground:
                 return self._block(task, output)
-        session.gate.resume_after(task)
+        session.gate.resume_after(task)  # only if a plain cell called this magic, and goes on
         return None
 
     def _block(self, task: Task, output: TaskOutput) -> BaseException | None:
