@@ -170,6 +170,7 @@ EVENT_LOOP = Row(
     needs={"<loop>": "_run_once", "asyncio": "_enter_task _leave_task _get_running_loop Handle._context"},
     undo="When the statement ends",
 )
+GRADIENTS = Row("Reading a gradient only while no thread is clearing one", needs={"sys": "_current_frames"})
 FILE_ACCESS = Row(
     "Seeing which files a task opens, and which programs it starts",
     needs={"sys": "addaudithook _getframe"},

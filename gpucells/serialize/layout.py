@@ -9,6 +9,7 @@ from typing import Any
 from gpucells.patching.patches import loaded
 from gpucells.tensors import blocks, buffers, proxies
 from gpucells.tensors.blocks import Block, Extent
+from gpucells.tensors.gradients import gradient_of
 from gpucells.tensors.proxies import Layout, RemoteMemory
 
 
@@ -53,7 +54,7 @@ def tensor_state(tensor: Any) -> tuple[Any, ...]:
         extent,
         layout,
         leaf and tensor.requires_grad,
-        tensor.grad if leaf else None,
+        gradient_of(tensor) if leaf else None,
         {**vars(tensor)},
         hooks,
     )

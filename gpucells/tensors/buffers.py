@@ -10,6 +10,7 @@ from typing import Any
 
 from gpucells.model.objects import Buffer, Region
 from gpucells.patching.patches import loaded
+from gpucells.tensors.gradients import gradient_of
 
 
 def is_tensor(thing: object) -> bool:
@@ -94,8 +95,8 @@ def contents(thing: Any) -> list[object]:
             found += [thing._indices(), thing._values()]
         if thing.grad_fn is not None:
             found += _leaves(thing.grad_fn)
-        elif thing.grad is not None:
-            found.append(thing.grad)
+        elif (gradient := gradient_of(thing)) is not None:
+            found.append(gradient)
         return found + list((thing._backward_hooks or {}).values())
     if is_array(thing, "numpy") and thing.dtype.kind == "O":
         return list(thing.ravel())

@@ -57,6 +57,7 @@ _ENDS = {
     "kernel/test_patches.py": 1,
     "kernel/test_store.py": 1,
     "unit/test_gil_suspend.py": 1,
+    "unit/test_tensors_gradients.py": 1,
     "workers/test_workers_cases.py [versions-": 1,
     "workers/test_workers_data.py": 4,
 }
@@ -82,6 +83,7 @@ _QUICK = {
     "unit/test_analysis_overlap.py": 0,
     "unit/test_isolation_estimators.py": 0,
     "unit/test_scheduler_properties.py": 0,
+    "unit/test_tensors_gradients.py": 0,
     "unit/": 1,
     "workers/test_workers_data.py test_change_reaches_the_notebook[containers]": 1,
 }
