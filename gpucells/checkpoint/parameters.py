@@ -40,7 +40,6 @@ class Parameters:
         self._watched: dict[str, _Watched] = {}
         self._changed: set[str] = set()
         self._rebound: set[str] = set()
-        self._names: set[str] = set()
         self.at_start: Facts = {}
 
     def names(self) -> set[str]:
@@ -48,16 +47,15 @@ class Parameters:
         cell, body = self._whole.cell, self._whole.body
         assert body is not None
         reads = self._core.needs(cell).total.reads
-        self._names = reads & (body.source.names | cell.claims.globals | {*cell.hints.reads})
-        return self._names
+        return reads & (body.source.names | cell.claims.globals | {*cell.hints.reads})
 
-    def take(self, in_worker: bool) -> None:
+    def take(self, names: set[str], in_worker: bool) -> None:
         """Once no earlier task can still change them."""
         with self._lock:
             if self.at_start:
                 return
             found = {"option:--seed": digest(self._whole.spec.seed)}
-            for label, value, may_change in (*self._variables(), *self._modules()):
+            for label, value, may_change in (*self._variables(names), *self._modules()):
                 now, has_arrays = self._read(value)
                 if not (may_change and has_arrays and in_worker):  # a change there would not show here
                     found[label], self._watched[label] = now, _Watched(value, now)
@@ -88,9 +86,9 @@ class Parameters:
             if body.ending and then:
                 _left[self._prefix, name] = _of_scalar(bound[name]), then
 
-    def _variables(self) -> Iterator[tuple[str, object, bool]]:
+    def _variables(self, names: set[str]) -> Iterator[tuple[str, object, bool]]:
         core, cell = self._core, self._whole.cell
-        for name in sorted(self._names):
+        for name in sorted(names):
             value = core.dependencies.version(cell, name).value
             if name in cell.claims.binds:
                 self._rebound.add(name)

@@ -51,13 +51,12 @@ def storage_of(core: Core, task: Task) -> Storage:
     assert task.body is not None
     if task.spec.name != task.spec.identity:
         raise BadRequest("gpucells.checkpoint needs a task with a name. Write `%%gputask NAME`.")
-    run, shielded = (
-        task.body.interrupter.shielded(lambda: _run_of(core, task)),
-        task.body.interrupter.shielded,
-    )
+    shielded = task.body.interrupter.shielded
+    run = shielded(lambda: _run_of(core, task))
     if (number := task.number) not in run.storages:
-        shielded(lambda: TaskWaiter.of(task).await_whole(run.parameters.names()))
-        run.parameters.take(task.in_worker)
+        names = shielded(run.parameters.names)
+        shielded(lambda: TaskWaiter.of(task).await_whole(names))
+        run.parameters.take(names, task.in_worker)
         run.storages[number] = Storage(run, task, f"{run.prefix}-{_item(core, task)}")
         task.body.on_finish.append(lambda: run.storages.pop(number, None))
     return run.storages[number]

@@ -41,8 +41,9 @@ def check(core: Core, cell: Cell, has_items: bool = False) -> tuple[str | None, 
         variables = sorted({touch.variable for touch in changed})
         calls = [call for each in (cell, *affected) if each.footprint for call in each.footprint.calls]
         readonly = {name for each in (cell, *affected) for name in each.hints.readonly}
+        provisional = _message(cell, variables, labels, [])
         for other in affected:  # at once, since it may end while the suspects are sought
-            other.hidden_change = other.hidden_change or _message(cell, variables, labels, [])
+            other.hidden_change = other.hidden_change or provisional
     suspects = _suspects(calls, changed, readonly, core.notebook.inspector)
     catalog.caught.update(suspects)
     message = _message(cell, variables, labels, suspects)
@@ -50,7 +51,7 @@ def check(core: Core, cell: Cell, has_items: bool = False) -> tuple[str | None, 
         return cell.hidden_change, message
     with core.lock:
         for other in affected:
-            if other.hidden_change == _message(cell, variables, labels, []):
+            if other.hidden_change == provisional:
                 other.hidden_change = message
     return cell.hidden_change or message, None
 

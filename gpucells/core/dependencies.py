@@ -174,12 +174,12 @@ class Dependencies:
 
     def trace_new(self, cell: Cell) -> None:
         """Quickly, for a cell that is sure to be refreshed before it runs."""
-        with self._lock:
-            is_long, nearest = len(self.open) > NEAREST, self.nearest()[::-1]
-            storing = sorted((each for each in self._storing if not each.exited), key=_number)
-        if not is_long:
+        if len(self.open) <= NEAREST:
             self.refresh(cell)
         elif cell.needs is None:
+            with self._lock:
+                nearest = self.nearest()[::-1]
+                storing = sorted((each for each in self._storing if not each.exited), key=_number)
             self._trace(cell, nearest, storing)
             cell.invalidate()
 

@@ -40,9 +40,8 @@ class _Thread(threading.local):
 
 class SharedCache:
     def __init__(self) -> None:
-        self.before_holding: Callable[[], object] = (
-            bool  # to wait now for what could not be waited for inside
-        )
+        # To wait now for what could not be waited for inside.
+        self.before_holding: Callable[[], object] = bool
         self._lock = forks.rlock()
         self._holders: dict[int, Owner] = {}  # by thread
         self._paused: Counter[Owner] = Counter()  # cells that wait for others, and so cannot hold them up
