@@ -46,6 +46,7 @@ class Call:
     opens: Parameters = ()
     mode: Parameters = ()
     makes_folder: Parameters = ()
+    adds: Parameters = ()
     runs: Parameters = ()
     draws: tuple[str, ...] = ()
     seeds: tuple[str, ...] = ()
@@ -53,6 +54,9 @@ class Call:
     alone: bool = False
     thread: str = ""
     gpu: str = ""
+    grad: str = ""
+    looks: bool = False
+    sets: str = ""
     pyplot: bool = False
     pickles: bool = False
     logs: bool = False
@@ -91,6 +95,7 @@ class Description:
     package: str
     partial: bool = False
     host: bool = False
+    versions: str = ""
     calls_back: frozenset[str] = frozenset()
     disturbs: dict[str, list[str]] = field(default_factory=dict)  # by package: patterns of full names
     owners: dict[str, Members] = field(default_factory=dict)  # by the name of a module or class
@@ -110,7 +115,9 @@ def _description(data: dict[str, Any]) -> Description:
     calls, types, package = data.pop("calls", []), data.pop("types", []), data.pop("package")
     disturbs = {name: text.split() for name, text in data.pop("disturbs", {}).items()}
     description = Description(
-        package, disturbs=disturbs, **_fields(data, ("partial", "host", "calls_back"), _OF_PACKAGES)
+        package,
+        disturbs=disturbs,
+        **_fields(data, ("partial", "host", "versions", "calls_back"), _OF_PACKAGES),
     )
     for table in calls:
         owners, names = table.pop("of").split(), table.pop("names").split()
@@ -163,16 +170,20 @@ def _generators(text: str) -> tuple[str, ...]:
     return tuple(map(_one_of(" ".join((*GENERATORS, "torch.cuda"))), text.split()))
 
 
-_PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder runs".split()
-_OF_PACKAGES: dict[str, Callable[[str], Any]] = {"calls_back": lambda text: frozenset(text.split())}
+_PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder adds runs"
+_OF_PACKAGES: dict[str, Callable[[str], Any]] = {
+    "calls_back": lambda text: frozenset(text.split()),
+    "versions": str,
+}
 _OF_CALLS: dict[str, Callable[[str], Any]] = {
-    **dict.fromkeys(_PARAMETER_KEYS, _parameters),
+    **dict.fromkeys(_PARAMETER_KEYS.split(), _parameters),
     **dict.fromkeys(("draws", "seeds"), _generators),
-    **dict.fromkeys(("gives", "state"), str),
+    **dict.fromkeys(("gives", "state", "sets"), str),
     "returns": _one_of("new anything number text path joined stream same view copy holder item items layers"),
     "part": _one_of("everything buffers containers modules mode outside"),
     "thread": _one_of("main setting"),
     "gpu": _one_of("compile current graphs peaks recurrent stream"),
+    "grad": _one_of("off on"),
     "ask": _one_of("operator ufunc"),
 }
 _OF_TYPES: dict[str, Callable[[str], Any]] = {
