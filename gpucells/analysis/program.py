@@ -26,6 +26,7 @@ class Program:
     names: frozenset[str]  # every variable that it mentions
     bound: frozenset[str]  # those that its top level sets
     real_globals: frozenset[str]  # those that cannot be private
+    definitions: frozenset[str] = frozenset()  # functions and classes among those that can, under an alias
 
 
 def program(
@@ -53,6 +54,7 @@ def program(
         frozenset(node.id for node in nodes if isinstance(node, ast.Name)) | bound,
         bound,
         frozenset(() if is_flat else scopes.real_globals(body)),
+        frozenset(() if is_flat else scopes.definitions(body)),
     )
 
 

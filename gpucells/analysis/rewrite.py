@@ -59,6 +59,23 @@ def redirect_loads(
     return ast.fix_missing_locations(redirected)
 
 
+def rename_globals(statement: ast.stmt, aliases: dict[str, str]) -> ast.stmt:
+    """Return a copy whose functions and classes read these globals under other names."""
+    statement = copy.deepcopy(statement)
+
+    def visit(parts: list[ast.AST], visible: set[str], inherited: set[str]) -> None:
+        for node in list(scopes.in_scope(parts)):
+            if isinstance(node, ast.Name) and node.id in visible:
+                node.id = aliases[node.id]
+            elif inner := scopes.inner_parts(node):
+                around = inherited - scopes.type_parameters(node)
+                inside = around - scopes.local_names(node)
+                visit(inner, inside, around if isinstance(node, ast.ClassDef) else inside)
+
+    visit([statement], set(), set(aliases))
+    return statement
+
+
 def announce_deletions(statement: ast.stmt, announce: Callable[[str], ast.expr], names: set[str]) -> ast.stmt:
     """Evaluate `announce(name)` wherever the top level is bound to delete one of these names."""
     holder = ast.If(ast.Constant(True), [statement], [])

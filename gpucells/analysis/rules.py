@@ -28,6 +28,17 @@ DYNAMIC_NAMES = _in("builtins", "eval exec globals locals") | _words("pandas.eva
 DYNAMIC_WITHOUT_ARGUMENTS = _in("builtins", "dir vars")
 NAMESPACE_ACCESS = _words("user_ns user_global_ns f_globals f_locals __globals__")
 
+THREADS = _words("threading concurrent multiprocessing")
+FIND_CODE_BY_NAME = THREADS | _words("gpucells inspect numba")  # or may run it after the cell has ended
+TORCHSCRIPT = "TorchScript's compiler"
+
+# Settings of the process
+
+BACKEND_FLAGS = _words("allow_tf32 benchmark deterministic enabled fp32_precision")
+BACKEND_VARIABLES = _words("CUBLAS_WORKSPACE_CONFIG TF_CUDNN_DETERMINISTIC TF_DETERMINISTIC_OPS")
+BLIND_TO_SETTINGS = _in("torch", "Generator device cuda.device_count cuda.is_available")
+READ_THE_ENVIRONMENT = ("os.environ", "os.getenv", "os.path.expandvars", "multiprocessing.", "subprocess.")
+
 # Arguments of `torch.compile`
 
 GRAPH_COMPILE_MODES = ("reduce-overhead", "max-autotune")

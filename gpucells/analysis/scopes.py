@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -225,6 +226,30 @@ def real_globals(nodes: list[ast.stmt]) -> set[str]:
 
     visit(nodes, set())
     return names
+
+
+def definitions(statements: list[ast.stmt]) -> set[str]:
+    """The names that one `def` or `class` at the top binds, and that no suspended code could read later."""
+    bound = Counter(name for each in statements for name in bound_names([each]))
+    defined = (each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef))
+    names = {name for name in defined if bound[name] == 1}
+    nodes = [node for each in statements for node in ast.walk(each)] if names else []
+    consumed = eager_scopes(node for node in nodes if isinstance(node, ast.Call))
+    for node in nodes:
+        names -= annotation_names(node).union(node.names if isinstance(node, ast.Global) else ())
+        for part in filter(None, (getattr(node, "annotation", None), getattr(node, "returns", None))):
+            names -= {
+                each.id for each in ast.walk(part) if isinstance(each, ast.Name)
+            }  # it may be kept as text
+        if _is_suspendable(node) and node not in consumed:
+            names -= free_names(node)
+    return names
+
+
+def _is_suspendable(node: ast.AST) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in in_scope(node.body))
+    return isinstance(node, ast.GeneratorExp | ast.AsyncFunctionDef)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -40,6 +40,7 @@ class Cell:
     displayed: Container[int] = ()
     hints: Hints = field(default_factory=Hints)
     real_globals: frozenset[str] = frozenset()
+    private: frozenset[str] = frozenset()  # its functions and classes whose names an earlier task needs
     extra_binds: frozenset[str] = frozenset()
     wants_worker: bool = False  # so it shares no stream or allocator with other cells
     exported: frozenset[str] | None = None  # the only private names that other cells get

@@ -95,6 +95,11 @@ class Dependencies:
             if not other.exited:
                 yield other
 
+    def in_use(self, names: frozenset[str]) -> frozenset[str]:
+        """Those that an unfinished task binds, or reads from the real namespace."""
+        read = (names & each.claims.globals for each in self.open.values() if names and not each.exited)
+        return names.intersection(self._binders).union(*read)
+
     def may_bind(self, names: Iterable[str]) -> bool:
         return any(name in self._binders or self.failed_runs.may_bind(name) for name in names)
 
@@ -192,9 +197,11 @@ class Dependencies:
             ]
         bases: dict[Cell, int] = {}
         world = World(self._notebook, lambda name: self._lookup(cell, name, bases), stores)
-        needs = footprint = tracer.trace(statements, world, cell.displayed, cell.hints, missed)
+        needs = footprint = tracer.trace(statements, world, cell.displayed, cell.hints, missed, cell.private)
         if needs.doubtful - missed:
-            footprint = tracer.trace(statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME)
+            footprint = tracer.trace(
+                statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME, cell.private
+            )
         claims = footprint.total
         self._adjust(cell, claims, needs)
         for other, revision, theirs in changers:
@@ -216,7 +223,7 @@ class Dependencies:
         if cell.exported is not None:
             claims.binds &= cell.exported | claims.globals | cell.real_globals
         claims.binds |= cell.extra_binds
-        claims.globals |= (cell.real_globals & claims.binds) | cell.extra_binds
+        claims.globals |= ((cell.real_globals - cell.private) & claims.binds) | cell.extra_binds
         if claims.pyplot and self._figures.need_main_thread():
             claims.foreground = "it uses pyplot with a backend that may open windows"
         claims.pyplot &= not self._figures.are_private()

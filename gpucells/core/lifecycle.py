@@ -27,6 +27,7 @@ from gpucells.core.task import Body, Task
 from gpucells.core.usage import Stopwatch, Timed
 from gpucells.core.waits import TaskWaiter
 from gpucells.cuda.memory import readings
+from gpucells.execute.aliases import aliases_for
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.namespace import Namespace
 from gpucells.execute.runner import Runner
@@ -56,12 +57,16 @@ def submit(
     with core.lock:
         after, edits = tuple(core.history.runs_named(spec.after)), core.dependencies.edits
         cell = Cell.of_task(core.dependencies.next_number(), spec, program)
+        if not (spec.fans_out or spec.cache or cell.wants_worker):  # those pickle what it defines
+            cell.private = core.dependencies.in_use(program.definitions)
     core.trace_new(cell)
     _check_collect(spec, program, cell)
-    compiler = Compiler(program)
+    default_gpu, why_foreground = _choose_thread(core, spec, cell)
+    compiler = Compiler(
+        program, aliases_for(() if why_foreground else cell.private - cell.shared, cell.number)
+    )
     if not spec.fans_out:
         compiler.warm_up(cell.shared)
-    default_gpu, why_foreground = _choose_thread(core, spec, cell)
     demand = core.placement.demand(spec, default_gpu, why_foreground)
     context = TaskContext(cell.number, output, foreground=bool(why_foreground))
     body = Body(source, program, compiler, context, ThreadSettings(), core.cuda.fence(), after)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Iterator
@@ -189,6 +190,11 @@ class Core:
         """The task that this thread works for."""
         context = current_task()
         return self.live.get(context.number) if context else None
+
+    def place(self) -> tuple[int, int]:
+        """Of the cell that this thread works for, among all. A plain cell follows every task."""
+        task = self.caller()
+        return (task.cell.order, task.number) if task else (self.dependencies.newest, sys.maxsize)
 
     def shielded(self, work: Callable[[], T]) -> T:
         """For calls that a task's code makes: its own cancellation must not land inside them."""

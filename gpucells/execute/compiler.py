@@ -13,7 +13,8 @@ _PLACEHOLDER = "\0gpucells namespace"
 
 
 class Compiler:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, aliases: dict[str, str] | None = None) -> None:
+        self.aliases = aliases or {}  # see aliases.py
         self._program = program
         self._cache: dict[object, CodeType] = {}
         self._statements = [rewrite.redirect_loads(node, _from_namespace) for node in program.statements]
@@ -53,6 +54,8 @@ class Compiler:
 
     def _compile(self, index: int, statement: ast.stmt, shared: frozenset[str]) -> CodeType:
         program = self._program
+        if aliases := {name: alias for name, alias in self.aliases.items() if name not in shared}:
+            statement = rewrite.rename_globals(statement, aliases)
         if index in program.displayed:
             assert isinstance(statement, ast.Expr)
             store = ast.Assign([ast.Name(rewrite.TEMPORARY, ast.Store())], statement.value)

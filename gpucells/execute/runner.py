@@ -9,7 +9,7 @@ from typing import Any
 
 from gpucells.analysis.program import Program
 from gpucells.analysis.rewrite import TEMPORARY
-from gpucells.execute import event_loops
+from gpucells.execute import aliases, event_loops
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import Namespace
@@ -25,15 +25,19 @@ class Runner:
         self._real = real
         self._namespace = namespace
         self._locals = real if namespace is None else namespace
+        self._aliases = dict(compiler.aliases)
         self._loop: event_loops.OwnLoop | event_loops.NotebooksLoop | None = None
 
     def run(self, index: int, interrupter: Interrupter, ready: Iterable[str] = ()) -> object:
         """Return the statement's value if the cell displays it. `ready` are inputs that it has waited for."""
+        self._withdraw(self._namespace.shared if self._aliases and self._namespace is not None else set())
         if self._program.awaits:
             self._run_on_loop(self._compiler.code(index, self._namespace), interrupter)
         elif not self._run_plainly(index, interrupter, ready):
             code = self._compiler.code(index, self._namespace)
             interrupter.exposed(lambda: exec(code, self._real, self._locals))
+        if alias := self._aliases.get(name := getattr(self._program.statements[index], "name", "")):
+            self._real[alias] = self._locals[name]
         return self._locals.pop(TEMPORARY, None) if index in self._program.displayed else None
 
     def _run_plainly(self, index: int, interrupter: Interrupter, ready: Iterable[str]) -> bool:
@@ -62,7 +66,12 @@ class Runner:
         if code.co_flags & inspect.CO_COROUTINE:
             await outcome
 
+    def _withdraw(self, names: set[str]) -> None:
+        if ended := {name: self._aliases.pop(name) for name in names & self._aliases.keys()}:
+            aliases.withdraw(ended, self._real)
+
     def close(self) -> None:
+        self._withdraw(set(self._aliases))
         self._locals.pop(TEMPORARY, None)
         if self._loop is not None:
             self._loop.close()

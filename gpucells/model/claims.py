@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from gpucells.model import paths
@@ -19,6 +19,29 @@ class Touch:
     region: Region
     assumed: bool = False  # counted as a change only because of what the objects are, or of `by`
     by: str = ""  # the undescribed call that is given them
+
+
+class Sees(enum.Enum):
+    """The settings of the process that a cell may depend on."""
+
+    BACKENDS = enum.auto()  # torch's flags, and the variables that its libraries read
+    ENVIRONMENT = enum.auto()
+
+
+class Certainty(enum.IntEnum):
+    """That a cell makes a setting, before it depends on it."""
+
+    NONE = 0
+    WITH_A_GPU = 1
+    SURE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    name: str
+    value: object
+    seen_by: frozenset[Sees]
+    holds: Callable[[], bool]  # whether it has that value now
 
 
 @dataclass(slots=True)
@@ -39,6 +62,9 @@ class Claims:
     undescribed: str = ""  # the first such call
     seeds: set[str] = field(default_factory=set)  # families of random generators
     draws: set[str] = field(default_factory=set)  # families that it may draw from, or seed unseen
+    settings: list[Setting] = field(default_factory=list)  # that it changes
+    presets: dict[str, Certainty] = field(default_factory=dict)  # of those, by name
+    sees: set[Sees] = field(default_factory=set)
     pyplot: bool = False
     backward: bool = False  # it computes gradients
     any_name: bool = False  # looks names up in a way that cannot be followed
@@ -66,6 +92,9 @@ class Claims:
         self.undescribed = self.undescribed or other.undescribed
         self.seeds |= other.seeds
         self.draws |= other.draws
+        self.settings += other.settings
+        self.presets = other.presets | self.presets
+        self.sees |= other.sees
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.exclusive = self.exclusive or other.exclusive
@@ -95,6 +124,7 @@ class Cause(enum.Enum):
     MAY_MAKE_FILE = enum.auto()  # runs undescribed code, and this one reads a file that is not there
     FOLDER = enum.auto()  # makes a folder that this one uses, or the other way round
     STATE = enum.auto()  # uses a package or other state that one of the two needs to itself
+    SETTING = enum.auto()  # depends on a setting of the process that this one changes, or the reverse
     PYPLOT = enum.auto()
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
@@ -140,6 +170,8 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
     yield from _over_folders(later, earlier)
     yield from _over_folders(earlier, later)
     yield from _over_unseen_code(later, earlier)
+    yield from _over_settings(later, earlier)
+    yield from _over_settings(earlier, later)
     if later.pyplot and earlier.pyplot:
         yield Conflict(Cause.PYPLOT)
     if reason := later.alone or earlier.alone:
@@ -155,6 +187,19 @@ def _over_folders(one: Claims, maker: Claims) -> Iterator[Conflict]:
         uses = one.files_read | one.files_written if is_needed else ()
         if any(paths.may_overlap(folder, pattern) for pattern in (*replaces, *uses)):
             yield Conflict(Cause.FOLDER, paths.shown(folder))
+
+
+def _over_settings(setter: Claims, other: Claims) -> Iterator[Conflict]:
+    for setting in setter.settings:
+        name, is_seen = setting.name, bool(setting.seen_by & other.sees)
+        differs = any(each.name == name and each.value != setting.value for each in other.settings)
+        needed = setter.presets.get(name, Certainty.SURE)
+        agrees = not differs and other.presets.get(name, Certainty.NONE) >= needed
+        # What only child processes read keeps the latest cell's value by itself.
+        if (differs and (is_seen or Sees.BACKENDS in setting.seen_by)) or (
+            is_seen and not agrees and not setting.holds()
+        ):
+            yield Conflict(Cause.SETTING, name)
 
 
 def _over_unseen_code(later: Claims, earlier: Claims) -> Iterator[Conflict]:

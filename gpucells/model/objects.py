@@ -84,6 +84,7 @@ class Survey:
 
     everything: Region = field(default_factory=Region)
     stateful: Region = field(default_factory=Region)  # changed by any use
+    trainable: Region = field(default_factory=Region)  # by any use that records gradients
     buffers: Region = field(default_factory=Region)
     containers: Region = field(default_factory=Region)
     modules: Region = field(default_factory=Region)  # with their own parameters and buffers
@@ -92,6 +93,7 @@ class Survey:
     classes: list[type] = field(default_factory=list)  # the user's own
     instances: dict[type, list[object]] = field(default_factory=dict)  # of the user's classes
     global_generator: bool = False  # it holds a library's global random generator itself
+    bound_builtins: bool = False  # such as `log.append`, whose object even a deep copy shares
     has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
     cuda_graphs: bool = False  # it captures or replays some

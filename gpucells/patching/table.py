@@ -171,6 +171,9 @@ EVENT_LOOP = Row(
     undo="When the statement ends",
 )
 GRADIENTS = Row("Reading a gradient only while no thread is clearing one", needs={"sys": "_current_frames"})
+ENVIRONMENT = Row(
+    "Keeping the latest cell's `PYTHONHASHSEED` and its like", replaces={"os": "_Environ.__setitem__"}
+)
 FILE_ACCESS = Row(
     "Seeing which files a task opens, and which programs it starts",
     needs={"sys": "addaudithook _getframe"},

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import ast
+import contextlib
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from gpucells.analysis.interpreter.values import Arguments, Atom, Fresh, Function, Module, Scope, Value
 from gpucells.analysis.interpreter.world import Unanalysable, World
-from gpucells.model.claims import Claims
+from gpucells.model.claims import Certainty, Claims, Sees, Touch
 
 STEP_LIMIT = 200_000
 TIME_LIMIT = 5.0  # seconds of this thread's, since a step over large values can be slow
@@ -21,7 +22,14 @@ class Base(abc.ABC):
         self.inspector = world.notebook.inspector
         self.claims = Claims()  # of the statement being traced
         self.identity = object()
-        self._done: set[Hashable] = set()
+        self.recording = True  # autograd may be recording, so that a backward pass can follow
+        self.only_evaluated: list[Touch] | None = []  # trainable tensors; None once `no_grad` proves nothing
+        self.unsure = 0  # above 0 in code that may not run
+        self.if_gpu = 0  # how much of that is for `if torch.cuda.is_available()`
+        self.may_have_returned = False
+        self.seen: set[Sees] = set()  # by earlier statements
+        self.private: frozenset[str] = frozenset()  # see `Program.definitions`
+        self._done: dict[Hashable, bool] = {}  # and whether it was while recording
         self._steps = 0
         self._deadline = time.thread_time() + TIME_LIMIT
 
@@ -32,10 +40,48 @@ class Base(abc.ABC):
 
     def first_time(self, *key: Hashable) -> bool:
         """Claims last until the cell ends, so only the first statement that needs one makes it."""
-        if key in self._done:
+        if key in self._done and self._done[key] >= self.recording:
             return False
-        self._done.add(key)
+        self._done[key] = self.recording
         return True
+
+    @contextlib.contextmanager
+    def gradients(self, recorded: bool) -> Iterator[None]:
+        before, self.recording = self.recording, recorded
+        try:
+            yield
+        finally:
+            self.recording = before
+
+    def use_trainable(self, touch: Touch) -> None:
+        if self.recording or self.only_evaluated is None:
+            self.claims.changes.append(touch)
+        else:
+            self.only_evaluated.append(touch)
+
+    def may_record_anywhere(self) -> None:
+        """The cell can turn gradients on again, in ways that are not followed."""
+        self.claims.changes += self.only_evaluated or ()
+        self.only_evaluated = None
+
+    @contextlib.contextmanager
+    def perhaps(self) -> Iterator[None]:
+        self.unsure += 1
+        try:
+            yield
+        finally:
+            self.unsure -= 1
+
+    @property
+    def certainty(self) -> Certainty:
+        """That the code being traced runs, and that the cell has yet to do work that a setting affects."""
+        if (
+            self.unsure > self.if_gpu
+            or self.may_have_returned
+            or Sees.BACKENDS in self.claims.sees | self.seen
+        ):
+            return Certainty.NONE
+        return Certainty.WITH_A_GPU if self.if_gpu else Certainty.SURE
 
     def looks_up_any_name(self, reason: str) -> None:
         self.claims.any_name = True
@@ -48,6 +94,9 @@ class Base(abc.ABC):
 
     @abc.abstractmethod
     def call(self, callee: Value, arguments: Arguments) -> Value: ...
+
+    @abc.abstractmethod
+    def copied(self, value: Value) -> Value: ...
 
     @abc.abstractmethod
     def methods(self, classes: Value) -> dict[str, Value]: ...

@@ -45,7 +45,7 @@ class Callbacks(Results):
         for atom in data:
             if isinstance(atom, Part) and atom.attribute:
                 own |= self.own_methods_within(atom, atom.attribute)
-        with self.scoping(False):
+        with self.scoping(False), self.perhaps():
             results = join(self.call(one(callback), Arguments(spread=passed)) for callback in own)
             results |= join(self.call(one(callback), Arguments((passed,))) for callback in theirs)
         self.use(results)
@@ -67,7 +67,7 @@ class Callbacks(Results):
                 methods = (each for name, each in self.methods(classes).items() if name in wanted)
                 if found := join(methods):
                     callees |= one(Bound(found, Arguments((instances,))))
-        with self.scoping(False):
+        with self.scoping(False), self.perhaps():
             return join(self.call(one(each), Arguments(spread=part_of(data) | UNKNOWN)) for each in callees)
 
     def _is_callback(self, atom: Atom) -> bool:

@@ -6,6 +6,7 @@ import itertools
 import weakref
 from types import FunctionType
 
+from gpucells.analysis.interpreter import gradients
 from gpucells.analysis.interpreter.members import lacks
 from gpucells.analysis.interpreter.own_calls import OwnCalls
 from gpucells.analysis.libraries import names
@@ -127,6 +128,8 @@ class Calls(OwnCalls):
             return join(self.follow(function, arguments) for function in functions)
         if isinstance(atom, Live) and self.is_own_function(atom.thing):
             return self.call_without_source(atom.thing, atom.variable, arguments)
+        if isinstance(atom, Live) and gradients.of_wrapper(atom.thing):  # around one without source
+            return self.call(self.wrap(vars(atom.thing)["__wrapped__"], atom.variable), arguments)
         if isinstance(atom, Live) and is_memoised(atom.thing):  # it may return what it returned before
             self.use(one(atom))
             inner = self.wrap(vars(atom.thing)["__wrapped__"], atom.variable)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 
-from gpucells.analysis.interpreter import logs, on_gpu, outside, undescribed
+from gpucells.analysis import rules
+from gpucells.analysis.interpreter import gradients, logs, on_gpu, outside, settings, undescribed
 from gpucells.analysis.interpreter.arguments import Given, may_be
 from gpucells.analysis.interpreter.effects import Aspect
 from gpucells.analysis.interpreter.items import ITEM
@@ -17,7 +18,8 @@ from gpucells.analysis.libraries.descriptions import Call
 from gpucells.model.objects import Kind
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NOTHING, UNKNOWN, Arguments, Fresh, Library, Live, Part, Value, constant, join, one, whole_of,
+    ANY_KEY, NOTHING, UNKNOWN, Arguments, Bound, Fresh, Function, Library, Live, Part, Value, constant, join,
+    one, whole_of,
 )  # fmt: skip
 
 
@@ -33,16 +35,32 @@ class DescribedCalls(UndescribedCalls):
             return self.call(one(Live(callee.thing, callee.name)), with_self)
         if not callee.calls:
             return self.call_undescribed(callee.name, package, receiver, arguments)
-        scoped, given = self.scoped, Given(callee, receiver, arguments, self.setting)
-        self.claims.packages.add(package)
+        given = Given(callee, receiver, arguments, self.setting)
+        calls = [call for call in callee.calls if given.applies(call)]
+        with self.gradients(self._may_record(callee, calls)):
+            return self._apply_described(callee, calls, given)
+
+    def _may_record(self, callee: Callee, calls: list[Call]) -> bool:
+        said = gradients.of_calls(calls)
+        if said == "on" or (callee.name.endswith(".backward") and not self.recording):
+            self.may_record_anywhere()
+        # An optimizer's step needs no graph, and another thread has a mode of its own.
+        is_exempt = (
+            any(call.changes and call.part == "outside" for call in calls) and callee.name[:6] == "torch."
+        )
+        return said != "off" and (
+            self.recording or is_exempt or names.package_of(callee.name) in rules.THREADS
+        )
+
+    def _apply_described(self, callee: Callee, calls: list[Call], given: Given) -> Value:
+        scoped, receiver, arguments = self.scoped, given.receiver, given.arguments
+        self.claims.packages.add(names.package_of(callee.name))
+        self.note_settings(callee, calls, given)
         self.claims.may_use_gpu |= not undescribed.is_on_host(callee.name)
         self.library_calls.append((callee.name, arguments.all() | receiver))
-        from_callbacks = self.hand_over(arguments, receiver)
-        if not any(call.returns == "layers" for call in callee.calls):
-            from_callbacks |= self.call_objects(arguments.all(), receiver, names.described_in(callee.name))
+        from_callbacks = self._pass_on(callee, calls, arguments, receiver)
         if callee.name in catalog.caught:
             self.change(arguments.all() | receiver, by=callee.name)
-        calls = [call for call in callee.calls if given.applies(call)]
         for call in calls:
             outside.claim_for_call(self.claims, callee.name, call, given, scoped)
             on_gpu.claim_for_call(self.claims, callee.name, call, given)
@@ -51,9 +69,26 @@ class DescribedCalls(UndescribedCalls):
         results = (self.result_of(callee, call, given, from_callbacks) for call in deciding)
         return join([*results, self._apply_keywords(callee, given)]) or UNKNOWN
 
+    def _pass_on(self, callee: Callee, calls: list[Call], arguments: Arguments, receiver: Value) -> Value:
+        """Return what the callbacks among the arguments give."""
+        if any(call.looks for call in calls):
+            self.look_at(arguments.all() | receiver)
+            return NOTHING
+        results = self.hand_over(arguments, receiver)
+        if not any(call.returns == "layers" for call in callee.calls):
+            results |= self.call_objects(arguments.all(), receiver, names.described_in(callee.name))
+        return results
+
+    def note_settings(self, callee: Callee, calls: list[Call], given: Given) -> None:
+        for call in calls:
+            if call.sets:
+                settings.note_call(self.claims, call.sets, given.arguments, self.certainty)
+        settings.note_use(self.claims, callee.name, calls)
+
     def _apply_to_objects(self, callee: Callee, call: Call, given: Given) -> None:
         if call.pickles:
-            self._need_classes_by_name(given.arguments.all())
+            loads = call.returns == "anything" or may_be(given.named.get("weights_only", NOTHING), "False")
+            self._need_classes_by_name(given.arguments.all() | given.receiver, loads)
         if call.logs:
             self._write_to_handlers(given.receiver)
         target, kept = given.all_of(call.changes), given.all_of(call.keeps)
@@ -92,13 +127,31 @@ class DescribedCalls(UndescribedCalls):
         may_not_copy = may_be(given.named.get("copy", NOTHING), "False")
         return changed | views(given.first) if may_not_copy else changed
 
-    def _need_classes_by_name(self, value: Value) -> None:
+    def _need_classes_by_name(self, value: Value, loads: bool) -> None:
         """Pickle finds a class by its name, which must not have been rebound meanwhile."""
+        if self.private and (loads or self._holds_own_code(value)):
+            self.claims.globals |= self.private
         namespace = self.world.notebook.namespace
         classes = {k: v for k, v in list(namespace.items()) if names.is_class(v) and self.inspector.is_own(v)}
         if any(isinstance(atom, Live | Fresh | Part) for atom in value):
-            self.claims.globals.update(classes)
+            self.claims.globals |= classes.keys() - self.private
         self.own_classes.update(Live(cls, name) for name, cls in classes.items())
+
+    def _holds_own_code(self, value: Value) -> bool:
+        pending, seen = list(value), set(value)
+        while pending:
+            atom = pending.pop()
+            if isinstance(atom, Function | Bound) or (isinstance(atom, Fresh) and self.classes_of(atom)):
+                return True
+            more = one(atom.whole) if isinstance(atom, Part) and not atom.only_tensors else NOTHING
+            if isinstance(atom, Fresh):
+                is_tensor = atom.sorts <= {"torch", "torch.Tensor"} and not atom.role
+                more = join([*atom.fields.values(), NOTHING if is_tensor else atom.made_from])
+            elif isinstance(atom, Live) and self.can_change(atom):
+                more = self.stored_within(atom)
+            pending += more - seen
+            seen |= more
+        return False
 
     def _write_to_handlers(self, logger: Value) -> None:
         handlers = logs.handlers_for(logger)

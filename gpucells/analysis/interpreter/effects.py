@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from gpucells.analysis.interpreter import on_gpu, undescribed
+from gpucells.analysis.interpreter import on_gpu, settings, undescribed
 from gpucells.analysis.interpreter.live_objects import LiveObjects
 from gpucells.analysis.interpreter.shapes import shapes
 from gpucells.analysis.interpreter.world import Stores, World
 from gpucells.analysis.libraries import names
-from gpucells.model.claims import Touch
-from gpucells.model.objects import Kind, Region
+from gpucells.model.claims import Sees, Touch
+from gpucells.model.objects import Kind, Region, Survey
 from gpucells.model.paths import WILDCARD
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, ANY_SORT, UNKNOWN, Arguments, Atom, Bound, Fresh, Function, Library, Live, Method, Module, Part,
-    Text, Value, join, one,
+    Text, Value, join, one, reachable,
 )  # fmt: skip
 
 _MOST_INSTANCES = 64  # of one class that are told apart, as the blocks of a model
 _MOST_TEXTS = 4  # that are told apart under one key
 _ANY_TEXT = Text(WILDCARD)
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__init_subclass__")
+_COPYING = ("__deepcopy__", "__getstate__", "__reduce__", "__reduce_ex__", "state_dict", "get_extra_state")
 
 
 class Aspect(enum.Enum):
@@ -41,17 +42,21 @@ class Effects(LiveObjects):
         self.stores: Stores = {}
         self.grown: list[int] = []  # the serial of each object that was given something new; 0 if it is live
         self.own_classes: set[Atom] = set()  # that it has come across
-        self.callbacks: dict[Bound, int] = {}  # and how much of `grown` each has seen
-        self._used: set[Atom] = set()  # with all that they hold, until one is given something new
-        self._covered: dict[str, set[int]] = {}  # by variable: the ids of layers and weights in use
+        self.callbacks: dict[
+            tuple[Bound, bool], int
+        ] = {}  # with `recording`; how much of `grown` each has seen
+        # These two are by `recording`.
+        self._used: dict[bool, set[Atom]] = {}  # with all that they hold, until one is given something new
+        self._covered: dict[tuple[str, bool, bool], set[int]] = {}  # the ids of a variable's layers in use
 
     def call_back(self, callee: Value, arguments: Arguments) -> None:
         """Follow a call that unseen code may make, now or at any later time."""
-        self.call(callee, arguments)
+        with self.perhaps():
+            self.call(callee, arguments)
         self.may_run_later(callee, arguments)
 
     def may_run_later(self, callee: Value, arguments: Arguments) -> None:
-        self.callbacks.setdefault(Bound(callee, arguments), len(self.grown))
+        self.callbacks.setdefault((Bound(callee, arguments), self.recording), len(self.grown))
 
     def fresh(self, fields: dict[Hashable, Value] | None = None, role: str = "") -> Fresh:
         return Fresh(self.identity, fields or {}, role=role)
@@ -60,11 +65,14 @@ class Effects(LiveObjects):
         """A new object of one of these library classes or packages."""
         return one(Fresh(self.identity, sorts=frozenset(sorts)))
 
-    def made_from(self, sources: Value) -> Fresh:
+    def made_from(self, sources: Value, detached: bool = False) -> Fresh:
         result = self.fresh()
+        result.detached = detached
         kept: set[Atom] = set()
         for atom in sources:
-            if isinstance(atom, Fresh) and not (atom.fields or atom.classes or atom.copy_of):
+            if isinstance(atom, Fresh) and not (
+                atom.fields or atom.classes or atom.copy_of or atom.detached > detached
+            ):
                 kept |= atom.made_from  # flattened, or a chain of tasks would be walked again and again
             elif isinstance(atom, Fresh | Part | Function | Bound | Method) or self.can_change(atom):
                 kept.add(atom)
@@ -87,18 +95,18 @@ class Effects(LiveObjects):
 
     def use(self, value: Value) -> None:
         """Hand a value to code that cannot be seen, which may read all of it and call what it holds."""
-        pending, seen = list(value - self._used), set(value)
-        used = self._used
+        used = self._used.setdefault(self.recording, set())
+        pending, seen = list(value - used), set(value)
         while pending:
             self.tick()
             used.add(atom := pending.pop())
-            more = set(self._use(atom)) - self._used - seen
+            more = set(self._use(atom)) - self._used.get(self.recording, set()) - seen
             seen |= more
             pending += more
         self.read_annotations(frozenset(seen))
 
     def forget_uses(self) -> None:
-        self._used = set()  # a new one, which a walk that has begun does not add to
+        self._used = {}  # new sets, which a walk that has begun does not add to
 
     def _use(self, atom: Atom) -> Iterator[Atom]:
         if isinstance(atom, Part):
@@ -110,6 +118,7 @@ class Effects(LiveObjects):
             yield from filter(self._is_data, self.module_attribute(atom, ANY_KEY))
         elif isinstance(atom, Library):
             self.claims.packages.add(names.package_of(atom.dotted))
+            settings.note_read(self.claims, atom.dotted)
         elif isinstance(atom, Live):
             if self.can_change(atom):
                 self._use_live(atom)
@@ -130,23 +139,58 @@ class Effects(LiveObjects):
             if self.first_time("sort", sort):
                 undescribed.claim_for_sort(self.claims, sort)
         self._call_methods(atom.classes, one(atom))
-        return join([atom.made_from, *atom.fields.values()])
+        held = join(atom.fields.values())
+        if atom.is_deep_copy:
+            return join([held, *map(self._use_original, atom.copy_of)])
+        if atom.detached and self.recording:
+            with self.gradients(False):
+                self.use(atom.made_from)
+            return held
+        return held | atom.made_from
+
+    def _use_original(self, atom: Atom) -> Value:
+        """Using a deep copy runs the same code as using the original, which is only read."""
+        if isinstance(atom, Fresh):
+            return self.copied(join([atom.made_from, *atom.fields.values()]))
+        assert isinstance(atom, Live)
+        found = self.survey(atom)
+        if found.bound_builtins or found.undescribed:  # not all of it may have been copied
+            return one(atom)
+        self._use_live(atom, as_copy=True)
+        return self.copied(self.stored_within(atom))
+
+    def look_at(self, value: Value) -> None:
+        """Read all of it, as copying or pickling does, which advances no iterator and records no gradient."""
+        self.use(self.copied(value))
+        for atom in reachable(value):
+            within = self.instances_in(atom) if isinstance(atom, Live) and self.can_change(atom) else ()
+            for classes, instances in [(atom.classes, one(atom))] if isinstance(atom, Fresh) else within:
+                hooks = {name: each for name, each in self.methods(classes).items() if name in _COPYING}
+                self.call_each(hooks, instances)
 
     def _is_data(self, atom: Atom) -> bool:
         if isinstance(atom, Live):
             return not self.inspector.is_own(atom.thing)
         return isinstance(atom, Fresh) and atom.role != "class"
 
-    def _use_live(self, atom: Live) -> None:
-        covered = self._covered.setdefault(atom.variable, set())
-        if id(atom.thing) in covered or not self.first_time("use", atom):
+    def _use_live(self, atom: Live, as_copy: bool = False) -> None:
+        covered = self._covered.setdefault((atom.variable, self.recording, as_copy), set())
+        if id(atom.thing) in covered or not self.first_time("use", atom, as_copy):
             return
         found = self.survey(atom)
         covered.update(found.modules.objects)  # or each layer of a model would be walked again
+        if found.stateful and not as_copy:
+            self.claims.changes.append(Touch(atom.variable, found.stateful, assumed=True))
+        if found.trainable and not as_copy:
+            self.use_trainable(Touch(atom.variable, found.trainable, assumed=True))
+        self._read_live(atom, found)
+        self._run_code_within(atom, found, self.copied if as_copy else lambda value: value)
+
+    def _read_live(self, atom: Live, found: Survey) -> None:
         if found.everything:
             self.claims.uses.append(Touch(atom.variable, found.everything))
-        if found.stateful:
-            self.claims.changes.append(Touch(atom.variable, found.stateful, assumed=True))
+        if found.tensors:
+            self.claims.sees.add(Sees.BACKENDS)
         if found.thread_bound:
             self.claims.foreground = (
                 f"`{atom.variable}` holds a {found.thread_bound}, which is tied to its thread"
@@ -159,13 +203,15 @@ class Effects(LiveObjects):
         undescribed.claim_for_objects(self.claims, atom.variable, found)
         self.claims.files_written.update(found.open_files)
         self.claims.files_read.update(found.read_files)
+
+    def _run_code_within(self, atom: Live, found: Survey, stand_in: Callable[[Value], Value]) -> None:
         feeds_functions = found.has_data_set or hasattr(type(atom.thing), "__next__")
-        given = Arguments(spread=one(Part(atom)) | UNKNOWN if feeds_functions else UNKNOWN)
+        given = Arguments(spread=stand_in(one(Part(atom))) | UNKNOWN if feeds_functions else UNKNOWN)
         for function in found.functions:
             if self.first_time("called", Live(function), given):
                 self.call_back(one(Live(function, atom.variable)), given)
         for cls, receiver in self.instances_in(atom):
-            self._call_methods(cls, receiver)
+            self._call_methods(cls, stand_in(receiver))
         if isinstance(atom.thing, type):
             self._call_methods(one(atom), None)
 
@@ -217,7 +263,8 @@ class Effects(LiveObjects):
         ):
             found = self.survey(atom)
             region = getattr(found, aspect.value)
-            self._use_live(atom)
+            with self.gradients(self.recording and not only_if_training):
+                self._use_live(atom)
             if region and (found.training or not only_if_training) and self.first_time(aspect, atom, not by):
                 self.claims.changes.append(Touch(atom.variable, region, bool(by), by))
                 self.claims.files_written.update(found.mapped_files if not by else ())
@@ -227,7 +274,7 @@ class Effects(LiveObjects):
     def _hidden_aliases(self, atom: Fresh) -> Value:
         # Within a cell, results of library calls are taken to be new, or `out = f(x); out += 1` would
         # change x. Another task's result is suspected until it exists, which costs only until then.
-        return frozenset() if atom.maker is self.identity else atom.made_from
+        return frozenset() if atom.maker is self.identity or atom.is_deep_copy else atom.made_from
 
     def change_outside(self, value: Value, key: Hashable = None, stored: Value | None = None) -> None:
         """Set or remove an item or attribute, which leaves the other things in a collection alone."""
@@ -261,7 +308,7 @@ class Effects(LiveObjects):
             return  # what is assigned into an array is copied, not kept
         if stored:
             is_new = not stored <= fields.get(key, frozenset())
-            if is_new and (isinstance(holder, Live) or holder in self._used):
+            if is_new and (isinstance(holder, Live) or any(holder in used for used in self._used.values())):
                 self.forget_uses()
             self.add_to(fields, key, stored, holder.serial if isinstance(holder, Fresh) else 0)
 

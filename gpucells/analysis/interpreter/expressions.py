@@ -331,7 +331,7 @@ class Expressions(Variables):
     def set_item(self, holder: Value, key: Value, value: Value | None) -> None:
         """With None, delete it."""
         for atom in holder:
-            if atom == Library("os.environ") and outside.is_set_already("os.environ", constant(key), value):
+            if atom == Library("os.environ") and self.set_in_library("os.environ", constant(key), value):
                 continue
             if method := self.own_member(atom, "__setitem__" if value else "__delitem__"):
                 self.call(method, Arguments((key, value or UNKNOWN)))

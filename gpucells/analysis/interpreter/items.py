@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from gpucells.analysis.interpreter import texts
+from gpucells.analysis.interpreter import settings, texts
 from gpucells.analysis.interpreter.members import Members
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
@@ -64,6 +65,10 @@ class Items(Members):
         if isinstance(atom, Library) and atom.dotted not in ("os.environ", "sys.argv"):
             is_generic = callable(names.resolve(atom.dotted)) or atom.dotted.rpartition(".")[2][:1].isupper()
             return one(atom if is_generic or atom.dotted.endswith(ITEM) else Library(f"{atom.dotted}.{ITEM}"))
+        if isinstance(atom, Library):
+            settings.note_read(self.claims, atom.dotted)
+        if isinstance(atom, Fresh) and atom.role == "container" and self.recording:
+            self.use(frozenset(filter(_is_generator_expression, atom.made_from)))  # if made under `no_grad`
         if isinstance(atom, Library) or texts.is_text(atom):
             return one(Text(paths.WILDCARD))
         if isinstance(atom, Fresh) and atom.copy_of and not atom.classes:
@@ -208,6 +213,10 @@ class Items(Members):
 
     def row(self, values: Iterable[Value]) -> Value:
         return one(self.fresh(dict(enumerate(values)), "container"))
+
+
+def _is_generator_expression(atom: Atom) -> bool:
+    return isinstance(atom, Function) and isinstance(atom.node, ast.GeneratorExp)
 
 
 def _has_few_names(table: dict[Any, Any]) -> bool:

@@ -7,7 +7,7 @@ import sys
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-from gpucells.analysis.interpreter import on_gpu, undescribed
+from gpucells.analysis.interpreter import gradients, on_gpu, undescribed
 from gpucells.analysis.interpreter.base import Base
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
@@ -107,9 +107,14 @@ class LiveObjects(Base):
     def _wrap_library_function(self, function: Any, variable: str) -> Value:
         if type(function) is FunctionType and self.inspector.captures_graphs(function):
             on_gpu.uses_graphs(self.claims, f"`{variable}` captures or replays CUDA graphs")
-        inner = function
+        if gradients.of_wrapper(function) == "off" and self.inspector.is_own(function.__wrapped__):
+            return one(Live(function, variable))
+        inner = wrapper_function = function
         while (inner := getattr(inner, "__dict__", {}).get("__wrapped__")) is not None:
             self.tick()
+            if gradients.of_wrapper(wrapper_function) == "on":
+                self.may_record_anywhere()
+            wrapper_function = inner
             if self.inspector.is_own(inner):
                 wrapper = getattr(function, "__globals__", {}).get("__name__", "functools")
                 unknown = () if catalog.is_described(wrapper) else [Library(f"{wrapper}.{inner.__name__}")]

@@ -8,7 +8,7 @@ from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import cast
 
 from gpucells.analysis import rules
-from gpucells.analysis.interpreter import outside, texts
+from gpucells.analysis.interpreter import outside, settings, texts
 from gpucells.analysis.interpreter.classes import Classes, is_field_getter
 from gpucells.analysis.interpreter.effects import Aspect
 from gpucells.analysis.interpreter.world import World
@@ -19,7 +19,7 @@ from gpucells.model.objects import Kind
 from gpucells.model.shallow import attributes, class_member
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NOTHING, NUMBER, SHARED, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Method, Module,
+    ANY_KEY, NOTHING, NUMBER, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Method, Module,
     Part, Text, Value, join, matching, one, reachable, whole_of,
 )  # fmt: skip
 
@@ -42,6 +42,7 @@ class Members(Classes):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._copies: dict[Atom, Fresh] = {}
+        self._single: set[Atom] = set()  # each stands for exactly one object
 
     def attribute(self, value: Value, name: str) -> Value:
         if name in rules.NAMESPACE_ACCESS:
@@ -75,6 +76,7 @@ class Members(Classes):
 
     def _read_from_library(self, dotted: str) -> None:
         """Any call into an undescribed package may set its variables."""
+        settings.note_read(self.claims, dotted, as_a_step=True)
         if not catalog.is_described(dotted):
             thing = names.resolve(dotted)
             if not (callable(thing) or names.is_module(thing)):
@@ -93,10 +95,9 @@ class Members(Classes):
         if hows == {"property"}:  # it has been worked out for the copy
             return named | member
         for source in atom.copy_of if not self.functions_in(_callees(member)) else ():
-            if SHARED not in atom.fields:
-                named |= self.copied(self.known_attribute(source, name))
-            elif name not in atom.settings:
-                named |= self.known_attribute(source, name)
+            if name not in atom.settings:
+                original = self.known_attribute(source, name)
+                named |= self.copied(original) if atom.is_deep_copy else original
         if named or not self.functions_in(_callees(member)):  # what it was given may be under any name
             named |= atom.fields.get(ANY_KEY, NOTHING) if (named or member) and not atom.role else NOTHING
         return named | member
@@ -138,7 +139,7 @@ class Members(Classes):
 
     def set_attribute(self, holder: Value, name: Hashable, value: Value | None) -> None:
         for atom in holder:
-            if isinstance(atom, Library) and outside.is_set_already(atom.dotted, name, value):
+            if isinstance(atom, Library) and self.set_in_library(atom.dotted, name, value):
                 continue
             self.run_setters(atom, one(Live(name)) if isinstance(name, str) else UNKNOWN, value)
             classes = self.classes_of(atom)
@@ -149,6 +150,25 @@ class Members(Classes):
             elif name is ANY_KEY and not isinstance(atom, Module):
                 self.change(one(atom), Aspect.MODULES)
             self.change_outside(one(atom), name, value)
+
+    def note_single(self, value: Value, newer_than: int) -> None:
+        (atom, *others) = value
+        if not others and isinstance(atom, Fresh) and atom.classes and atom.serial > newer_than:
+            self._single.add(atom)
+            self._copies = {original: copy for original, copy in self._copies.items() if copy is not atom}
+
+    def replace_attribute(self, holder: Value, name: str, value: Value) -> None:
+        """After `cfg.name = "a"`, which is sure to run, the name is no longer the default."""
+        (atom, *others) = holder
+        if not others and atom in self._single and isinstance(atom, Fresh):
+            members = (*self.definitions(atom.classes, name), *self.definitions(atom.classes, "__setattr__"))
+            if all(texts.is_text(each) for member, _ in members for each in member):
+                atom.fields[name] = atom.settings[name] = value | self.mutable(atom.fields.get(name, NOTHING))
+
+    def set_in_library(self, holder: str, key: Hashable, value: Value | None) -> bool:
+        """An attribute, or a variable of the environment. Return False if the cell must run alone for it."""
+        is_known = settings.note_assignment(self.claims, holder, key, value, self.certainty)
+        return is_known or outside.is_set_already(holder, key, value)
 
     def _instance_attribute(self, atom: Live, name: str) -> Value:
         thing = atom.thing
@@ -170,7 +190,8 @@ class Members(Classes):
             return self._of_text(atom, name)
         if name in ("__name__", "__qualname__") and self.is_class(atom):
             return UNKNOWN
-        self.use(one(atom))
+        with self.gradients(self.recording and name not in rules.METADATA):
+            self.use(one(atom))
         whole = whole_of(atom)
         if name in rules.METADATA:
             return NUMBER

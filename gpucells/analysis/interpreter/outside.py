@@ -11,7 +11,7 @@ from gpucells.analysis.interpreter.values import ANY_KEY, UNKNOWN, Live, Value, 
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.descriptions import Call
 from gpucells.model import paths
-from gpucells.model.claims import Claims
+from gpucells.model.claims import Claims, Sees
 
 
 def claim_for_call(claims: Claims, name: str, call: Call, given: Given, scoped: bool) -> None:
@@ -35,6 +35,7 @@ def _claim_files(claims: Claims, call: Call, given: Given) -> None:
         # numpy and matplotlib add a missing extension.
         bare = [p for p in texts.paths(target) if "." not in os.path.basename(p)]
         claims.files_written.update(paths.normalise(f"{p}.{paths.WILDCARD}") for p in bare)
+    claims.files_written.update(map(paths.added_to, texts.paths(given.paths(call.adds))))
     if call.opens:
         _claim_open(claims, given.paths(call.opens), given.all_of(call.mode) or _default_mode(call))
     folders = set(map(paths.normalise, texts.paths(given.paths(call.makes_folder))))
@@ -52,6 +53,7 @@ def _default_mode(call: Call) -> Value:
 
 def claim_for_command(claims: Claims, command: str | None) -> None:
     """A shell command may touch any file, unless it is one of a few well-known ones."""
+    claims.sees.add(Sees.ENVIRONMENT)
     if command is not None and not set(">;&`(") & set(command):
         programs = {(stage.split() or [""])[0] for stage in command.split("|")}
         if programs <= rules.COMMANDS_WITHOUT_FILES:

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TypeGuard
 
 from gpucells.analysis import scopes
-from gpucells.analysis.interpreter import sources
+from gpucells.analysis.interpreter import gradients, sources
 from gpucells.analysis.interpreter.library_calls import LibraryCalls
 from gpucells.analysis.interpreter.shapes import shapes
 from gpucells.analysis.interpreter.world import World
@@ -38,6 +38,7 @@ class OwnCalls(LibraryCalls):
         self._active: list[tuple[Function, Arguments]] = []
         self._returned: dict[ast.AST, Value] = {}  # so far, by functions that call themselves
         self._outcomes: dict[Hashable, _Outcome] = {}
+        self.own_code: set[ast.AST] = set()  # the cell's nodes, if it has private definitions
         self._live_functions: dict[Live, list[Function]] = {}
 
     def is_own_function(self, thing: object) -> TypeGuard[FunctionType]:
@@ -46,13 +47,16 @@ class OwnCalls(LibraryCalls):
     def as_functions(self, atom: Atom) -> list[Function]:
         if isinstance(atom, Function):
             return [atom]
-        if not (isinstance(atom, Live) and self.is_own_function(atom.thing)):
+        if not isinstance(atom, Live):
+            return []
+        stops = gradients.of_wrapper(atom.thing) == "off"
+        if not self.is_own_function(function := vars(atom.thing)["__wrapped__"] if stops else atom.thing):
             return []
         if atom not in self._live_functions:
-            self._live_functions[atom] = self._from_live(atom.thing, atom.variable)
+            self._live_functions[atom] = self._from_live(function, atom.variable, stops)
         return self._live_functions[atom]
 
-    def _from_live(self, function: FunctionType, variable: str) -> list[Function]:
+    def _from_live(self, function: FunctionType, variable: str, stops_gradients: bool) -> list[Function]:
         code = function.__code__
         module = self._module_of(function)
         closure = Scope(set(code.co_freevars), self.scope_of(module) if module else None, is_live=True)
@@ -64,7 +68,7 @@ class OwnCalls(LibraryCalls):
         wrapped = {name: self._default(value, variable) for name, value in defaults.items()}
         known = self.world.notebook.sources
         nodes = known.in_module(code) if module else known.definitions(code)
-        return [Function(node, closure, wrapped) for node in nodes]
+        return [Function(node, closure, wrapped, stops_gradients=stops_gradients) for node in nodes]
 
     def _default(self, thing: object, variable: str) -> Value:
         return self.wrap(thing, "" if self.inspector.kind(thing) is Kind.INERT else variable)
@@ -106,7 +110,7 @@ class OwnCalls(LibraryCalls):
         closure = function.closure
         if closure and not (closure.is_live or closure.module):  # its variables change as the trace goes on
             return self._trace_call(function, arguments)
-        key = function, _summary(arguments)
+        key = function, self.recording, _summary(arguments)
         known = self._outcomes.get(key)
         if known is None or any(serial < known.began for serial in self.grown[known.checked :]):
             known = _Outcome(NOTHING, next(serials), len(self.grown))
@@ -125,6 +129,9 @@ class OwnCalls(LibraryCalls):
     def _is_active(self, node: ast.AST) -> bool:
         return any(function.node is node for function, _ in self._active)
 
+    def is_in_foreign_function(self) -> bool:
+        return bool(self._active) and self._active[-1][0].node not in self.own_code
+
     def is_running(self, callee: Atom) -> bool:
         return any(function in self.as_functions(callee) for function, _ in self._active)
 
@@ -141,7 +148,7 @@ class OwnCalls(LibraryCalls):
                 scope.constants = {name: value for name, value in fixed if _is_literal(value)}
         self._active.append((function, arguments))
         try:
-            with self.scoping(False):
+            with self.scoping(False), self.gradients(self.recording and not function.stops_gradients):
                 result = self.run_function(function, scope)
         finally:
             self._active.pop()
@@ -186,7 +193,9 @@ def _is_plain(atom: Atom) -> TypeGuard[Fresh]:
 def _summary(arguments: Arguments) -> Hashable:
     def of(value: Value) -> Hashable:
         plain = set(filter(_is_plain, value))
-        return value - plain, frozenset((atom.sorts, atom.made_from, atom.maker) for atom in plain)
+        return value - plain, frozenset(
+            (atom.sorts, atom.made_from, atom.maker, atom.detached) for atom in plain
+        )
 
     keywords = tuple((name, of(value)) for name, value in arguments.keywords)
     return tuple(map(of, arguments.positional)), keywords, of(arguments.spread), _is_all_literal(arguments)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gpucells.analysis.interpreter import texts
+from dataclasses import replace
+
+from gpucells.analysis.interpreter import gradients, texts
 from gpucells.analysis.interpreter.arguments import Given
 from gpucells.analysis.interpreter.builtin_calls import BuiltinCalls
 from gpucells.analysis.libraries import names
@@ -37,6 +39,10 @@ class Results(BuiltinCalls):
             return source
         if how == "view":
             data = source - self.functions_in(source) - {a for a in source if isinstance(a, Library | Bound)}
+            if call.part == "buffers" and not call.changes:
+                return frozenset(
+                    replace(a, only_tensors=True) if isinstance(a, Part) else a for a in views(data)
+                )
             return views(data or source, call.gives) | from_callbacks
         if how == "copy":
             return self.copied(source)
@@ -46,11 +52,13 @@ class Results(BuiltinCalls):
 
     def _made(self, callee: Callee, call: Call, given: Given, source: Value, from_callbacks: Value) -> Fresh:
         how, arguments = call.returns, given.arguments
-        made = self.made_from(arguments.all() | given.receiver)
         constructs = _is_constructor(callee)
+        detached = not (self.recording or constructs) and how in ("", "new")
+        made = self.made_from(arguments.all() | given.receiver, detached)
         otherwise = callee.name if constructs else _FILE if how == "stream" else call.package
         made.sorts = frozenset([ANY_SORT if how == "anything" else call.gives or otherwise])
         if constructs:
+            made.stops_gradients = gradients.of_calls(filter(given.applies, callee.calls)) == "off"
             made.settings = {name: self._as_setting(value) for name, value in given.named.items()}
         held = from_callbacks
         if call.package in _WITH_OBJECT_ARRAYS:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 
 from gpucells.analysis import rules, scopes
-from gpucells.analysis.interpreter import texts
+from gpucells.analysis.interpreter import gradients, texts
 from gpucells.analysis.interpreter.expressions import Expressions
 from gpucells.analysis.interpreter.protocols import METACLASS, operator_name
 from gpucells.analysis.interpreter.shapes import Shape, shapes
@@ -17,9 +18,11 @@ from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NUMBER, UNBOUND, UNKNOWN, Arguments, Function, Library, Scope, Value, join, one, part_of,
-    serials,
+    ANY_KEY, NUMBER, UNBOUND, UNKNOWN, Arguments, Atom, Function, Library, Live, Scope, Value, join,
+    one, part_of, serials,
 )  # fmt: skip
+
+_COPIERS = frozenset(map(Library, rules.SHALLOW_COPIES | {"copy.deepcopy"}))
 
 
 class Statements(Expressions):
@@ -68,12 +71,27 @@ class Statements(Expressions):
     def _run_Return(self, node: ast.Return) -> bool:
         self.scope.results |= self.evaluate(node.value)
         self.scope.at_returns.update(self.scope.names.items())
+        self.may_have_returned |= self.unsure > 0
         return True
 
     def _run_Assign(self, node: ast.Assign) -> None:
-        value = self.evaluate(node.value)
+        began, value = next(serials), self.evaluate(node.value)
+        is_sure = self.scope is self.top and not self.unsure
+        if is_sure and isinstance(node.value, ast.Call) and self._makes_one_object(node.value.func):
+            self.note_single(value, began)
         for target in node.targets:
             self.assign(target, value)
+            if is_sure and isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
+                self.replace_attribute(self.top.names.get(target.value.id, UNKNOWN), target.attr, value)
+
+    def _makes_one_object(self, callee: ast.expr) -> bool:
+        """Any other call's result may stand for many objects."""
+        match callee:
+            case ast.Name(id=name):
+                return all(self.is_class(atom) or atom in _COPIERS for atom in self.load(name))
+            case ast.Attribute(ast.Name(id=module), name) if Library(f"{module}.{name}") in _COPIERS:
+                return self.load(module) == one(Library(module))
+        return False
 
     def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
         if self.scope.is_class and scopes.LAZY_ANNOTATIONS:
@@ -169,8 +187,17 @@ class Statements(Expressions):
         self.test(node.test)
         if (outcome := self.outcome(node.test)) is not None:
             return self.run(node.body if outcome else node.orelse)
-        self.either(lambda: self.run(node.body), lambda: self.run(node.orelse))
+        self.either(lambda: self._run_branch(node), lambda: self.run(node.orelse))
         return False
+
+    def _run_branch(self, node: ast.If) -> bool:
+        """All cells find the same answer to whether there is a GPU."""
+        asks = isinstance(node.test, ast.Call) and ast.unparse(node.test) == "torch.cuda.is_available()"
+        self.if_gpu += asks
+        try:
+            return self.run(node.body)
+        finally:
+            self.if_gpu -= asks
 
     def _run_Match(self, node: ast.Match) -> None:
         subject = self.test(node.subject)
@@ -239,7 +266,8 @@ class Statements(Expressions):
 
     def _run_Try(self, node: ast.Try) -> None:
         mark = self.mark()
-        self.run(node.body)
+        with self.perhaps():
+            self.run(node.body)
 
         def handle(handler: ast.ExceptHandler) -> bool:
             self.include_assignments_since(mark)
@@ -260,18 +288,29 @@ class Statements(Expressions):
     _run_TryStar = _run_Try
 
     def _run_With(self, node: ast.With) -> None:
+        recording = self.recording
         for item in node.items:
             value = self._evaluate_scoped(item.context_expr)
+            recording &= not self._stops_gradients(value)
             self.use(value)
             if item.optional_vars:
                 streams = frozenset(atom for atom in value if getattr(atom, "role", "") == "stream")
                 self.assign(item.optional_vars, streams | self._entered(value - streams))
         mark = self.mark()
-        self.run(node.body)
+        with self.gradients(recording):
+            self.run(node.body)
         if any(_may_swallow_errors(item.context_expr) for item in node.items):
             self.include_assignments_since(mark)
 
     _run_AsyncWith = _run_With
+
+    def _stops_gradients(self, manager: Value) -> bool:
+        live: dict[Atom, str] = {
+            atom: gradients.of_manager(atom.thing) for atom in manager if isinstance(atom, Live)
+        }
+        if "on" in live.values():
+            self.may_record_anywhere()
+        return all(live.get(atom) == "off" or getattr(atom, "stops_gradients", False) for atom in manager)
 
     def _entered(self, manager: Value) -> Value:
         own = join(self.own_member(atom, "__enter__") for atom in manager)
@@ -325,6 +364,12 @@ class Statements(Expressions):
         """The function is still followed, as if it were called directly."""
         if not catalog.function(library.dotted).calls:
             return value | self.call(decorator, Arguments((value,)))
+        if self._stops_gradients(
+            self.call(decorator, Arguments()) if _is_grad_mode(library, decorator) else decorator
+        ):
+            return frozenset(
+                replace(a, stops_gradients=True) if isinstance(a, Function) else a for a in value
+            )
         if library in decorator:
             self.scoped = True
             self.call(one(library), Arguments((NUMBER,)))
@@ -355,6 +400,11 @@ class Statements(Expressions):
             cls.fields[METACLASS] = metaclass
         self.announce(cls, Arguments(keywords=tuple(options.items())))
         self.bind(node.name, self._decorate(one(cls), node.decorator_list))
+
+
+def _is_grad_mode(library: Library, decorator: Value) -> bool:
+    """Without brackets."""
+    return decorator == one(library) and bool(gradients.of_calls(catalog.function(library.dotted).calls))
 
 
 def _may_swallow_errors(manager: ast.expr) -> bool:

@@ -6,7 +6,7 @@ import ast
 import dataclasses
 from collections.abc import Container, Sequence
 
-from gpucells.analysis import scopes
+from gpucells.analysis import rules, scopes
 from gpucells.analysis.interpreter import outside
 from gpucells.analysis.interpreter.statements import Statements
 from gpucells.analysis.interpreter.values import Live, join, one
@@ -30,9 +30,12 @@ def trace(
     displayed: Container[int],
     hints: Hints,
     from_outside: Container[str] = (),
+    private: frozenset[str] = frozenset(),
 ) -> Trace:
     tracer = _Tracer(world, from_outside)
     tracer.assigned_somewhere = scopes.bound_by_cell(statements)
+    if private:
+        tracer.private, tracer.own_code = private, {node for each in statements for node in ast.walk(each)}
     steps = [Claims() for _ in statements] or [Claims()]
     try:
         tracer.claims = steps[0]
@@ -49,6 +52,11 @@ def trace(
     total = Claims()
     for step in steps:
         total.absorb(step)
+    for step in steps:
+        step.presets = total.presets
+    if total.undescribed or total.packages & rules.FIND_CODE_BY_NAME or rules.TORCHSCRIPT in total.states:
+        for claims in (total, steps[0]):
+            claims.globals |= private
     for name in tracer.reassigned:
         total.imports.pop(name, None)
     seen = tracer.doubtful, tracer.deleted, tracer.unimported, tracer.library_calls
@@ -82,7 +90,10 @@ class _Tracer(Statements):
 
     def run_top_level(self, statement: ast.stmt, displayed: bool) -> None:
         if displayed and isinstance(statement, ast.Expr):
-            self.test(statement.value)
+            value = self.evaluate(statement.value)
+            with self.gradients(False):
+                self.use(value)
         else:
             self.run([statement])
         self.follow_callbacks_again()
+        self.seen |= self.claims.sees

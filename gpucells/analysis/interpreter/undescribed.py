@@ -6,12 +6,13 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from gpucells.analysis import rules
 from gpucells.analysis.interpreter import logs
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog, requirements
 from gpucells.analysis.libraries.descriptions import GENERATORS
 from gpucells.model import paths
-from gpucells.model.claims import Claims
+from gpucells.model.claims import Claims, Sees
 from gpucells.model.objects import Survey
 
 NO_MODULE = "<exec>"  # stands for the package of a function that has none
@@ -23,6 +24,7 @@ def claim_package(claims: Claims, package: str, what: str) -> None:
     """`what` is the call or type that is not described. `package` is empty if it cannot be told."""
     claims.undescribed = claims.undescribed or what
     claims.draws.update(GENERATORS)
+    claims.sees.update(Sees)
     claims.may_use_gpu |= not is_on_host(package)
     claims.states.update(dict.fromkeys(catalog.disturbed_by(what), what))
     if package and package not in claims.states:
@@ -73,6 +75,8 @@ def claim_for_sort(claims: Claims, sort: str) -> None:
     else:
         entries = [entry] if (entry := description and description.types.get(sort)) else []
         listed = bool(entries or (description and sort == description.package))
+    if not is_on_host(sort) and sort not in rules.BLIND_TO_SETTINGS:
+        claims.sees.add(Sees.BACKENDS)
     claims.draws.update(family for entry in entries for family in entry.draws)
     if not (listed or catalog.is_described(sort)):
         claim_package(claims, names.package_of(sort), sort)

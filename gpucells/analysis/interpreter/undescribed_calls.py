@@ -16,6 +16,10 @@ from gpucells.analysis.interpreter.values import (  # isort: skip
 class UndescribedCalls(Callbacks):
     def call_undescribed(self, name: str, package: str, receiver: Value, arguments: Arguments) -> Value:
         """It may do anything with what it is given. `package` is empty if it cannot be told."""
+        with self.gradients(True):
+            return self._call_undescribed(name, package, receiver, arguments)
+
+    def _call_undescribed(self, name: str, package: str, receiver: Value, arguments: Arguments) -> Value:
         variables = (f"{atom.variable}()" for atom in receiver if isinstance(atom, Live))
         what = name or next(variables, "an unknown function")
         everything = arguments.all() | receiver

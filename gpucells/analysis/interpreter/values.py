@@ -55,6 +55,12 @@ class Fresh(Atom):
     serial: int = field(default_factory=serials.__next__)  # tells which of two was made first
     field_names: tuple[str, ...] = ()  # of a data class
     annotation_names: frozenset[str] = frozenset()  # that a class's lazy annotations read
+    detached: bool = False  # no backward pass leads from it to what it was made from
+    stops_gradients: bool = False  # it is a context manager such as `no_grad`
+
+    @property
+    def is_deep_copy(self) -> bool:
+        return bool(self.copy_of) and SHARED not in self.fields
 
     @property
     def is_bare(self) -> bool:
@@ -69,6 +75,7 @@ class Part(Atom):
     whole: Live | Fresh
     attribute: str | None = None  # the last step taken, in case it is a method that is called later
     sort: str = ""  # its class or package, if that is not the whole's
+    only_tensors: bool = False  # as a state dict, it holds none of the user's objects
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +135,7 @@ class Function(Atom):
     closure: Scope | None
     defaults: dict[str, Value] = field(default_factory=dict)
     decorated: str = ""  # "staticmethod", "classmethod", "property" and the like
+    stops_gradients: bool = False  # it is under a decorator such as `no_grad`
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,7 +73,7 @@ class Variables(OwnModules):
     def load(self, name: str) -> Value:
         scope, in_function = self._owner(name)
         if scope is self.top and in_function:
-            return self.load_global(name)
+            return self._load_definition(name) or self.load_global(name)
         if self.loops:
             self.loads.append((scope, name, scope.names.get(name, UNBOUND)))
         if scope is self.top:
@@ -92,6 +92,13 @@ class Variables(OwnModules):
         except ValueError:  # not yet filled
             held = UNKNOWN
         return held | matching(self.stored(cell.thing), ANY_KEY)
+
+    def _load_definition(self, name: str) -> Value:
+        """The cell's own code finds what the cell has defined without the notebook's namespace."""
+        if name not in self.private or self.is_in_foreign_function():
+            return NOTHING
+        value = self.top.names.get(name, UNBOUND)
+        return NOTHING if UNBOUND <= value else value
 
     def load_global(self, name: str) -> Value:
         self.claims.globals.add(name)
@@ -189,12 +196,13 @@ class Variables(OwnModules):
             return
         named = join(self.top.names.get(name, NOTHING) for name in self._read_by_functions)
         common = {REBOUND, 0} | _serials(named)
-        for callback in behind:
-            news = set(self.grown[self.callbacks[callback] :])
+        for callback, recording in behind:
+            news = set(self.grown[self.callbacks[callback, recording] :])
             held = (held_by(each) for each in callback.callee if isinstance(each, Function))
             bound = (each.arguments.all() for each in callback.callee if isinstance(each, Bound))
             if news & common or news & _serials(join([callback.arguments.all(), *held, *bound])):
-                self.call(callback.callee, callback.arguments)
+                with self.gradients(recording), self.perhaps():
+                    self.call(callback.callee, callback.arguments)
         self.callbacks.update(dict.fromkeys(behind, len(self.grown)))
 
     def either(self, *branches: Callable[[], object]) -> None:
@@ -207,8 +215,9 @@ class Variables(OwnModules):
         self.conditional += 1
         for branch in branches:
             scope.names = dict(before)
-            if branch() is not True:
-                outcomes.append(scope.names)
+            with self.perhaps():
+                if branch() is not True:
+                    outcomes.append(scope.names)
         self.conditional -= 1
         outcomes = outcomes or [before]
         scope.names = {

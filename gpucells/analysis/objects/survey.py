@@ -43,12 +43,14 @@ _GLOBAL_GENERATORS = (
 class _Within(enum.Enum):
     OPEN = enum.auto()
     STATEFUL = enum.auto()  # whatever it holds may change with it
+    TRAINABLE = enum.auto()  # a backward pass may change it
     SEALED = enum.auto()  # library data: its unknown helpers do not count as state
     CLOSED = enum.auto()  # sealed, and they do not count as undescribed code either
     CLOSED_STATEFUL = enum.auto()
 
 
 _CHANGING = (_Within.STATEFUL, _Within.CLOSED_STATEFUL)
+_RISK = {_Within.TRAINABLE: 1, **dict.fromkeys(_CHANGING, 2)}
 _SEALED = (_Within.SEALED, _Within.CLOSED)
 _CLOSED = (_Within.CLOSED, _Within.CLOSED_STATEFUL)
 
@@ -120,11 +122,11 @@ class _Walk:
         while self._pending:
             thing, within = self._pending.pop()
             before = self._seen.get(id(thing))
-            if before is None or (within in _CHANGING and before not in _CHANGING):
+            if before is None or _RISK.get(within, 0) > _RISK.get(before, 0):
                 self._seen[id(thing)] = within
                 self._visit(thing, within)
         found = self._found
-        for region in (found.everything, found.stateful, found.buffers, found.modules):
+        for region in (found.everything, found.stateful, found.trainable, found.buffers, found.modules):
             region.spans.sort()
         return found
 
@@ -214,6 +216,8 @@ class _Walk:
             _add(thing, found.containers)
             if within in _CHANGING or kind is Kind.STATEFUL:
                 _add(thing, found.stateful)
+            elif within is _Within.TRAINABLE:
+                _add(thing, found.trainable)
         if issubclass(cls, list | tuple | dict | set) and len(thing) > LARGE:
             self._judge_by_type(thing if cls is list else gc.get_referents(thing), within)
         else:
@@ -245,7 +249,8 @@ class _Walk:
             self._follow(list(thing.__closure__ or ()), within if within in _CLOSED else _Within.SEALED)
         elif cls is BuiltinFunctionType:
             if not isinstance(thing.__self__, ModuleType):
-                self._follow([thing.__self__], _Within.STATEFUL)  # a bound method, such as `log.append`
+                self._follow([thing.__self__], _Within.STATEFUL)
+                self._found.bound_builtins |= thing.__self__ is not None and within not in _CLOSED
             self._note_function(thing, within)
         else:
             return False
@@ -264,9 +269,12 @@ class _Walk:
         if file := buffers.mapped_file(thing):
             found.read_files.append(file)
             found.mapped_files.append(file)
-        if within in _CHANGING or (buffers.is_tensor(thing) and thing.requires_grad):
+        if within in _CHANGING:
             within = _Within.STATEFUL
             regions.append(found.stateful)
+        elif within is _Within.TRAINABLE or (buffers.is_tensor(thing) and thing.requires_grad):
+            within = _Within.TRAINABLE
+            regions.append(found.trainable)
         self._add_buffer(thing, regions)
         contents = buffers.contents(thing)
         if contents and buffers.is_array(thing, "numpy"):
@@ -295,7 +303,14 @@ class _Walk:
         parameters, statistics = (_values(state.pop(name, None)) for name in ("_parameters", "_buffers"))
         for tensor in (*parameters, *statistics):
             self._add_buffer(tensor, [found.modules])
-        self._follow(parameters + _values(state.pop("_modules", None)), _Within.OPEN)
+        # Lazy layers, embeddings with a norm and quantisers write to their tensors in any mode.
+        writes = (
+            "_initialize_hook" in state
+            or state.get("max_norm")
+            or "activation_post_process" in vars(module).get("_modules", ())
+        )
+        self._follow(parameters, _Within.STATEFUL if writes else _Within.OPEN)
+        self._follow(_values(state.pop("_modules", None)), _Within.STATEFUL if writes else _Within.OPEN)
         is_loss = (
             any(qualified(base) == "torch._Loss" for base in type(module).__mro__) if statistics else False
         )
@@ -349,9 +364,14 @@ class _Walk:
             if kind is Kind.MODULE:
                 found.training = True
                 regions.append(found.modules)
+                if trainable:  # it may keep statistics
+                    found.stateful.unwalked.add(Buffer)
+                    found.stateful.types.add(Buffer)
             unknown = kind is Kind.UNKNOWN and within not in _SEALED
-            if within in _CHANGING or kind is Kind.STATEFUL or unknown or trainable:
+            if within in _CHANGING or kind is Kind.STATEFUL or unknown:
                 regions.append(found.stateful)
+            elif trainable or within is _Within.TRAINABLE:
+                regions.append(found.trainable)
             for region in regions:
                 region.unwalked.add(Buffer if kind is Kind.BUFFER else cls)
                 region.types |= region.unwalked
