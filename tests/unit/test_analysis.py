@@ -213,7 +213,7 @@ logging.getLogger("traced").info("a") >> open("run.log").read() >> WRITES_FILE r
 os.makedirs("new", exist_ok=True) >> open("new/a", "w") >> FOLDER new
 shutil.rmtree("parts") >> os.makedirs("parts", exist_ok=True) >> FOLDER parts
 os.mkdir("new") >> os.mkdir("new") >> WRITES_FILE new
-torch.backends.cudnn.benchmark = True >> 1 >> ALONE
+torch.backends.cudnn.benchmark = True >> torch.ones(1) >> SETTING
 os.environ["TRACED"] = str(2) >> 1 >> ALONE
 Path("a").replace("b") >> open("b") >> WRITES_FILE b
 """

@@ -4,7 +4,7 @@ import pytest
 from harness.tracing import Tracing
 
 PRELUDE = """
-import copy, dataclasses, os, random, subprocess, threading
+import copy, dataclasses, os, random, subprocess, threading, types
 from pathlib import Path
 import numpy as np, torch
 from torch import nn
@@ -111,7 +111,7 @@ def tracing(tmp_path_factory):
         "with torch.inference_mode(), torch.autocast('cpu'):\n    a = sum(model(x).sum() for x in [X])",
         "@torch.no_grad()\ndef f():\n    return model(X)\na = f().sum()",
         "@torch.no_grad\ndef f():\n    return model(X)\na = f().sum()",
-        "with torch.no_grad():\n    target = model(X)\nstudent = Net()\n(student(X) - target).sum().backward()",
+        "with torch.no_grad():\n    y = model(X)\nstudent = Net()\n(student(X) - y).sum().backward()",
         "a = tune(model)",
         "a = tune(training); b = evaluate(a)",
         "a = tune(counting)",
@@ -209,7 +209,7 @@ def test_a_cell_that_could_see_the_change_is_ordered(tracing, other):
         "cfg = copy.deepcopy(base)\ncfg.name = '{}'\nsave(cfg)",
         "cfg = Derived(name='{}')\ntorch.save(X, cfg.target)",
         "save(Config(**{{'name': '{}'}}))",
-        "import types\ncfg = types.SimpleNamespace(out=Path('runs'), name='{}')\ntorch.save(X, cfg.out / cfg.name)",
+        "cfg = types.SimpleNamespace(out=Path('runs'), name='{}')\ntorch.save(X, cfg.out / cfg.name)",
         "cfg = dict(out='runs', name='{}')\ntorch.save(X, os.path.join(cfg['out'], cfg['name'], 'x.pt'))",
     ],
 )
@@ -222,6 +222,8 @@ def test_runs_with_a_folder_each_overlap(tracing, cell):
     "cell",
     [
         "cfg = Config()\nif X.sum():\n    cfg.name = 'a'\nsave(cfg)",
+        "cfg = Config()\nother = copy.copy(cfg)\ncfg.name = 'a'\nsave(other)",
+        "cfg = Config()\nothers = copy.deepcopy([cfg])\ncfg.name = 'a'\nsave(others[0])",
         "cfg = Config()\nsave(cfg)\ncfg.name = 'a'",
         "all = [Config() for _ in 'ab']\ncfg = all[0]\ncfg.name = 'a'\nsave(all[1])",
         "cfg = copy.deepcopy(base)\nother = copy.deepcopy(base)\ncfg.name = 'a'\nsave(other)",

@@ -83,6 +83,7 @@ class BuiltinCalls(Items):
 
     def _shallow_copy(self, original: Value, arguments: Arguments) -> Fresh:
         self.use(original)
+        self.keep_old_attributes(original)
         copy = self.fresh({SHARED: part_of(original), **dict(arguments.keywords)})
         copy.classes, copy.copy_of = join(map(self.classes_of, original)), original
         copy.settings = dict(arguments.keywords)

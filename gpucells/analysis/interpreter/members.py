@@ -120,7 +120,13 @@ class Members(Classes):
 
     def copied(self, value: Value) -> Value:
         """Deep copies, which have the attributes and methods of the originals."""
+        self.keep_old_attributes(value)
         return frozenset(map(self._copy, value))
+
+    def keep_old_attributes(self, copied: Value) -> None:
+        """A copy's are looked up in the original, where none may be replaced from now on."""
+        if self._single:
+            self._single -= reachable(copied, through_sources=True)
 
     def _copy(self, atom: Atom) -> Atom:
         if isinstance(atom, Part):
