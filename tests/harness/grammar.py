@@ -18,6 +18,7 @@ import numpy as np, pandas as pd, torch
 for name in ("tmp", "err", "i", "k", "row"):
     globals().pop(name, None)
 random.seed(0); np.random.seed(0); torch.manual_seed(0)
+os.environ["PYTHONHASHSEED"], torch.backends.cudnn.benchmark = "0", False
 a, b, c = 1, 2, 3
 A, B = np.arange(4, dtype="float32"), np.ones(4, dtype="float32")
 T, U, V = torch.from_numpy(A), torch.ones(4), torch.zeros(4)
@@ -64,6 +65,7 @@ EPILOGUE = """
 print(a, b, c, A, B, T, U, V, L, M, bag, sack, D, E, o, p, f(), g(), next(it), next(counter))
 print(model.weight.tolist(), model.training, loss.item(), df.to_dict(), one.read_text(), two.read_text())
 print([globals().get(name, "unset") for name in ("tmp", "err", "i", "k")], torch.is_grad_enabled())
+print(os.environ["PYTHONHASHSEED"], torch.backends.cudnn.benchmark)
 """
 
 VARIABLES = {
@@ -103,6 +105,7 @@ EXPRESSIONS = {
         int(df["u"].sum()) % 97
         int(model(torch.ones(4)).item() * 1000) % 97
         pickle.loads(pickle.dumps(<box>)).n
+        int(copy.deepcopy(model)(torch.ones(4)).item() * 1000) % 97
     """,
     "Tensor": """
         <tensor>
@@ -204,6 +207,13 @@ df["u"] += <Int>
 df.loc[0, "v"] = <Int>
 df = df.copy()
 loss = model(<tensor>.clone().clamp(-1, 1)).sum()|opt.zero_grad()|loss.backward()|opt.step()
+with torch.no_grad():|    <int> = int(model(torch.ones(4)).item() * 1000) % 97
+with torch.no_grad():|    model.weight[0, <digit>] = <Int> % 3
+tuned = copy.deepcopy(model)|tuned(torch.ones(4)).backward()|<int> = int(tuned.bias.grad)
+def step():|    return <int> + <digit>|def <getter>():|    return step()|<int> = <getter>() % 97
+os.environ["PYTHONHASHSEED"] = str(<Int>)
+<int> = int(os.environ["PYTHONHASHSEED"]) + torch.backends.cudnn.benchmark
+torch.backends.cudnn.benchmark = <truth>
 model.train(<truth>);
 torch.manual_seed(<Int>)|model = torch.nn.Linear(4, 1)|opt = torch.optim.SGD(model.parameters(), lr=0.001)
 torch.manual_seed(<Int>)|<tensor> = torch.dropout(torch.ones(4), 0.5, True)
