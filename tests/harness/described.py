@@ -128,14 +128,25 @@ class Trial:
             if state != generators.get(name, state) and name not in given.generators():
                 yield f"draws from {name}"
         for thing, state in zip(given.all, before, strict=True):
-            if _state(thing) != state and not _among(thing, given.changed()) and not _is_stateful(thing):
+            may_change = _among(thing, given.changed()) or (_is_stateful(thing) and not given.only_looks())
+            if _state(thing) != state and not may_change:
                 yield f"changes {given.describe(thing)}"
         made = self._reach(result)
         for thing in given.all:
             if not _among(thing, given.sources()) and _overlap(made, self._reach(thing)):
                 yield f"returns something that shares {given.describe(thing)}"
+        yield from self._watch_files(given, opened)
+
+    def _watch_files(self, given, opened):
+        after = self._contents()
+        touched = {path for path in after | self._files if after.get(path) != self._files.get(path)}
         if self._restore_files() and not given.writes():
-            yield "writes a file"
+            if not (folders := given.added_to()):
+                yield "writes a file"
+            elif touched & self._files.keys():
+                yield "changes a file that was there"
+            elif not all(any(_is_on_the_way(path, each) for each in folders) for path in touched):
+                yield "adds a file elsewhere"
         elif any(Path(path).resolve().is_relative_to(self.folder) for path in opened) and not given.reads():
             yield "opens a file"
 
@@ -197,8 +208,21 @@ class _Given:
             call
             for call in self.callee.calls
             if (not call.when or any(map(self._holds, call.when)))
-            and all(value is None for value in self.picked(call.unless))
+            and not any(map(self._rules_out, call.unless))
         ]
+
+    def _rules_out(self, parameter):
+        if parameter.default:
+            return self._holds(parameter)
+        return any(value is not None for value in self.picked([parameter]))
+
+    def only_looks(self):
+        return any(call.looks for call in self.calls)
+
+    def added_to(self):
+        parameters = [each for call in self.calls for each in call.adds]
+        folders = (next(filter(None, self.picked([each])), each.default) for each in parameters)
+        return [Path(folder).resolve() for folder in folders if folder]
 
     def _holds(self, parameter):
         values = self.picked([parameter])
@@ -259,7 +283,7 @@ class _Given:
         return any(self._has_path(call.writes + call.opens + call.makes_folder) for call in self.calls)
 
     def reads(self):
-        return self.writes() or any(self._has_path(call.reads) for call in self.calls)
+        return self.writes() or any(self._has_path(call.reads + call.adds) for call in self.calls)
 
     def describe(self, thing):
         return "self" if _among(thing, self.receivers) else f"its {type(thing).__name__} argument"
@@ -334,6 +358,10 @@ def _kind(cls):
 def _is_stateful(thing):
     """Whether any use of it counts as a change."""
     return hasattr(type(thing), "__next__") or _kind(type(thing)) is Kind.STATEFUL
+
+
+def _is_on_the_way(path, folder):
+    return path.is_relative_to(folder) or folder.is_relative_to(path)
 
 
 def _is_set(value):
