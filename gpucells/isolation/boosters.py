@@ -21,8 +21,16 @@ class Boosters:
         patches.when_imported("xgboost", self._patch)
 
     def _patch(self, xgboost: Any) -> None:
+        plain = xgboost.train
+
+        def train(*args: Any, **options: Any) -> Any:
+            return self._train(plain, *args, **options)
+
         for owner, name in table.XGBOOST_CACHES.places():
-            self._patches.wrap(owner, name, self._train if name == "train" else self._call)
+            if name == "train":
+                self._patches.set(owner, name, train)
+            else:
+                self._patches.wrap(owner, name, self._call)
 
     def _call(self, function: Callable[..., int], *args: Any) -> int:
         """One round or prediction. The user's objectives and callbacks run between those."""

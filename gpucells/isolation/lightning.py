@@ -23,9 +23,7 @@ def guard(patches: Patches, place: Callable[[], Place]) -> None:
     for name in table.LIGHTNING_SEEDS.replaces:
         patches.when_imported(name, lambda module: _replace(patches, table.LIGHTNING_SEEDS, module, own_os))
     for name in table.LIGHTNING_MEMORY.replaces:
-        patches.when_imported(
-            name, lambda module: _replace(patches, table.LIGHTNING_MEMORY, module, _empty_cache)
-        )
+        patches.when_imported(name, lambda module: _keep_workspaces(patches, module))
 
 
 def _replace(patches: Patches, row: Row, module: Any, value: object) -> None:
@@ -34,9 +32,9 @@ def _replace(patches: Patches, row: Row, module: Any, value: object) -> None:
             patches.set(module, name, value)
 
 
-def _empty_cache() -> None:
-    """Lightning would also free cuBLAS's workspaces, which other cells are using."""
-    sys.modules["torch"].cuda.empty_cache()
+def _keep_workspaces(patches: Patches, module: Any) -> None:
+    """Besides torch's cache, Lightning would free cuBLAS's workspaces, which other cells are using."""
+    _replace(patches, table.LIGHTNING_MEMORY, module, lambda: sys.modules["torch"].cuda.empty_cache())
 
 
 class _Environment:
