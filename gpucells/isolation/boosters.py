@@ -60,4 +60,4 @@ def _handles(args: Iterable[object]) -> Iterator[int]:
         if isinstance(each, ctypes.c_void_p) and each.value:
             yield each.value
         elif isinstance(each, ctypes.Array) and isinstance(each, ctypes.c_void_p * len(each)):
-            yield from each
+            yield from filter(None, each)
