@@ -14,6 +14,7 @@ from pathlib import Path
 
 from jupyter_core.paths import jupyter_path
 
+from gpucells.analysis.libraries.catalog import catalog
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.devices.nvml import Driver
 from gpucells.model.devices import DeviceInfo
@@ -48,6 +49,10 @@ _NO_EXTENSION = (
         "JupyterLab's environment; `pip install -v .` shows the build's messages."
     ),
 )
+_DESCRIBE = (
+    "Install a release that the description is for, or give `GPUCells.descriptions` one that you have "
+    "checked against this release."
+)
 
 Problem = tuple[str, str]  # the cause, and the fix
 
@@ -66,12 +71,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     torch = _start_torch()
     with contextlib.closing(Inventory()) as inventory:
-        print(report(torch, inventory.driver(), inventory.devices(), _extension_version()))
+        print(
+            report(torch, inventory.driver(), inventory.devices(), _extension_version(), catalog.problems())
+        )
     return 0
 
 
-def report(torch: Torch, driver: Driver, devices: Sequence[DeviceInfo], extension: str | None) -> str:
+def report(
+    torch: Torch,
+    driver: Driver,
+    devices: Sequence[DeviceInfo],
+    extension: str | None,
+    undescribed: Sequence[str] = (),
+) -> str:
     problems = [*_problems(torch, driver, devices), *([] if extension else [_NO_EXTENSION])]
+    problems += [(f"Cells that use one package take turns, because {why}.", _DESCRIBE) for why in undescribed]
     sections = [
         "\n".join(f"{name:<10} {version}" for name, version in _versions(torch, driver, extension).items()),
         *("\n".join(_describe(device, devices)) for device in devices),

@@ -5,20 +5,22 @@ from __future__ import annotations
 import fnmatch
 import functools
 import importlib.metadata
+import logging
 import re
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from gpucells.analysis.libraries import names, operators
-from gpucells.analysis.libraries.descriptions import ALL, Call, Description, Type, read
+from gpucells.analysis.libraries import installed, names, operators, sources
+from gpucells.analysis.libraries.descriptions import ALL, Call, Description, Type
 from gpucells.analysis.libraries.names import MISSING, PYTHON
 from gpucells.model.objects import Kind
 
-_SHIPPED = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
+_log = logging.getLogger("gpucells")
+_RECHECK_SECONDS = 1  # until a package is imported, `%pip` may replace it
 _SAFE_TYPE = Type(Kind.SEALED, closed=True)
 
 
@@ -49,6 +51,9 @@ class Catalog:
         self.caught: set[str] = set()  # callees that have changed what they were only to read
         self._safe: tuple[str, ...] = ()
         self._added: dict[str, Description] = {}
+        self._entry_points: dict[str, str] = {}
+        self._choices: dict[str, tuple[sources.Choice, float | None]] = {}  # and when to look again
+        self._reported: set[str] = set()
         self._indexes: dict[str, _Index] = {}
         self._named: dict[tuple[str, str | None], list[Callee]] = {}
         self._methods: dict[tuple[int, str], tuple[weakref.ref[type], Callee]] = {}
@@ -57,6 +62,10 @@ class Catalog:
     def configure(self, safe: Iterable[str] = (), added: Iterable[Description] = ()) -> None:
         self._safe = tuple(f"{name}." for name in safe)
         self._added = {description.package: description for description in added}
+        self._choices = {}
+        self._revise()
+
+    def _revise(self) -> None:
         self._indexes = {}
         self.revision += 1
 
@@ -65,8 +74,35 @@ class Catalog:
 
     def description(self, dotted: str) -> Description | None:
         """Of the package that this name is in."""
-        package = names.described_in(dotted)
-        return self._added.get(package) or (_shipped(package) if package in _SHIPPED else None)
+        return self._choice(names.described_in(dotted)).description
+
+    def why_undescribed(self, dotted: str) -> str:
+        """If the package has a description that does not hold. It only tells what has been found already."""
+        known = self._choices.get(names.described_in(dotted))
+        return known[0].problem if known else ""
+
+    def problems(self) -> list[str]:
+        """The same for all that is installed."""
+        packages = sorted({*sources.SHIPPED, *installed.entry_points(), *self._added})
+        return list(filter(None, (self._choose(package).problem for package in packages)))
+
+    def _choice(self, package: str) -> sources.Choice:
+        before, until = self._choices.get(package, (None, 0))
+        if before and (until is None or time.monotonic() < until):
+            return before
+        is_settled = package == PYTHON or names.imported(package) is not None
+        choice = self._choose(package)
+        self._choices[package] = choice, None if is_settled else time.monotonic() + _RECHECK_SECONDS
+        if before and before != choice:
+            self._revise()
+        if choice.problem and not choice.found and choice.problem not in self._reported:
+            self._reported.add(choice.problem)
+            _log.warning("gpucells: %s. The package counts as undescribed.", choice.problem)
+        return choice
+
+    def _choose(self, package: str) -> sources.Choice:
+        self._entry_points = installed.entry_points()
+        return sources.choose(package, self._added.get(package), self._entry_points.get(package))
 
     def is_described(self, dotted: str) -> bool:
         """Whether objects from there do no more, when they are used, than change themselves."""
@@ -74,7 +110,8 @@ class Catalog:
         return self.is_assumed_safe(dotted) or bool(description and not description.partial)
 
     def in_use(self) -> list[Description]:
-        packages = (name for name in {**_SHIPPED, **self._added} if name == PYTHON or name in sys.modules)
+        known = {**sources.SHIPPED, **self._entry_points, **self._added}
+        packages = (name for name in known if name == PYTHON or name in sys.modules)
         return list(filter(None, map(self.description, packages)))
 
     # Functions
@@ -105,7 +142,8 @@ class Catalog:
 
     def disturbed_by(self, dotted: str) -> list[str]:
         """The other packages whose state this undescribed call is known to change for a while."""
-        table = description.disturbs if (description := self.description(dotted)) else {}
+        found = self._choice(names.described_in(dotted)).found  # a warning is heeded in any release
+        table = found.disturbs if found else {}
         return [name for name, texts in table.items() if any(fnmatch.fnmatchcase(dotted, t) for t in texts)]
 
     # Methods
@@ -176,7 +214,7 @@ class Catalog:
 
     def called_back(self, package: str) -> frozenset[str]:
         """The methods that its code may call on any object that it is given."""
-        found = self._added.get(package) or (_shipped(package) if package in _SHIPPED else None)
+        found = self._choice(package).description
         return found.calls_back if found else frozenset()
 
     # Types
@@ -257,11 +295,6 @@ def _answered(entries: list[Call], name: str, thing: Any, is_method: bool) -> tu
         return ()
     answers = [operators.answer(entry, name, thing, is_method) if entry.ask else [entry] for entry in entries]
     return tuple(call for answer in answers for call in answer) or None
-
-
-@functools.cache
-def _shipped(package: str) -> Description:
-    return read(_SHIPPED[package])
 
 
 @functools.cache

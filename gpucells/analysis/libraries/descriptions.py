@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
+
 from gpucells.model.errors import BadRequest
 from gpucells.model.objects import Kind
 
@@ -95,7 +97,7 @@ class Description:
     package: str
     partial: bool = False
     host: bool = False
-    versions: str = ""
+    versions: SpecifierSet | None = None
     calls_back: frozenset[str] = frozenset()
     disturbs: dict[str, list[str]] = field(default_factory=dict)  # by package: patterns of full names
     owners: dict[str, Members] = field(default_factory=dict)  # by the name of a module or class
@@ -173,7 +175,7 @@ def _generators(text: str) -> tuple[str, ...]:
 _PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder adds runs"
 _OF_PACKAGES: dict[str, Callable[[str], Any]] = {
     "calls_back": lambda text: frozenset(text.split()),
-    "versions": str,
+    "versions": SpecifierSet,
 }
 _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS.split(), _parameters),
