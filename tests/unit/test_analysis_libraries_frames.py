@@ -39,10 +39,18 @@ def lacking_everywhere(package, elsewhere=""):
         ("scipy", ""),
         ("PIL", ""),
         ("joblib", ""),
+        ("polars", ""),
+        ("pyarrow", ""),
+        ("h5py", ""),
+        ("seaborn", ""),
+        ("plotly", ""),
+        ("rich", ""),
     ],
 )
 def test_every_name_exists(package, elsewhere):
     pytest.importorskip(package)
+    if package == "plotly":
+        from plotly.io import renderers  # noqa: F401  # which defines their class
 
     assert " ".join(lacking_everywhere(package, elsewhere)) == ""
 
@@ -198,18 +206,18 @@ def test_functions_of_sklearn(tmp_path):
     assert len(trial.exercised) > 130
 
 
+def _canonical(rows):
+    made = pytest.importorskip("scipy.sparse").csr_matrix(rows)
+    assert made.has_canonical_format  # which it remembers from now on
+    return made
+
+
 def test_scipy(tmp_path):
-    sparse = pytest.importorskip("scipy.sparse")
-
-    def matrix():
-        made = sparse.csr_matrix([[2.0, 0.0], [1.0, 3.0]])
-        assert made.has_canonical_format  # which it remembers from now on
-        return made
-
+    pytest.importorskip("scipy")
     data = {
         "line": lambda: np.array([3.0, 1.0, 2.0, 5.0]),
         "square": lambda: np.array([[2.0, 1.0], [1.0, 3.0]], order="F"),
-        "matrix": matrix,
+        "matrix": lambda: _canonical([[2.0, 0.0], [1.0, 3.0]]),
     }
     trial = Trial(tmp_path, data)
 
@@ -225,16 +233,198 @@ def test_scipy(tmp_path):
     assert len(trial.exercised) > 130
 
 
+def test_scipys_algorithms(tmp_path):
+    stats = pytest.importorskip("scipy.stats")
+    from scipy import interpolate
+
+    data = {
+        "np": np,
+        "stats": stats,
+        "interpolate": interpolate,
+        "line": lambda: np.array([1.0, 2.0, 3.0, 5.0, 6.0]),
+        "square": lambda: np.array([[2.0, 1.0], [1.0, 3.0]]),
+        "points": lambda: np.array([[0.0, 0.0], [1.0, 0.1], [0.2, 1.0], [1.5, 1.0], [0.5, 0.4]]),
+        "matrix": lambda: _canonical(np.diag([1.0, 2, 3, 4, 5])),
+        "cost": lambda x: np.sum((x - 1) ** 2),
+    }
+    trial = Trial(tmp_path, data)
+    bounded = ["cost, [(0, 2)]", "cost, [(0, 2)], seed=0"]
+
+    trial.functions(
+        "scipy.optimize",
+        ["cost, line()", "np.sin, 3, 4", "lambda x, a: a * x, line(), line()", "square()", "line(), line()"],
+        skip="basinhopping brute",
+    )
+    trial.functions("scipy.optimize", bounded, only="differential_evolution")
+    trial.functions(
+        "scipy.integrate",
+        ["np.sin, 0, 1", "line()", "lambda t, y: -y, (0, 1), line()", "lambda y, t: -y, line(), line()"],
+    )
+    trial.functions("scipy.interpolate", ["line(), line()", "points(), line()", "points(), line(), points()"])
+    trial.methods("interpolate.CubicSpline(line(), line())", ["", "line()"], only="__call__ *derivative")
+    outputs = ["square(), 1, output=square()", "square(), output=square()", "square(), 0, square()"]
+    trial.functions("scipy.ndimage", ["square()", "square(), 1", "square(), square()", *outputs])
+    trial.functions(
+        "scipy.spatial scipy.cluster.hierarchy scipy.cluster.vq",
+        ["points()", "points(), 2", "points(), 2, seed=0", "points(), points()"],
+        skip="*_plot_2d dendrogram",
+    )
+    trial.functions(
+        "scipy.sparse.linalg scipy.sparse.csgraph", ["matrix()", "matrix(), line()", "matrix(), 2"]
+    )
+    trial.functions("scipy.sparse", ["2, 2, 0.5", "2, 2, 0.5, random_state=0"], only="rand*")
+    for receiver in ("stats.norm(0, 1)", "stats.poisson(2)", "stats.gaussian_kde(line())"):
+        trial.methods(receiver, ["", "line()", "random_state=0"])
+    for receiver in ("stats.norm", "stats.multivariate_normal"):
+        # Unseeded, `rvs` would seem to change them, as they hold the global generator.
+        trial.methods(receiver, ["np.zeros(2)", "np.zeros(2), np.zeros(2)"], skip="rvs")
+        trial.methods(receiver, ["np.zeros(2), random_state=0"], only="rvs")
+
+    assert not trial.faults, "\n".join(trial.faults)
+    assert len(trial.exercised) > 130
+
+
 def test_images(tmp_path):
     images = pytest.importorskip("PIL.Image")
     images.new("L", (4, 4)).save(tmp_path / "image.png")
     data = {"image": lambda: images.new("L", (4, 4), 9), "pixels": lambda: np.zeros((4, 4), np.uint8)}
     trial = Trial(tmp_path, data)
 
-    trial.functions("PIL.Image PIL.ImageOps", ["image()", "image(), (4, 4)", "pixels()", "'L', (2, 2)"])
+    trial.functions(
+        "PIL.Image PIL.ImageOps PIL.ImageChops PIL.ImageEnhance PIL.ImageStat PIL.ImageDraw",
+        ["image()", "image(), (4, 4)", "pixels()", "'L', (2, 2)", "image(), image()", "image(), 1"],
+    )
+    trial.functions("PIL.Image", ["'image.png'"], only="open")
     trial.methods("image()", ["", "0", "'L'", "(2, 2)", "(0, 0, 2, 2)", "(0, 0), 1", "'new.png'"])
 
     assert not trial.faults, "\n".join(trial.faults)
-    assert len(trial.exercised) > 30
+    assert len(trial.exercised) > 60
     with images.open(tmp_path / "image.png") as opened:
         assert next(catalog.types(type(opened))).kind is Kind.STATEFUL
+
+
+def test_polars(tmp_path):
+    pl = pytest.importorskip("polars")
+    data = {
+        "pl": pl,
+        "array": lambda: np.array([3, 1, 2]),
+        "frame": lambda: pl.DataFrame({"a": [3, 1, 2], "b": [1.0, 2.0, 3.0]}),
+        "series": lambda: pl.Series("c", [3, 1, 2]),
+    }
+    data["frame"]().write_csv(tmp_path / "data.csv")
+    trial = Trial(tmp_path, data)
+    simple = ["", "1", "'a'", "0, 1", "in_place=True", "frame()", "series()", "[series()], in_place=True"]
+    others = ["frame(), in_place=True", "0, series()", "series() > 1, 0", "'new.csv'"]
+
+    trial.functions(
+        "polars", ["'a'", "array()", "[frame()]", "{'a': array()}", "'data.csv'"], skip="read_excel"
+    )
+    for receiver in ("frame()", "series()"):
+        trial.methods(receiver, simple + others, skip="rolling_*")  # which panic at some of these
+    for receiver in ("pl.col('a')", "frame().lazy()", "frame().group_by('a')", "pl.Series(['a']).str"):
+        trial.methods(receiver, ["", "'a'"])
+
+    assert not trial.faults, "\n".join(trial.faults)
+    assert len(trial.exercised) > 500
+
+
+def test_pyarrow_h5py_and_joblib(tmp_path):
+    pa, h5py, joblib = map(pytest.importorskip, ("pyarrow", "h5py", "joblib"))
+    data = {"pa": pa, "joblib": joblib, "array": lambda: np.array([2, 0, 1])}
+    data["table"] = lambda: pa.table({"a": [2, 0, 1]})
+    joblib.dump([1], tmp_path / "a.pkl")
+    h5py.File(tmp_path / "a.h5", "w").close()
+    trial = Trial(tmp_path, data)
+
+    trial.functions("pyarrow", ["array()", "{'a': array()}", "[array()]", "[table()]"])
+    for receiver in ("table()", "table()['a']", "pa.array(array())"):
+        trial.methods(receiver, ["", "0", "'a'", "['a']", "[0]"])
+    trial.functions("pyarrow.parquet", ["table(), 'b'"])
+    trial.functions("h5py", ["'a.h5'", "'b.h5', 'w'"])
+    trial.functions("joblib", ["", "'a.pkl'", "array(), 'b.pkl'"], skip="Memory Parallel")
+    trial.functions("joblib", ["'cache'"], only="Memory")
+    trial.methods("joblib.Parallel()", ["[joblib.delayed(len)(array())]"], only="__call__")
+
+    assert not trial.faults, "\n".join(trial.faults)
+    assert len(trial.exercised) > 30
+
+
+@pytest.mark.slow
+def test_seaborn():
+    """Figures take too long to make anew for each sample, so each function gets one call."""
+    sns, pd, matplotlib = map(pytest.importorskip, ("seaborn", "pandas", "matplotlib"))
+    import matplotlib.pyplot as plt
+
+    frame = pd.DataFrame({"x": [1.0, 1, 2, 2, 3, 3], "y": [1.0, 3, 2, 5, 4, 7]})
+    original, tried = frame.copy(), 0
+    with matplotlib.rc_context({"backend": "agg", "figure.figsize": (2, 2)}):
+        plt.close(plt.figure())
+        settings = dict(matplotlib.rcParams)
+        for name in dir(sns):
+            calls = catalog.function(f"seaborn.{name}").calls
+            if not any(call.pyplot for call in calls):
+                continue
+            parameters = inspect.signature(getattr(sns, name)).parameters
+            if "data" not in parameters:
+                continue
+            columns = {key: key for key in ("x", "y") if key in parameters}
+            if name in ("countplot", "ecdfplot", "kdeplot"):
+                del columns["y"]
+            before = np.random.get_state()[1:3]
+            with warnings.catch_warnings(action="ignore"):
+                getattr(sns, name)(frame, **columns)
+            drew = not all(map(np.array_equal, np.random.get_state()[1:3], before))
+            plt.close("all")
+            tried += 1
+            assert drew == any(call.draws and not call.when for call in calls), name
+            assert frame.equals(original) and dict(matplotlib.rcParams) == settings, name
+    assert tried > 20
+
+
+def test_plotly(tmp_path):
+    go, validators = map(pytest.importorskip, ("plotly.graph_objects", "_plotly_utils.basevalidators"))
+    data = {
+        "go": go,
+        "line": lambda: np.array([3.0, 1.0, 2.0]),
+        "figure": lambda: go.Figure(go.Scatter(y=[1, 2]), {"template": "none"}),
+    }
+    data["figure"]().write_json(tmp_path / "a.json")
+    trial = Trial(tmp_path, data, immutable=[validators.BaseValidator])
+
+    trial.functions(
+        "plotly.express",
+        ["x=line(), y=line(), template='none'", "[line()], template='none'"],
+        only="bar box histogram imshow line scatter strip",
+    )
+    trial.functions(
+        "plotly.graph_objects", ["x=line()", "{'type': 'bar', 'y': line()}"], only="Bar Figure H* Scatter"
+    )
+    trial.functions("plotly.io", ["figure(), 'b.json'", "'a.json'"], only="*_json")
+    trial.methods(
+        "figure()",
+        ["", "go.Bar(y=line())", "{'title': 'a'}", "y=line()"],
+        only="add_bar add_trace* update* to_dict to_json",
+    )
+    trial.methods("figure()", ["'b', include_plotlyjs=False"], only="write_html")
+
+    assert not trial.faults, "\n".join(trial.faults)
+    assert len(trial.exercised) > 25
+
+
+def test_rich(tmp_path):
+    pytest.importorskip("rich")
+    from rich import console, progress, table, text, tree
+
+    data = {"Console": console.Console, "Progress": progress.Progress, "Table": table.Table}
+    trial = Trial(tmp_path, data | {"Text": text.Text, "Tree": tree.Tree}, immutable=[console.Console])
+    given = ["", "'a'", "[[1]]", "Text('a')"]
+
+    trial.functions(
+        "rich rich.pretty rich.progress rich.table rich.text rich.panel rich.tree rich.markdown", given
+    )
+    for receiver in ("Table()", "Text('b')", "Tree('b')", "Console(record=True)"):
+        trial.methods(receiver, given)
+    trial.methods("Progress(disable=True)", given)
+
+    assert not trial.faults, "\n".join(trial.faults)
+    assert len(trial.exercised) > 45
