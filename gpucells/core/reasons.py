@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpucells.analysis.libraries.catalog import catalog
 from gpucells.core.failures import Failure
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.spec import CPU, TaskSpec
@@ -83,7 +84,8 @@ def waiting_for(conflict: Conflict, task: str) -> str:
     text = _WAITS[conflict.cause]
     if conflict.assumed:
         text = text.replace("changes", "may change").replace("before changing it", "and may change it")
-    because = f" (gpucells cannot see what `{conflict.by}` does)" if conflict.by else ""
+    why = f": {problem}" if (problem := catalog.why_undescribed(conflict.by)) else ""
+    because = f" (gpucells cannot see what `{conflict.by}` does{why})" if conflict.by else ""
     return text.format(subject=conflict.subject, task=label(task)) + because
 
 

@@ -20,7 +20,7 @@ from gpucells.core.monitor import Monitor
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT
-from gpucells.isolation import compiled, environment, forking, loaders
+from gpucells.isolation import compiled, environment, forking, loaders, plots
 from gpucells.isolation.estimators import Estimators
 from gpucells.isolation.frame_indexes import separate_hash_tables
 from gpucells.isolation.warning_filters import mend_catch_warnings
@@ -44,6 +44,7 @@ class Runtime:
         core.autocast.guard(patches, functools.partial(waits.for_autocast, core))
         compiled.allow_threads(patches)
         forking.guard(patches)
+        plots.guard(patches)
         environment.keep_order(patches, core.place)
         core.children.guard(patches)
         core.signals.guard(patches)

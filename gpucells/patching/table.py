@@ -246,8 +246,11 @@ NUMPY_GENERATOR = Row(
 )
 SCIPY_GENERATOR = Row(
     "Redirecting distributions, which took numpy's generator when they were imported",
-    needs={"scipy.stats._distn_infrastructure": "rv_generic"},
-    also="Gives that class a property `_random_state`",
+    needs={
+        "scipy.stats._distn_infrastructure": "rv_generic",
+        "scipy.stats._multivariate": "multi_rv_generic",
+    },
+    also="Gives those classes a property `_random_state`",
     fallback="A task that draws from one fails, and says why",
     undo=_AFTER_TASKS,
 )
@@ -474,6 +477,16 @@ BACKEND_START = Row(
     "Starting matplotlib's backend once",
     replaces={"matplotlib.pyplot": "_get_backend_mod"},
     fallback="One of two first figures can miss the backend's settings",
+)
+PLOTLY_TEMPLATES = Row(
+    "Reading plotly's default template in several cells",
+    replaces={"plotly.express": "_core.apply_default_cascade"},
+    fallback="One of two first figures can fail",
+)
+SEABORN_GRIDS = Row(
+    "Making figures while seaborn has `figure.autolayout` off",
+    replaces={"seaborn.axisgrid": "_disable_autolayout", "matplotlib.figure": "Figure.__init__"},
+    fallback="Another cell's figure can miss that setting",
 )
 SVM_SOLVERS = Row(
     "Fitting SVMs in several cells",

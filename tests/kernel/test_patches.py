@@ -228,6 +228,8 @@ WITHOUT = {
     "DRAWING": PLOT,
     "MATHTEXT_CACHE": f"{PLOT}; assert probes.replaced_for('MATHTEXT')",
     "BACKEND_START": PLOT,
+    "PLOTLY_TEMPLATES": "import plotly.express as px; assert px.line(y=[1]).data",
+    "SEABORN_GRIDS": "import pandas, seaborn; seaborn.FacetGrid(pandas.DataFrame()); plt.close()",
     "SVM_SOLVERS": "from sklearn.svm import SVC; assert SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1",
     "BLAS_LIMIT": "from sklearn.cluster import KMeans; assert KMeans(1).fit([[0], [2]]).inertia_ == 2",
     "JOBLIB_POOLS": JOBLIB,

@@ -293,6 +293,9 @@ class Statements(Expressions):
             value = self._evaluate_scoped(item.context_expr)
             recording &= not self._stops_gradients(value)
             self.use(value)
+            for callee in (each for atom in value for each in self.receivers.methods(atom, "__enter__")):
+                if any(call.alone for call in callee.calls):
+                    self.apply(callee, value, Arguments())
             if item.optional_vars:
                 streams = frozenset(atom for atom in value if getattr(atom, "role", "") == "stream")
                 self.assign(item.optional_vars, streams | self._entered(value - streams))

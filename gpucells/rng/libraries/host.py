@@ -111,8 +111,11 @@ class Numpy(_ModuleFamily):
             copyreg.pickle(cls, lambda each: (self._proxy if each is self.real else each).__reduce__())
             patches.on_undo(functools.partial(copyreg.dispatch_table.pop, cls, None))
         if table.SCIPY_GENERATOR.holds():  # its distributions took it when they were imported
-            base = sys.modules["scipy.stats._distn_infrastructure"].rv_generic
-            patches.set(base, "_random_state", self._swapped("_random_state"))
+            for base in (
+                sys.modules["scipy.stats._distn_infrastructure"].rv_generic,
+                sys.modules["scipy.stats._multivariate"].multi_rv_generic,
+            ):
+                patches.set(base, "_random_state", self._swapped("_random_state"))
 
     def _swapped(self, attribute: str) -> property:
         def read(owner: object) -> Any:
