@@ -107,6 +107,7 @@ class Survey:
     undescribed: dict[str, str] = field(default_factory=dict)  # by package: one of its types
     draws: set[str] = field(default_factory=set)  # the generators that its library objects draw from
     object_arrays: bool = False  # it holds an array of objects that can change
+    hidden_functions: bool = False  # compiled code may hold some of the user's
     too_many_functions: bool = False
     thread_bound: str | None = None  # the type of an object that is tied to its thread
 

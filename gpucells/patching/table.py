@@ -311,6 +311,7 @@ MODULES_AND_OPERATORS = Row(
     needs={
         "torch": "ops.aten.rand.default._schema _C._dispatch_has_kernel",
         "<lstm>": "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _flat_weights",
+        "<lazy>": "_initialize_hook",
         "<compiled>": "_torchdynamo_orig_callable",
         "<backend>": "_torchdynamo_orig_backend",
     },

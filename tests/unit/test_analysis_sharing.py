@@ -163,7 +163,7 @@ WORK = "\na = (X @ X.T).sum()"
     [
         ("seed_everything(1)" + WORK, "seed_everything(2)" + WORK),
         (
-            "cfg = Config(); device = torch.device('cpu'); seed_everything(1)" + WORK,
+            "device = torch.device('cpu'); seed_everything(1)" + WORK,
             "seed_everything(1)" + WORK,
         ),
         ("seed_everything(1)" + WORK, "a = np.ones(3).sum(); print(os.path.join('a', 'b'))"),
@@ -232,3 +232,17 @@ def test_runs_with_a_folder_each_overlap(tracing, cell):
 )
 def test_a_run_that_may_keep_the_default_folder_is_ordered(tracing, cell):
     assert any("FILE" in each for each in tracing.conflicts(cell, "save(Config())"))
+
+
+def test_what_a_polars_object_hides_is_ordered(tracing):
+    pytest.importorskip("polars")
+    tracing.run(
+        "import polars as pl\nA, B, seen = np.arange(4.0), np.arange(4.0), []\n"
+        "frame, doubled = pl.DataFrame({'map': A, 's': list('abcd')}), pl.col('map') * 2\n"
+        "noted = pl.col('map').map_elements(seen.append)\nquery = frame.lazy().select(noted)"
+    )
+
+    assert tracing.conflicts("frame.select(doubled)", "B[0] = 1") == []
+    assert "USES A" in tracing.conflicts("frame.select(doubled)", "A[0] = 1")
+    for cell in ("frame.select(noted)", "query.collect()"):
+        assert "cannot be seen" in tracing.claims(cell).alone

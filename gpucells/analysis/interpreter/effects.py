@@ -198,6 +198,8 @@ class Effects(LiveObjects):
         if found.global_generator:
             self.holds_global_generator(atom.variable)
         on_gpu.claim_for_objects(self.claims, atom.variable, found)
+        if found.hidden_functions:
+            self.looks_up_any_name(f"`{atom.variable}` holds a Python function that cannot be seen")
         if found.too_many_functions:
             self.run_alone(f"`{atom.variable}` holds too many functions to follow")
         undescribed.claim_for_objects(self.claims, atom.variable, found)

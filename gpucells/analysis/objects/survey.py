@@ -18,7 +18,7 @@ from typing import Any
 
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.analysis.libraries.names import package_of, qualified
-from gpucells.analysis.objects import kinds
+from gpucells.analysis.objects import kinds, polars_objects
 from gpucells.analysis.objects.kinds import Sort
 from gpucells.isolation import compiled
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
@@ -199,6 +199,8 @@ class _Walk:
             found.other_stream |= (
                 "torch.Stream" in names and bool(thing.stream_id) and not thing.stream_id % 2
             )
+        if kind is Kind.SEALED and qualified(cls) in polars_objects.CLASSES:
+            self._visit_polars(thing, qualified(cls))
         found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
         if kind is Kind.STATEFUL and self._inspector.global_generator(thing):
             found.global_generator = True
@@ -222,6 +224,14 @@ class _Walk:
             self._judge_by_type(thing if cls is list else gc.get_referents(thing), within)
         else:
             self._follow(gc.get_referents(thing), within)
+
+    def _visit_polars(self, thing: object, name: str) -> None:
+        everything, views = self._found.everything, polars_objects.arrays(thing, name)
+        for view in views or ():
+            self._add_buffer(view, [everything])
+        if views is None:
+            everything.unwalked.add(Buffer)
+        self._found.hidden_functions |= polars_objects.may_call_python(thing, name)
 
     def _visit_code(self, thing: Any, within: _Within) -> bool:
         """Deal with a function or a class, or return False if it is neither."""
