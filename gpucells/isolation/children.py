@@ -1,4 +1,4 @@
-"""Keep the processes that tasks start away from a Stop that is meant for another cell."""
+"""Keep the processes that tasks start from a Stop that is meant for another cell, and show their output."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ import contextlib
 import importlib
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from gpucells.isolation.child_output import ChildOutput, captured_streams
 from gpucells.isolation.process_groups import Group
 from gpucells.model import forks
-from gpucells.model.context import background_task
+from gpucells.model.context import TaskContext, background_task
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 # Forks and multiprocessing's workers. A pool may go on to serve other cells, so no task's end affects them.
 _WORKERS = 0
 _NEW_SESSION, _GROUP = 15, 16  # among the arguments of `fork_exec`
-_BEFORE_STDIN = 4  # arguments of `Popen.__init__`
+_BEFORE_STDIN = 4  # arguments of `Popen.__init__`. stdout and stderr follow
 _for_tasks: ContextVar[bool] = ContextVar("gpucells_workers_for_tasks", default=False)
 
 
@@ -39,12 +41,15 @@ class Children:
         self._shielded = shielded
         self._groups: dict[int, Group] = {}  # by task
         self._left: list[Group] = []  # with processes that have outlived their task
+        self._streams = captured_streams()
+        self._outputs: dict[TaskContext, ChildOutput] = {}
         self._lock = forks.rlock()
 
     def guard(self, patches: Patches) -> None:
         if table.CHILD_PROCESSES.holds():
             patches.on_undo(lambda: self.release(_WORKERS))
             patches.wrap(subprocess.Popen, "__init__", self._popen)
+            patches.wrap(subprocess.Popen, "wait", self._wait)
             patches.wrap(os, "system", _system)
             patches.wrap(os, "posix_spawn", self._spawn)
             patches.wrap(os, "posix_spawnp", self._spawn)
@@ -62,6 +67,9 @@ class Children:
                 group.interrupt()
 
     def release(self, task: int) -> None:
+        """On the task's thread."""
+        if (context := background_task()) and (output := self._outputs.pop(context, None)):
+            output.close()
         with self._lock:
             if group := self._groups.pop(task, None):
                 # In rotation, so that many lasting programs do not slow every task's end.
@@ -82,17 +90,43 @@ class Children:
 
         return self._shielded(find)
 
+    def _pipe(self, task: TaskContext, descriptor: int) -> int:
+        """What a program gets in place of one of the kernel's own descriptors."""
+
+        def find() -> int:
+            with self._lock:
+                if task not in self._outputs:
+                    self._outputs[task] = ChildOutput(task, self._streams)
+                return self._outputs[task].ends[descriptor]
+
+        stream = self._streams.get(descriptor)
+        return self._shielded(find) if stream and stream.is_in_place() else descriptor
+
+    def _wait(self, wait: Callable[..., int], *args: Any, **options: Any) -> int:
+        """What it wrote comes before whatever the task prints next."""
+        status = wait(*args, **options)
+        if (task := background_task()) and (output := self._outputs.get(task)):
+            self._shielded(output.copy)
+        return status
+
     def _popen(self, start: Callable[..., None], *args: Any, **options: Any) -> None:
         task = background_task()
         if task and not options.get("start_new_session") and options.get("process_group") is None:
             options["process_group"] = self._group(task.number)
             if len(args) <= _BEFORE_STDIN and options.get("stdin") is None and os.isatty(0):
                 options["stdin"] = subprocess.DEVNULL  # touching the terminal would suspend it
+        for descriptor, name in ((1, "stdout"), (2, "stderr")):
+            if task and len(args) <= _BEFORE_STDIN + descriptor:
+                given = _descriptor(options.get(name), descriptor)
+                if given in self._streams and (pipe := self._pipe(task, given)) != given:
+                    options[name] = pipe
         start(*args, **options)
 
     def _spawn(self, spawn: Callable[..., int], *args: Any, **options: Any) -> int:
         if (task := background_task()) and not options.get("setsid") and "setpgroup" not in options:
             options["setpgroup"] = self._group(task.number)
+            moves = [(os.POSIX_SPAWN_DUP2, self._pipe(task, each), each) for each in self._streams]
+            options["file_actions"] = [*moves, *(options.get("file_actions") or ())]
         return spawn(*args, **options)
 
     def _fork(self, fork: Callable[[], int]) -> int:
@@ -108,6 +142,15 @@ class Children:
         if _starts_for_tasks() and args[_NEW_SESSION : _GROUP + 1] == (False, -1):
             args = (*args[:_GROUP], self._group(_WORKERS), *args[_GROUP + 1 :])
         return fork_exec(*args)
+
+
+def _descriptor(given: object, inherited: int) -> int:
+    """Of what `Popen` is given for a stream. Negative if it is not one of the kernel's own."""
+    if given is None:
+        return inherited
+    if given is sys.__stdout__ or given is sys.__stderr__:
+        return 1 if given is sys.__stdout__ else 2
+    return given if isinstance(given, int) else -1
 
 
 def _system(system: Callable[[Any], int], command: Any) -> int:
