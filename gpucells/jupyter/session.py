@@ -12,13 +12,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpucells.autoreload.reloader import order_reloads
-from gpucells.jupyter import compat, prompts
+from gpucells.isolation.timers import keep_collecting
+from gpucells.jupyter import compat, prompts, shell_commands
 from gpucells.jupyter.dashboard.sampler import Sampler
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.gate import Gate
 from gpucells.jupyter.interrupts import cancel_on_second_stop
 from gpucells.jupyter.magics.completion import complete_magics
 from gpucells.jupyter.output import routing
+from gpucells.jupyter.output.rich_displays import separate_live_displays
+from gpucells.jupyter.output.tqdm_bars import TqdmBars
 from gpucells.jupyter.status_lines import StatusLines, wait_with_notice
 from gpucells.jupyter.trees import visit_trees
 from gpucells.model.context import current_task
@@ -55,9 +58,16 @@ class Session:
         patches.on_undo(self.sampler.close)
         compat.date_messages_quietly(patches)
         self._watch_cells()
+        self._keep_builtins()
         self.gate = Gate(shell, self.runtime, self.status_lines, patches)
         self.routes_output = routing.route_output(shell, patches)
         self._holds_prints = False
+        has_cells = hasattr(shell, "kernel")  # in a terminal, all bars share one screen
+        self.runtime.core.features.append(TqdmBars(patches, has_cells))
+        if has_cells:
+            separate_live_displays(patches)
+        shell_commands.make_cancellable(shell, patches)
+        keep_collecting(patches, lambda: self.runtime.tasks_run)
         prompts.refuse_prompts(shell, patches)
         cancel_on_second_stop(shell, self.runtime, self.status_lines, patches)
         order_reloads(shell, self.runtime.core, self.runtime.edits)
@@ -83,6 +93,12 @@ class Session:
         visit_trees(shell, self.patches, trees.visit)
         self.patches.listen(shell.events, "pre_execute", lambda: setattr(trees, "first", None))
         self.patches.listen(shell.events, "post_run_cell", self._after_cell)
+
+    def _keep_builtins(self) -> None:
+        """`get_ipython` is one only while a cell runs. Libraries such as rich tell a notebook by it."""
+        trap = self.shell.builtin_trap
+        trap.__enter__()
+        self.patches.on_undo(lambda: trap.__exit__(None, None, None))
 
     def _after_cell(self, result: Any) -> None:
         statements, self._trees.first = self._trees.first or [], None

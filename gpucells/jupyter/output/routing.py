@@ -29,6 +29,12 @@ def _output() -> TaskOutput | None:
     return task.output if task and isinstance(task.output, TaskOutput) else None
 
 
+def background_cell() -> TaskOutput | None:
+    """The cell of the task that this thread works for, unless that task runs as a plain cell would."""
+    task = originating_task()
+    return _output() if task and not task.foreground else None
+
+
 def route_output(shell: Any, patches: Patches) -> bool:
     """Return False if late output cannot be routed, in which case tasks must block."""
     kernel = getattr(shell, "kernel", None)

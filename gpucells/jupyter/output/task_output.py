@@ -208,6 +208,9 @@ class ItemOutput(TaskOutput):
                 self._kept.append((kind, content))
         return True
 
+    def kept(self) -> list[Message]:
+        return self._kept or []
+
     def release(self) -> None:
         with self._lock:
             held, self._kept = self._kept or [], None
