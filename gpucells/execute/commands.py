@@ -34,7 +34,8 @@ def in_terminal(command: str) -> int:
         with _running(argv, stdin=theirs, stdout=theirs, stderr=theirs, start_new_session=True) as process:
             terminal.close()
             _copy({screen: sys.stdout}, has_ended=lambda: process.poll() is not None)
-    return 128 - process.returncode if process.returncode > 128 else process.returncode
+    status: int = process.returncode
+    return 128 - status if status > 128 else status
 
 
 def captured(command: str) -> tuple[int, str]:

@@ -36,7 +36,7 @@ def may_serve_tasks() -> Iterator[None]:
 
 
 class Children:
-    def __init__(self, shielded: Callable[[Callable[[], int]], int]) -> None:
+    def __init__(self, shielded: Callable[[Callable[[], Any]], Any]) -> None:
         """`shielded` runs code in which the calling task's cancellation must not land."""
         self._shielded = shielded
         self._groups: dict[int, Group] = {}  # by task
@@ -88,7 +88,7 @@ class Children:
                     self._groups[owner] = Group()
                 return self._groups[owner].id
 
-        return self._shielded(find)
+        return int(self._shielded(find))
 
     def _pipe(self, task: TaskContext, descriptor: int) -> int:
         """What a program gets in place of one of the kernel's own descriptors."""
@@ -100,7 +100,7 @@ class Children:
                 return self._outputs[task].ends[descriptor]
 
         stream = self._streams.get(descriptor)
-        return self._shielded(find) if stream and stream.is_in_place() else descriptor
+        return int(self._shielded(find)) if stream and stream.is_in_place() else descriptor
 
     def _wait(self, wait: Callable[..., int], *args: Any, **options: Any) -> int:
         """What it wrote comes before whatever the task prints next."""

@@ -14,7 +14,7 @@ LASTING = "sh -c 'echo $$ > pid; exec sleep 600'; true"
     "body",
     [
         "for _ in range(2):\n    !{lasting}",
-        "for _ in range(2):\n    lines = !{lasting}",
+        "for _ in range(2):\n    lines = %sx {lasting}",
         "def run():\n    for _ in range(2):\n        !{lasting}\nrun()",
         f"%%bash\n{LASTING}",
     ],
@@ -71,7 +71,7 @@ def test_a_command_does_not_run_unexpanded_because_its_input_failed(kernel):
     assert cell.stdout == ""
 
 
-@pytest.mark.parametrize("now", ["!date +%N", "subprocess.getoutput('date +%N')"])
+@pytest.mark.parametrize("now", ["%sx date +%N", "subprocess.getoutput('date +%N')"])
 def test_a_cell_that_runs_a_command_is_not_cached(kernel, now):
     kernel.run("import subprocess")
     cells = [finish(kernel, f"now = {now}\nprint(now)", "--cache", "thread") for _ in range(2)]
@@ -87,7 +87,7 @@ def test_magics_work_in_a_worker(worker_kernel):
         own = [os.getpid() != kernel_pid]
         %time timed = own + [1]
         %timeit -n2 -r1 -q own.append(word)
-        lines = !echo {word} $timed
+        lines = %sx echo {word} $timed
         !echo shown; exit 4
     """
     cell = finish(worker_kernel, body)
