@@ -33,6 +33,13 @@ WATCHED = {"stat", "lstat", "fstat", "access", "readlink", "getcwd"}  # in `os`
 PROGRAM = "program:"  # the label of having started one
 # They differ for every kernel, and tell it how it was started.
 LAUNCHERS = ("JPY_PARENT_PID", "JPY_INTERRUPT_EVENT", "IPY_INTERRUPT_EVENT", "PYTEST_CURRENT_TEST")
+_START_PROGRAMS = (  # for their caller
+    "gpucells.execute.commands",
+    "gpucells.execute.magics",
+    "gpucells.isolation.children",
+    "gpucells.jupyter.shell_commands",
+    "gpucells.patching.patches",
+)
 _STARTS = {"subprocess.Popen": 1, "os.system": 0, "os.posix_spawn": 1}
 _EVENTS = _STARTS | {"sqlite3.connect": 0, "mmap.__new__": 0}  # which of its arguments may name files
 _FOR_TRACEBACKS = ("linecache", "inspect", "traceback")
@@ -212,6 +219,8 @@ def _callers() -> Iterator[FrameType]:
 def _asker() -> FrameType | None:
     """The nearest caller outside the standard library, unless the question is Python's own, or ours."""
     for frame in _callers():
+        if _module(frame) in _START_PROGRAMS:
+            continue
         package = _module(frame).partition(".")[0]
         if package in ("gpucells", *_FOR_TRACEBACKS) or _module(frame) == "importlib.metadata":
             return None

@@ -54,6 +54,7 @@ class Claims:
     changes: list[Touch] = field(default_factory=list)
     files_read: set[str] = field(default_factory=set)
     files_written: set[str] = field(default_factory=set)
+    files_imported: set[str] = field(default_factory=set)  # of modules that it is first to import
     folders: set[str] = field(default_factory=set)  # that it makes unless they are there
     files_assumed: dict[str, str] = field(default_factory=dict)  # perhaps written, by this undescribed call
     packages: set[str] = field(default_factory=set)  # that it uses
@@ -84,6 +85,7 @@ class Claims:
         self.changes += other.changes
         self.files_read |= other.files_read
         self.files_written |= other.files_written
+        self.files_imported |= other.files_imported
         self.files_assumed = other.files_assumed | self.files_assumed
         self.folders |= other.folders
         self.packages |= other.packages
@@ -163,6 +165,8 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
     read = dict.fromkeys(later.files_read, "")
     yield from _files(Cause.WRITES_FILE, written | read, dict.fromkeys(earlier.files_written, ""))
     yield from _files(Cause.WRITES_FILE, written | read, earlier.files_assumed)
+    imported = dict.fromkeys(later.files_imported, "")
+    yield from _files(Cause.WRITES_FILE, imported, dict.fromkeys(earlier.files_written, ""))
     for ours in later.changes:
         if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
             yield Conflict(Cause.USES, ours.variable, ours.assumed, ours.by)

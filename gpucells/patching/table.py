@@ -35,7 +35,8 @@ def _methods_begin_with_their_function() -> bool:
 SHELL = Row(
     "Seeing each cell's tree and which statement runs, and forgetting failures at `%reset`",
     replaces={"<shell>": "transform_ast run_code reset"},
-    also="Adds magics, event callbacks, an input transformer, a completer, an exit handler and one builtin",
+    also="Adds magics, event callbacks, an input transformer, a completer, an exit handler and one builtin. "
+    "Keeps the builtins `get_ipython`, `exit` and `quit` as they are during a cell",
 )
 SHELL_RECORDS = Row(
     "`Out`, seeds in earlier cells, and tracebacks (an error's `_render_traceback_`)",
@@ -94,6 +95,15 @@ MESSAGE_DATES = Row(
     fallback="Jupyter dates them",
     versions="jupyter-client<8",
 )
+SHELL_COMMANDS = Row(
+    "Cancelling a `!` command in a function that a task calls, which sets `_exit_code`",
+    replaces={"<shell>": "system getoutput"},
+)
+TIME_FORMAT = Row("What `%time` prints in a task", needs={"IPython.core.magics.execution": "_format_time"})
+TIMERS = Row(
+    "Keeping `%timeit` from turning the garbage collector off while tasks run",
+    replaces={"IPython.core.magics.execution": "Timer.timeit"},
+)
 LAB_REQUESTS = Row(
     "Keeping the lab extension's requests from becoming the parent of output",
     replaces={"<shell>": "set_parent"},
@@ -134,14 +144,14 @@ FORK = Row(
     fallback="The system cannot fork, so there is nothing to guard",
 )
 CHILD_PROCESSES = Row(
-    "Keeping a task's processes from a Stop that is meant for another cell",
+    "Keeping a task's processes from a Stop that is meant for another cell, and showing their output",
     replaces={
-        "subprocess": "Popen.__init__",
+        "subprocess": "Popen.__init__ Popen.wait",
         "os": "system posix_spawn posix_spawnp fork",
         "_posixsubprocess": "fork_exec",
     },
     check=lambda: os.path.exists("/bin/sh"),
-    fallback="Stop reaches them",
+    fallback="Stop reaches them, and their output goes to the latest cell",
 )
 SIGNALS = Row(
     "Signal handlers for each task",
@@ -474,6 +484,21 @@ BACKEND_START = Row(
     "Starting matplotlib's backend once",
     replaces={"matplotlib.pyplot": "_get_backend_mod"},
     fallback="One of two first figures can miss the backend's settings",
+)
+TQDM_BARS = Row(
+    "tqdm's positions for each cell",
+    replaces={"tqdm.std": "tqdm._instances tqdm.refresh TMonitor.__init__"},
+    needs={"tqdm.std": "TqdmDefaultWriteLock.th_lock"},
+    fallback="Bars of different cells count as nested",
+)
+RICH_DISPLAYS = Row(
+    "rich's live displays for each cell, by their `_redirect_stdout`, `_redirect_stderr` and `_nested`",
+    replaces={
+        "rich.live": "Live.start Live.stop Live.refresh Live._enable_redirect_io Live._disable_redirect_io"
+    },
+    also="Gives `Console` the properties `_live`, `_live_stack` and `_render_hooks`. "
+    "While a display is live, replaces `sys.stdout` and `sys.stderr` in rich's place",
+    fallback="Displays on one console are shown in one cell",
 )
 SVM_SOLVERS = Row(
     "Fitting SVMs in several cells",

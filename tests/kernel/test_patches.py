@@ -228,6 +228,8 @@ WITHOUT = {
     "DRAWING": PLOT,
     "MATHTEXT_CACHE": f"{PLOT}; assert probes.replaced_for('MATHTEXT')",
     "BACKEND_START": PLOT,
+    "TQDM_BARS": "import tqdm; assert list(tqdm.trange(1)) == [0]",
+    "RICH_DISPLAYS": "import rich.progress; assert list(rich.progress.track([0])) == [0]",
     "SVM_SOLVERS": "from sklearn.svm import SVC; assert SVC().fit([[0], [1]], [0, 1]).predict([[1]]) == 1",
     "BLAS_LIMIT": "from sklearn.cluster import KMeans; assert KMeans(1).fit([[0], [2]]).inertia_ == 2",
     "JOBLIB_POOLS": JOBLIB,

@@ -296,8 +296,12 @@ class Expressions(Variables):
         return Arguments(tuple(positional), tuple(keywords), spread)
 
     def _run_magic(self, magic: magics.Magic) -> Value:
-        shown = "a shell command" if magic.name == "!" else f"`%{magic.name}`"
-        self.claims.foreground = f"it runs {shown}"
+        shown = "a shell command" if magic.name in ("!", "!!") else f"`%{magic.name}`"
+        scope, in_function = self._owner(magics.EXIT_CODE)
+        if magic.needs_foreground(in_function and scope is self.top):
+            self.claims.foreground = f"it runs {shown}"
+        if magic.sets_exit_code and scope is self.top:
+            self.bind(magics.EXIT_CODE, NUMBER)
         if magic.any_name:
             self.looks_up_any_name(f"it runs {shown}, which can reach any variable")
         elif magic.alone:
@@ -306,7 +310,7 @@ class Expressions(Variables):
             outside.claim_for_command(self.claims, magic.command)
         with self.without_doubt():
             self.maybe(lambda: self.run(magic.code))
-        return UNKNOWN
+        return self.collection(UNKNOWN) if magic.gives_text else UNKNOWN
 
     def assign(self, target: ast.expr, value: Value) -> None:
         match target:

@@ -6,6 +6,7 @@ import ast
 import builtins
 import functools
 import importlib.util
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ from gpucells.analysis.interpreter import sources
 from gpucells.analysis.interpreter.protocols import Protocols
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
+from gpucells.model import paths
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Region
 
@@ -46,8 +48,12 @@ class OwnModules(Protocols):
             return found if isinstance(next(iter(found)), Module) else one(Library(name))
         if names.described_in(name) != names.PYTHON or sources.find(name, self.inspector):
             self.unimported.add(name)
-        if sources.find(name, self.inspector) is None:
+        if (source := sources.find(name, self.inspector)) is None:
+            top = name.partition(".")[0]
+            if top not in sys.modules and importlib.util.find_spec(top) is None:  # a task may yet fetch it
+                self.claims.files_imported.update(map(paths.normalise, (top, f"{top}.py")))
             return one(Library(name))
+        self.claims.files_imported.add(paths.normalise(source.file))
         if package := name.rpartition(".")[0]:
             self.import_module(package)
         self.scope_of(Module(name))

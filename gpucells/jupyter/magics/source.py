@@ -9,6 +9,7 @@ import re
 import tokenize
 from typing import Any
 
+from gpucells.analysis import task_magics
 from gpucells.analysis.interpreter.sources import Sources
 from gpucells.analysis.program import Program, program
 from gpucells.model.errors import BadRequest
@@ -34,6 +35,8 @@ def parse(shell: Any, sources: Sources, line: str, body: str, count: int) -> Pro
     sources.remember(filename, python)
     try:
         tree = shell.transform_ast(shell.compile.ast_parse(python, filename))
+        if "get_ipython" in python:
+            task_magics.inline(tree, shell.transform_cell, shell.ast_node_interactivity)
         flags = shell.compile.flags | _future_flags(tree)
         # Errors such as `return` outside a function show only now.
         compile(tree, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
