@@ -72,6 +72,7 @@ def objects() -> dict[str, object]:
         "function": type("Function", (torch.autograd.Function,), {}),
         "storage": torch.empty(1)._typed_storage(),
         "lstm": torch.nn.LSTM(1, 1),
+        "lazy": torch.nn.LazyLinear(1),
         "compiled": compiled,
         "backend": next(each for each in held if type(each).__name__ == "CatchErrorsWrapper"),
         "autocast": torch.autocast("cpu"),
