@@ -20,7 +20,8 @@ from gpucells.core.monitor import Monitor
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT
-from gpucells.isolation import compiled, environment, forking, loaders, plots
+from gpucells.isolation import compiled, environment, forking, lightning, loaders, plots, run_folders
+from gpucells.isolation.boosters import Boosters
 from gpucells.isolation.estimators import Estimators
 from gpucells.isolation.frame_indexes import separate_hash_tables
 from gpucells.isolation.warning_filters import mend_catch_warnings
@@ -39,6 +40,10 @@ class Runtime:
         self.cells_run = 0  # each may have changed the variables
         core.monitor = Monitor(core).start
         Estimators(patches)
+        Boosters(patches)
+        lightning.guard(patches, core.place)
+        run_folders.number_in_order(patches, functools.partial(waits.for_folder, core))
+        run_folders.keep_apart(patches)
         mend_catch_warnings(patches)
         separate_hash_tables(patches)
         core.autocast.guard(patches, functools.partial(waits.for_autocast, core))

@@ -16,7 +16,8 @@ from gpucells.core.lineage import subject_of
 from gpucells.core.state import Core
 from gpucells.core.task import Ending, Task
 from gpucells.execute.namespace import ABSENT, store
-from gpucells.model.claims import Cause, Claims, Conflict, Touch
+from gpucells.model import paths
+from gpucells.model.claims import Cause, Claims, Conflict, Touch, data_conflicts
 from gpucells.model.errors import Interruption, TaskSkipped
 from gpucells.model.snapshots import State
 from gpucells.scheduler.messages import Blocked, Demand, Requested
@@ -74,6 +75,18 @@ def for_autocast(core: Core, emptied: threading.Event, holder: int | None) -> No
         here(core).for_event(emptied, *reasons.for_autocast(other.cell.name if other else None))
     if task:
         task.usage.for_autocast += time.monotonic() - began
+
+
+def for_folder(core: Core, folder: str) -> None:
+    """For library code that is about to list a folder, which its cell has not claimed."""
+    task, wanted = core.caller(), Claims(files_read={paths.normalise(folder)})
+
+    def find() -> list[Obstacle]:
+        earlier = core.dependencies.earlier(task.cell) if task else core.dependencies.open.values()
+        conflicts = ((other, each) for other in earlier for each in data_conflicts(wanted, other.claims))
+        return [Obstacle(other, each) for other, each in conflicts if each.cause is Cause.WRITES_FILE]
+
+    here(core).wait(find)
 
 
 class TaskWaiter(Waiter):

@@ -11,6 +11,7 @@ _GLOB = re.compile(r"(\*\*/|[*?\0]|\[[^/\]]+\])+")
 
 
 def normalise(pattern: str) -> str:
+    pattern = pattern.removeprefix("sqlite:///")  # a database's URL names its file
     if pattern.startswith(WILDCARD):
         return re.sub(f"{WILDCARD}+", WILDCARD, pattern)
     head, wildcard, rest = _GLOB.sub(WILDCARD, pattern).partition(WILDCARD)

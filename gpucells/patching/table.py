@@ -535,6 +535,50 @@ JOBLIB_WORKERS = Row(
     replaces={"joblib.externals.loky.process_executor": "ProcessPoolExecutor._adjust_process_count"},
     fallback="Stop reaches those that a plain cell started",
 )
+XGBOOST_CACHES = Row(
+    "Sharing a `DMatrix` or a booster",
+    replaces={
+        "xgboost.core": "_LIB.XGBoosterUpdateOneIter _LIB.XGBoosterTrainOneIter _LIB.XGBoosterEvalOneIter "
+        "_LIB.XGBoosterTrainOneIterWithSplitGrad _LIB.XGBoosterPredictFromDMatrix "
+        "_LIB.XGDMatrixSliceDMatrixEx _LIB.XGDMatrixGetQuantileCut _LIB.XGDMatrixGetDataAsCSR "
+        "_LIB.XGDMatrixGetInfoRef _LIB.XGDMatrixSaveBinary",
+        "xgboost": "train",
+        "xgboost.training": "train",
+    },
+    fallback="Two trainings on one matrix can differ or crash",
+)
+LIGHTNING_SEEDS = Row(
+    "Keeping a later cell's `seed_everything` from a running fit",
+    replaces={
+        f"{package}.utilities.{module}": "os"
+        for package in ("lightning.fabric", "lightning_fabric")
+        for module in ("seed", "data")
+    },
+    fallback="A loader's workers can be seeded as that cell asks",
+)
+LIGHTNING_MEMORY = Row(
+    "Keeping other cells' cuBLAS workspaces when a fit starts or ends",
+    replaces={
+        f"{package}.accelerators.cuda": "_clear_cuda_memory"
+        for package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+    },
+    fallback="Lightning frees them",
+)
+LIGHTNING_VERSIONS = Row(
+    "Numbering Lightning's logs in cell order",
+    replaces={
+        "lightning.fabric.loggers.csv_logs": "CSVLogger._get_next_version",
+        "lightning_fabric.loggers.csv_logs": "CSVLogger._get_next_version",
+        "lightning.pytorch.loggers.tensorboard": "TensorBoardLogger._get_next_version",
+        "pytorch_lightning.loggers.tensorboard": "TensorBoardLogger._get_next_version",
+    },
+    fallback="A logger that is asked for its folder early can take an earlier fit's",
+)
+SUMMARY_FOLDERS = Row(
+    "A folder for each `SummaryWriter` that is given none",
+    replaces={"torch.utils.tensorboard.writer": "SummaryWriter.__init__"},
+    fallback="Those that start in one second share a folder",
+)
 INDEX_TABLES = Row(
     "Reading one index in several cells",
     replaces={"pandas": "Index._engine MultiIndex._engine"},

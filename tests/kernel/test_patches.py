@@ -236,6 +236,11 @@ WITHOUT = {
     "BLAS_LIMIT": "from sklearn.cluster import KMeans; assert KMeans(1).fit([[0], [2]]).inertia_ == 2",
     "JOBLIB_POOLS": JOBLIB,
     "JOBLIB_WORKERS": JOBLIB,
+    "XGBOOST_CACHES": "import xgboost as xgb; assert xgb.train({}, xgb.DMatrix([[0]], [1]), 1).get_dump()",
+    "LIGHTNING_SEEDS": "import lightning; assert lightning.seed_everything(3) == 3",
+    "LIGHTNING_MEMORY": "import lightning; lightning.pytorch.accelerators.CUDAAccelerator().teardown()",
+    "LIGHTNING_VERSIONS": "import lightning as L; assert L.pytorch.loggers.CSVLogger('a').version == 0",
+    "SUMMARY_FOLDERS": "from torch.utils.tensorboard import SummaryWriter; SummaryWriter().close()",
     "INDEX_TABLES": "import pandas; assert pandas.Index(['a', 'b']).get_loc('b') == 1",
     "PANDAS_OPTIONS": "pass",
 }

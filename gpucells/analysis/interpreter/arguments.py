@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 
+from gpucells.analysis.interpreter import texts
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee
 from gpucells.analysis.libraries.descriptions import ALL, SELF, Call, Parameter, Parameters
@@ -71,7 +72,9 @@ class Given:
         if name == ALL:
             return self.arguments.all()
         if name.startswith(f"{SELF}."):
-            return join(self._attribute(atom, name.partition(".")[2], deep) for atom in self.receiver)
+            steps = name.partition(".")[2].split("/")  # of a path
+            values = [join(self._attribute(atom, step, deep) for atom in self.receiver) for step in steps]
+            return texts.combine(texts.join_path, *values) if values[0] and values[1:] else values[0]
         return self.named.get(name, NOTHING)
 
     def all_of(self, parameters: Parameters) -> Value:
@@ -81,7 +84,9 @@ class Given:
         return NOTHING if any(name.startswith(SELF) for name in parameter.names) else self.arguments.spread
 
     def paths(self, parameters: Parameters) -> Value:
-        defaults = (UNKNOWN if each.default is None else one(Live(each.default)) for each in parameters)
+        defaults = (
+            UNKNOWN if each.default is None else one(Live(each.default or None)) for each in parameters
+        )
         return join(
             self.find(each) or (default | self._spread(each))
             for each, default in zip(parameters, defaults, strict=True)
@@ -94,6 +99,8 @@ class Given:
 
     def _is_surely_given(self, parameter: Parameter) -> bool:
         value = self.find(parameter)
+        if parameter.default:
+            return str(constant(value or UNKNOWN)) == parameter.default
         return bool(value) and all(
             isinstance(atom, Fresh) or (isinstance(atom, Live) and atom.thing is not None) for atom in value
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -45,9 +46,21 @@ class Effects(LiveObjects):
         self.callbacks: dict[
             tuple[Bound, bool], int
         ] = {}  # with `recording`; how much of `grown` each has seen
+        self._unfinished: dict[Value, bool] = {}  # instances being set up, and whether each has been used
         # These two are by `recording`.
         self._used: dict[bool, set[Atom]] = {}  # with all that they hold, until one is given something new
         self._covered: dict[tuple[str, bool, bool], set[int]] = {}  # the ids of a variable's layers in use
+
+    @contextlib.contextmanager
+    def setting_up(self, instance: Fresh) -> Iterator[None]:
+        """If its constructor hands it to a library, its methods are followed once it has its attributes."""
+        self._unfinished[one(instance)] = False
+        try:
+            yield
+        finally:
+            was_used = self._unfinished.pop(one(instance))
+        if was_used:
+            self._call_methods(instance.classes, one(instance))
 
     def call_back(self, callee: Value, arguments: Arguments) -> None:
         """Follow a call that unseen code may make, now or at any later time."""
@@ -226,6 +239,9 @@ class Effects(LiveObjects):
 
     def _call_methods(self, classes: Value, receiver: Value | None) -> None:
         """With no receiver the class itself was handed over, and may be instantiated."""
+        if receiver and receiver in self._unfinished:
+            self._unfinished[receiver] = True
+            return
         if not classes or not self.first_time("methods", classes, receiver):
             return
         self.own_classes |= classes

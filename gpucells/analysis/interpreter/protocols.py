@@ -91,7 +91,8 @@ class Protocols(Calls):
         if hook := self._unbound(one(cls), "__new__"):  # it may hand out an object that exists
             made |= self.mutable(self.call(hook, Arguments((one(cls),)).then(arguments)))
         if initialiser := join(self.own_member(each, "__init__") for each in made):
-            self.call(initialiser, arguments)
+            with self.setting_up(instance):
+                self.call(initialiser, arguments)
         elif fields := self._field_names(cls):
             self.forget_uses()  # `__new__` may have seen it empty
             instance.fields.update([*zip(fields, arguments.positional, strict=False), *arguments.keywords])

@@ -54,7 +54,8 @@ class Results(BuiltinCalls):
         how, arguments = call.returns, given.arguments
         constructs = _is_constructor(callee)
         detached = not (self.recording or constructs) and how in ("", "new")
-        made = self.made_from(arguments.all() | given.receiver, detached)
+        sources = arguments.all() | given.receiver
+        made = self.made_from(self.copied(sources) if call.looks else sources, detached)
         otherwise = callee.name if constructs else _FILE if how == "stream" else call.package
         made.sorts = frozenset([ANY_SORT if how == "anything" else call.gives or otherwise])
         if constructs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -106,10 +107,14 @@ class Description:
 
 def read(file: Path) -> Description:
     try:
-        return _description(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        data = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        if "like" in data:  # the same code under another name
+            text = file.with_name(data["like"]).read_text(encoding="utf-8-sig")
+            data = tomllib.loads(re.sub(data["replacing"], data["package"], text))
+        return _description(data)
     except KeyError as error:
         raise BadRequest(f"The description {file} lacks the key {error}.") from None
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, re.error) as error:
         raise BadRequest(f"The description {file} cannot be read: {error}") from None
 
 

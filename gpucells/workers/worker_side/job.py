@@ -20,6 +20,7 @@ from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import ABSENT, RESULT, Namespace
 from gpucells.execute.runner import Runner
+from gpucells.isolation import run_folders
 from gpucells.model.context import AccessLog, TaskContext
 from gpucells.model.devices import gpu_label
 from gpucells.model.errors import CannotPlace, Interruption, describe
@@ -106,6 +107,7 @@ class Job:
         self._cleanup.callback(self._imports.end)
         self._cleanup.callback(self._overlay.remove)
         begin.settings.apply(patches)
+        run_folders.keep_apart(patches)
         if not begin.settings.is_same_machine:
             self._files.begin(begin.settings.folder, begin.copied_files, self._need_file)
             self._cleanup.callback(self._files.end)
