@@ -18,14 +18,14 @@ def whole(body: Program, spec: TaskSpec) -> Program:
     if spec.map:
         source = ast.parse(spec.map.expression, mode="eval").body
         some_item = ast.Subscript(_listed(ast.Starred(_load(ITEMS), ast.Load())), ast.Constant(0), ast.Load())
-        before = [_assign(ITEMS, source), _assign(spec.map.variable, some_item)]
+        before = [_assign(ITEMS, source), _unpack(spec.map.target, some_item)]
     else:
         before = [_assign(ITEMS, _listed(*map(_load, spec.scatter))), _assign(ITEM, _listed(_load(ITEMS)))]
     return _surrounded(body, before, [_assign(name, _listed(_load(name))) for name in spec.collect])
 
 
 def item(body: Program, spec: TaskSpec) -> Program:
-    before = [_assign(spec.map.variable, _load(ITEM))] if spec.map else []
+    before = [_unpack(spec.map.target, _load(ITEM))] if spec.map else []
     return dataclasses.replace(_surrounded(body, before, []), timed=False)
 
 
@@ -52,3 +52,11 @@ def _listed(*items: ast.expr) -> ast.expr:
 def _assign(name: str, value: ast.expr) -> ast.stmt:
     """On line 1, which is the magic's."""
     return ast.fix_missing_locations(ast.Assign([ast.Name(name, ast.Store())], value))
+
+
+def _unpack(target: str, value: ast.expr) -> ast.stmt:
+    parsed = ast.parse(f"{target} = 0").body[0]
+    assert isinstance(parsed, ast.Assign)
+    for node in ast.walk(parsed):  # its columns are not those of the magic's line
+        vars(node).update(col_offset=0, end_col_offset=0)
+    return ast.fix_missing_locations(ast.Assign(parsed.targets, value))

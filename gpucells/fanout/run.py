@@ -32,6 +32,7 @@ from gpucells.model.context import CellOutput, TaskContext
 from gpucells.model.errors import BadRequest, TaskTimeout
 from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
+from gpucells.model.spec import Mapping
 from gpucells.rng.feature import Randomness
 from gpucells.scheduler.messages import Demand
 
@@ -117,8 +118,8 @@ class FanoutRun:
 
     def _prepare_items(self, scatter: Scatter | None) -> None:
         task, cell = self._task, self._task.cell
-        name = task.spec.map.variable if task.spec.map else ""
-        copy = tuple(ITEM if each == name else each for each in task.spec.copy)
+        name, variables = (task.spec.map.target, task.spec.map.variables) if task.spec.map else ("", ())
+        copy = tuple(dict.fromkeys(ITEM if each in variables else each for each in task.spec.copy))
         hints = dataclasses.replace(cell.hints, copied=copy)
         self._spec = dataclasses.replace(
             task.spec, map=None, scatter=(), copy=copy, hints=hints, item_name=name, cache=False
@@ -139,7 +140,7 @@ class FanoutRun:
             assert cell.needs is not None
             total = Claims(libraries=claims.libraries)
             steps = [total] * len(self._program.statements)
-            self._unclaimed = Trace(steps, total, {}, {}, cell.needs.doubtful - {name}, set())
+            self._unclaimed = Trace(steps, total, {}, {}, cell.needs.doubtful - {*variables}, set())
 
     def _mapped(self) -> Iterator[tuple[dict[str, Any], Demand]]:
         body, namespace = self._body, self._body.namespace
@@ -230,8 +231,8 @@ class FanoutRun:
         item.failed = True
         if ending.state is State.FAILED:
             label = item.label
-            if self._spec.item_name:
-                label += f" ({self._spec.item_name}={_brief(item.task.cell.inputs[ITEM].value)})"
+            if mapping := self._task.spec.map:
+                label += f" ({_described(mapping, item.task.cell.inputs[ITEM].value)})"
             vars(ending.error).setdefault("__notes__", []).append(f"In {label}.")
             ending.failure.what += f" in {label}"
             if self._spec.keep_going:
@@ -325,6 +326,15 @@ def _length(source: object) -> int | None:
         return len(source) if isinstance(source, Sized) else None
     except (TypeError, OverflowError):  # a loader over a stream, or an endless range
         return None
+
+
+def _described(mapping: Mapping, item: object) -> str:
+    names = mapping.variables
+    if mapping.target.isidentifier():
+        return f"{mapping.target}={_brief(item)}"
+    if mapping.target == ", ".join(names) and isinstance(item, tuple | list) and len(item) == len(names):
+        return ", ".join(f"{name}={_brief(part)}" for name, part in zip(names, item, strict=True))
+    return f"--map unpacks {_brief(item)} into `{mapping.target}`"
 
 
 def _brief(value: object) -> str:

@@ -39,7 +39,8 @@ class Resources:
 
 @dataclass(frozen=True, slots=True)
 class Mapping:
-    variable: str
+    target: str  # as after `for`: one variable, or several that each item is unpacked into
+    variables: tuple[str, ...]
     expression: str
     concurrency: int | None = None
 
@@ -65,7 +66,8 @@ class TaskSpec:
     seed: int | None = None
     resume: bool = False  # take a checkpoint that was saved with other inputs
     keep_going: bool = False  # a failed item does not stop the others
-    item_name: str = ""  # in an item of a map, the variable that holds it
+    item_name: str = ""  # in an item of a map, the variables that hold it
+    line: str = ""  # the words after the magic, as they were typed
 
     @property
     def fans_out(self) -> bool:

@@ -168,7 +168,7 @@ def _task_parser() -> Parser:
         action="append",
         default=[],
         metavar="v=EXPR",
-        help="run the body once per item, concurrently",
+        help="run the body once per item, concurrently; a,b=EXPR unpacks each",
     )
     add(
         "--priority",

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from fractions import Fraction
 
+from gpucells.jupyter.magics import words
 from gpucells.jupyter.magics.options import PRIORITIES
 from gpucells.model.errors import BadRequest
 from gpucells.model.spec import (
@@ -61,6 +62,11 @@ def build(
     )
 
 
+def with_line(spec: TaskSpec, line: str) -> TaskSpec:
+    """Less its comment, so that options can be added at the end."""
+    return dataclasses.replace(spec, line="".join(words.parts(words.tidy(line))).strip())
+
+
 def without_work(spec: TaskSpec) -> TaskSpec:
     """For a cell whose code is commented out. Other cells may still name it in `--after`."""
     idle = dataclasses.replace(spec, hints=Hints(), resources=Resources(gpus=Fraction(0)), backend=None)
@@ -73,8 +79,9 @@ def _once(names: list[str]) -> tuple[str, ...]:
 
 def _contradictions(given: argparse.Namespace) -> Iterator[str]:
     several = (given.gpus or 0) > 1
+    unpacked = {name for each in given.map for name in each.variables} - {"_"}
     rules = (
-        (len(given.map) > 1, '--map is given twice. For a grid, write --map "pair=itertools.product(a, b)".'),
+        (len(given.map) > 1, '--map is given twice. For a grid, write --map "x,y=itertools.product(a, b)".'),
         (
             given.map and given.scatter,
             "--map and --scatter cannot be combined. Use `--map ... --device any`.",
@@ -111,6 +118,10 @@ def _contradictions(given: argparse.Namespace) -> Iterator[str]:
             and given.mem.relative == given.mem_limit.relative
             and given.mem.amount > given.mem_limit.amount,
             "--mem reserves more than --mem-limit allows. Lower --mem, or raise --mem-limit.",
+        ),
+        (
+            unpacked & set(given.copy) and unpacked - set(given.copy),
+            f"--copy takes an item of --map whole. Write `--copy {','.join(sorted(unpacked))}`.",
         ),
         (
             set(given.copy) & set(given.scatter),

@@ -88,23 +88,41 @@ def _mapping_at_start(text: str) -> str:
 
 
 def mapping(typed: str) -> Mapping:
-    form = "Write v=EXPR, such as --map lr=[0.1, 0.01]."
+    form = "Write v=EXPR, such as --map lr=[0.1, 0.01] or --map lr,bs=zip(rates, sizes)."
     text = typed[1:-1] if typed[:1] in ("'", '"') and typed.endswith(typed[0]) else typed
-    variable, _, expression = (part.strip() for part in text.partition("="))
-    if not isinstance(_parsed(variable), ast.Name) or not variable.isidentifier():
+    before, _, expression = (part.strip() for part in text.partition("="))
+    target, variables = _target(before)
+    if not variables:
         raise ValueError(f"'{text}' does not start with a variable. {form}")
+    for name in variables:
+        if name != "_" and variables.count(name) > 1:
+            raise ValueError(f"'{before}' names `{name}` twice. Give each part of an item its own name.")
     if (tree := _parsed(expression)) is None:
         tree = _parsed(expression := tidy(expression.translate(_STRAIGHT)))
     if tree is None:
         raise ValueError(f"'{expression}' is not a Python expression. {form}")
     if text is not typed or not (isinstance(tree, ast.Constant) and isinstance(tree.value, str)):
-        return Mapping(variable, expression)
+        return Mapping(target, variables, expression)
     if isinstance(_parsed(inside := tree.value.strip()), ast.Name | ast.Constant | None):
         raise ValueError(
             f"{expression} could be a string or quoted code. For its characters, write "
-            f"{variable}=list({expression}); for code, leave out the quotes."
+            f"{target}=list({expression}); for code, leave out the quotes."
         )
-    return Mapping(variable, inside)  # quoted as in a shell: v="[1, 2]"
+    return Mapping(target, variables, inside)  # quoted as in a shell: v="[1, 2]"
+
+
+def _target(typed: str) -> tuple[str, tuple[str, ...]]:
+    """Its plain form, and its variables. It has none unless it is made of variables alone."""
+    loop = _parsed(f"[0 for {typed} in ()]") if re.fullmatch(r"[^#]+", typed) else None
+    if not isinstance(loop, ast.ListComp) or ast.unparse(loop.generators[0].iter) != "()":
+        return typed, ()
+    target = loop.generators[0].target
+    nodes = list(ast.walk(target))
+    if not all(isinstance(node, ast.Name | ast.Tuple | ast.List | ast.Starred | ast.Store) for node in nodes):
+        return typed, ()
+    text = ast.unparse(target)
+    variables = tuple(node.id for node in nodes if isinstance(node, ast.Name))
+    return text[1:-1] if isinstance(target, ast.Tuple) else text, variables
 
 
 def _parsed(expression: str) -> ast.expr | None:
