@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gpucells.cache import files, lookups, options, versions
+from gpucells.cache import files, leftovers, lookups, options, versions
 from gpucells.cache.generators import Generators
 from gpucells.cache.key import Facts, Key, subject
 from gpucells.cache.rules import Uncacheable
@@ -17,9 +17,15 @@ from gpucells.execute import file_access
 from gpucells.isolation import library_settings as settings
 from gpucells.model.context import AccessLog
 from gpucells.model.spec import FILE_PREFIX, RAY
+from gpucells.patching.patches import loaded
 from gpucells.serialize.fingerprint import Fingerprint, Lenient, digest
 
 _LOOKING = {"os", os.name, "genericpath", "pathlib", "glob", "pandas"}
+_DOWNLOADS = (
+    ("huggingface_hub.constants", "HF_HUB_CACHE"),
+    ("huggingface_hub.constants", "HF_XET_CACHE"),
+    ("datasets.config", "HF_DATASETS_CACHE"),
+)
 
 
 class Conditions:
@@ -177,8 +183,13 @@ class Conditions:
         claimed = self._task.cell.claims.files_read
         if self._task.spec.backend == RAY and (claimed or seen.read or seen.listed or seen.written):
             raise Uncacheable("it uses files on a Ray node, where they cannot be checked")
+        # A stored data set only names such a file, so a hit needs it to be there still.
+        mapped = set(filter(leftovers.is_mapped_rows, seen.written))
+        folders = {os.path.dirname(os.path.abspath(path)) for path in mapped}  # which tempfile opens
+        yield from (f"file:{path}" for path in sorted(mapped))
         for path, before in seen.written.items():
-            if file_access.stamp(path) != before and not _is_a_librarys(path):
+            is_harmless = path in mapped or os.path.abspath(path) in folders or _is_a_librarys(path)
+            if file_access.stamp(path) != before and not is_harmless:
                 raise Uncacheable(f"it wrote {path}, and a hit would skip that")
         read = seen.read.keys() - seen.written.keys()
         for path in read:
@@ -203,5 +214,10 @@ def _of_environment(name: str, environment: Mapping[str, str]) -> str:
 
 
 def _is_a_librarys(path: str) -> bool:
-    """Libraries keep downloads and settings in the hidden folders of the user's home."""
-    return os.path.abspath(path).startswith(os.path.join(os.path.expanduser("~"), "."))
+    """Libraries keep downloads and settings in the hidden folders of the user's home, unless told where."""
+    whole = os.path.abspath(path)
+    moved = (getattr(loaded(module), name, None) for module, name in _DOWNLOADS)
+    return whole.startswith(os.path.join(os.path.expanduser("~"), ".")) or any(
+        f"{whole}/".startswith(os.path.join(os.path.abspath(folder), "")) and not files.is_around_us(folder)
+        for folder in filter(None, moved)
+    )

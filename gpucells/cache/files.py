@@ -9,7 +9,7 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from gpucells.cache.rules import Uncacheable
 from gpucells.execute import file_access
@@ -23,10 +23,11 @@ _SETTLED = 2_000_000_000  # ns; two writes within a tick of the file system's cl
 _IGNORED = {"__pycache__", ".ipynb_checkpoints", ".git"}
 
 
-def contents(path: str) -> str:
+def contents(path: str, leave_out: Callable[[str], bool] | None = None) -> str:
+    """`leave_out` is asked about each file in a folder."""
     try:
         if os.path.isdir(path):
-            return _folder(path)
+            return _folder(path, leave_out)
         if os.path.isfile(path):
             return _file(path)
     except OSError:
@@ -74,8 +75,8 @@ def _stamps(root: str) -> dict[str, tuple[int, ...]]:
     return found
 
 
-def _folder(root: str) -> str:
-    found = _stamps(root)
+def _folder(root: str, leave_out: Callable[[str], bool] | None) -> str:
+    found = {path: stamp for path, stamp in _stamps(root).items() if not (leave_out and leave_out(path))}
     if len(found) <= _FEW and sum(stamp[1] for stamp in found.values()) <= _SMALL:
         return digest({path: os.path.isfile(path) and _file(path) for path in found})
     return digest({path: stamp[1:3] for path, stamp in found.items()})

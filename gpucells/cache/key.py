@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpucells.cache import files
+from gpucells.cache import files, leftovers
 from gpucells.cache.rules import Uncacheable
 from gpucells.core.state import Core
 from gpucells.core.task import Task
@@ -44,11 +44,18 @@ def of_code(task: Task) -> str:
 
 
 class Key:
-    def __init__(self, core: Core, task: Task, names: set[str], value: Callable[[str], Any]) -> None:
-        """`value` gives an input once it is final. `names` are those that the cell is seen to read."""
+    def __init__(
+        self, core: Core, task: Task, names: set[str], value: Callable[[str], Any], exact: bool = False
+    ) -> None:
+        """`value` gives an input once it is final. `names` are those that the cell is seen to read.
+
+        An `exact` key counts even what earlier calls have left in libraries' objects.
+        """
         assert task.body is not None
         self._task = task
-        self.fingerprint = fingerprint = Fingerprint(core.namespace, core.notebook.inspector)
+        self.is_exact = exact
+        kind = Fingerprint if exact else leftovers.WithoutLeftovers
+        self.fingerprint = fingerprint = kind(core.namespace, core.notebook.inspector)
         nodes = [node for statement in task.body.program.statements for node in ast.walk(statement)]
         fingerprint.strings.update(
             node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)
@@ -64,7 +71,11 @@ class Key:
                     self._take(f"variable:{name}", found)
         if task.cell.claims.backward and any(autograd.has_graph(each.tensor) for each in fingerprint.extents):
             raise Uncacheable("it computes gradients, and an input has an autograd graph")
+        self.has_left_out = isinstance(fingerprint, leftovers.WithoutLeftovers) and fingerprint.has_left_out
         self.facts: Facts = fingerprint.digests() | self._outside()
+        named = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        named |= {name for code in fingerprint.own_code for name in code.co_names}
+        self.must_be_exact = self.has_left_out and not leftovers.REVEALING.isdisjoint(named)
 
     def _take(self, label: str, value: object) -> None:
         try:
@@ -75,6 +86,11 @@ class Key:
                 f"compared ({describe(error)})"
             ) from None
 
+    def _leave_out(self, path: str) -> bool:
+        is_left_out = not self.is_exact and leftovers.is_mapped_rows(path)
+        self.has_left_out |= is_left_out
+        return is_left_out
+
     def _outside(self) -> Facts:
         strings, claims = self.fingerprint.strings, self._task.cell.claims
         paths = files.condensed(
@@ -83,7 +99,7 @@ class Key:
                 *files.matching({*claims.files_read, *claims.files_assumed} - {WILDCARD}),
             }
         )
-        facts = {f"file:{path}": files.contents(path) for path in paths}
+        facts = {f"file:{path}": files.contents(path, self._leave_out) for path in paths}
         facts |= {f"environment:{name}": digest(os.environ[name]) for name in os.environ if strings[name] > 0}
         if self._task.spec.scatter:
             facts["gpus:"] = str(len(self._task.demand.slots))

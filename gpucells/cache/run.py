@@ -95,8 +95,8 @@ class CachedRun:
             )
         return self._inputs[name]
 
-    def _notebook(self) -> archive.Notebook:
-        seen = self._key.fingerprint
+    def _notebook(self, under: Key) -> archive.Notebook:
+        seen = under.fingerprint
         refer, filename = lambda thing: seen.numbers.get(id(thing)), self._body.program.filename
         return archive.Notebook(self._real, refer, seen.objects.__getitem__, seen.memory, filename)
 
@@ -114,36 +114,47 @@ class CachedRun:
             raise Uncacheable("it draws on pyplot's figures, which this backend shares between cells")
         self._generators = Generators(self._randomness, task)
         self._key = Key(self._core, task, self._names, self._input)
+        if self._key.must_be_exact:
+            self._key = self._exact_key()
         self._conditions = Conditions(self._core, task, self._key, self._generators, self._input)
         self._code = key.of_code(task)
         try:
             runs = [each.path for each in self._store.find(RESULTS, self._code)]
         except OSError as error:
             raise Uncacheable(f"the store in {self._store.root} cannot be read ({trouble(error)})") from None
-        alike = [path for path in runs if path.name.startswith(self._prefix)]
         changed = None
-        for path in alike or runs[:1]:
-            if isinstance(outcome := self._try(path), dict):
+        for path in self._alike(runs, self._key) or runs[:1]:
+            if isinstance(outcome := self._try(path, self._key), dict):
                 return outcome
             changed = changed or outcome
+        if runs and self._key.has_left_out:  # the first release stored every run under its exact key
+            for path in self._alike(runs, exact := self._exact_key()):
+                if isinstance(outcome := self._try(path, exact), dict):
+                    return outcome
         why = f"{key.subject(changed)} differs from the stored run" if changed else "no run of it is stored"
         task.note(f"It ran in spite of --cache, because {why}.")
         return None
 
-    @property
-    def _prefix(self) -> str:
-        return f"{self._code}-{digest(self._key.facts)}"
+    def _exact_key(self) -> Key:
+        return Key(self._core, self._task, self._names, self._input, exact=True)
 
-    def _try(self, path: Path) -> dict[str, Any] | str | None:
+    def _prefix(self, under: Key) -> str:
+        return f"{self._code}-{digest(under.facts)}"
+
+    def _alike(self, runs: list[Path], under: Key) -> list[Path]:
+        prefix = self._prefix(under)
+        return [path for path in runs if path.name.startswith(prefix)]
+
+    def _try(self, path: Path, under: Key) -> dict[str, Any] | str | None:
         """Its values, or the label of what differs."""
         try:
             with self._store.open(path) as entry:
-                changed = key.difference(entry.about["facts"], self._key.facts)
+                changed = key.difference(entry.about["facts"], under.facts)
                 if changed := changed or self._conditions.broken(entry.about["conditions"]):
                     return changed
                 if self._conditions.may_be_incomplete(entry.about["conditions"]):
                     return None
-                values = archive.unpack(entry.parts(), self._notebook(), lambda gpu: gpu, sever=True)
+                values = archive.unpack(entry.parts(), self._notebook(under), lambda gpu: gpu, sever=True)
         except FileNotFoundError:  # another kernel has just evicted it
             return None
         except Uncacheable:
@@ -209,13 +220,20 @@ class CachedRun:
         values[_REST] = {"output": output, "deleted": deleted, "generators": self._generators.handed_on()}
         about = {"task": task.spec.name, "notebook": notebook_path(self._real)}
         about_run = {**about, "facts": self._key.facts, "conditions": conditions}
-        self._store.put(RESULTS, f"{self._prefix}-{digest(conditions)}", about_run, self._packed(values))
+        name = f"{self._prefix(self._key)}-{digest(conditions)}"
+        self._store.put(RESULTS, name, about_run, self._packed(values))
         task.note("Its results were stored.")
 
     def _check_inputs(self) -> None:
         for name in sorted(self._task.cell.missed - self._names):
             raise Uncacheable(f"it read an earlier `{name}`, which it seemed to set. Add `--reads {name}`")
-        after = Key(self._core, self._task, self._names, lambda name: self._inputs.get(name, ABSENT))
+        after = Key(
+            self._core,
+            self._task,
+            self._names,
+            lambda name: self._inputs.get(name, ABSENT),
+            self._key.is_exact,
+        )
         if changed := key.difference(self._key.facts, after.facts):
             raise Uncacheable(f"{key.subject(changed)} changed while it ran, and a hit would skip that")
 
@@ -242,7 +260,7 @@ class CachedRun:
 
     def _packed(self, values: dict[str, Any]) -> list[Any]:
         try:
-            return archive.pack(values, self._notebook())
+            return archive.pack(values, self._notebook(self._key))
         except TravelError as error:
             what, fix = f"`{error.name}`", "Delete it at the end of the cell, or name the others in --collect"
             if error.name == RESULT:

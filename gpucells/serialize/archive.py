@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from gpucells.serialize import frames, memory_index, renamed
+from gpucells.serialize import bars, frames, memory_index, renamed
 from gpucells.serialize.memory_index import MemoryIndex
 from gpucells.serialize.pickler import Packer, TravelError, Unpacker
 from gpucells.store.entry import Part
@@ -110,7 +110,14 @@ class _Writer(Packer):
             return _load_code, (marshal.dumps(thing), _Filename)
         if isinstance(thing, io.IOBase) and thing.closed:  # as after `with open(...) as file`
             return _ClosedFile, ({name: getattr(thing, name, None) for name in ("name", "mode")},)
-        return super().reducer_override(thing)
+        return bars.reduce(thing, self._can_store) or super().reducer_override(thing)
+
+    def _can_store(self, thing: object) -> bool:
+        try:
+            _Writer(self._notebook).add(thing)
+        except Exception:
+            return False
+        return True
 
 
 class _Reader(Unpacker):

@@ -51,6 +51,7 @@ class Fingerprint(Packer):
         self.globals: set[str] = set()  # the notebook's variables that the functions may read
         self.packages: set[str] = set()
         self.system_calls: set[str] = set()  # functions of `os` that are held by a name of their own
+        self.own_code: list[CodeType] = []  # that counts by its contents
         self.memory = MemoryIndex(())
         self._inspector = inspector
         self._pending: deque[Any] = deque()
@@ -116,6 +117,7 @@ class Fingerprint(Packer):
     def _stand_in(self, thing: Any) -> object:
         cls = type(thing)
         if cls is CodeType:
+            self.own_code.append(thing)
             return [getattr(thing, f"co_{part}") for part in (*_CODE_PARTS, *_ARGUMENT_COUNTS)]
         if issubclass(cls, PurePath):
             return cls.__name__, str(thing)
