@@ -42,18 +42,25 @@ _HINTS = {
     Cause.READS_FILE: _SPELL_OUT,
     Cause.MAY_MAKE_FILE: _SPELL_OUT,
     Cause.FOLDER: "make it in a plain cell above them",
-    Cause.STATE: "a process has only one of it; `--backend process` gives a task its own",
+    Cause.STATE: "a process has only one of it, so use it in one cell, or late in the second",
     Cause.PYPLOT: "use the inline backend, or plot in the last statement",
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.ALONE: _PLAIN_CELL,
-    Cause.EXCLUSIVE: "do without that. Unless it uses graphs, `--backend process` lifts the wait too",
+    Cause.EXCLUSIVE: "do without that",
     Cause.AFTER: "remove --after",
     Cause.WAIT: "remove that call",
     Cause.RANDOM: "give either cell its own numbers with `%%gputask --seed N`, or seed this one first",
     Cause.EDITED: "cancel that task, or put the new code in a module of its own",
 }
+NO_GRADIENTS = (
+    "if both cells only evaluate `{subject}`, put it in `eval()` mode in a cell above them, and use it under "
+    "`torch.no_grad()`"
+)
+OWN_MODEL = "`{subject}` may be trained; to train from the same start, give each cell a `copy.deepcopy` of it"
+OWN_OBJECT = "`{subject}` changes when it is used, so make one for each cell"
+LOWER_SHARE = "lower --gpus here or on the running tasks"
 _ASSUMED = (
-    "any use of a trainable module, an iterator or an object of unknown type counts as a change; "
+    "any use of an object of unknown type counts as a change; "
     "if `{subject}` is only read, add `--readonly {subject}` to the tasks that use it"
 )
 _UNDESCRIBED = (
@@ -85,11 +92,23 @@ def waiting_for(conflict: Conflict, task: str) -> str:
     return text.format(subject=conflict.subject, task=label(task)) + because
 
 
-def hint(conflict: Conflict) -> str:
-    if conflict.by:
-        readonly = f"if it only reads `{conflict.subject}`, add `--readonly {conflict.subject}`; "
-        return readonly * (conflict.assumed and conflict.subject.isidentifier()) + _UNDESCRIBED
-    return (_ASSUMED if conflict.assumed else _HINTS[conflict.cause]).format(subject=conflict.subject)
+def briefly(conflict: Conflict, task: str) -> str:
+    return f"{label(task)} (`{conflict.subject}`)" if "`{subject}`" in _WAITS[conflict.cause] else label(task)
+
+
+def hint(conflict: Conflict, may_assume_safe: bool = False) -> str:
+    """By the conflict alone. `advice.py` looks at the objects first."""
+    ways, subject = [], conflict.subject
+    if conflict.assumed and subject.isidentifier():
+        way = "if that call only reads `{subject}`, add `--readonly {subject}` to its task"
+        ways.append(way if conflict.by else _ASSUMED)
+    if conflict.by and may_assume_safe:
+        ways.append(_UNDESCRIBED)
+    return "; ".join(ways or [_HINTS[conflict.cause]]).format(subject=subject)
+
+
+def or_in_a_worker(hint: str) -> str:
+    return f"{hint}; or add `--backend process`"
 
 
 def for_host_memory(variable: str) -> tuple[str, str]:
@@ -131,11 +150,12 @@ def hidden_file(path: str, what: str, call: str) -> str:
     )
 
 
-def for_autocast(task: str | None) -> tuple[str, str]:
+def for_autocast(task: str | None, could_use_worker: bool) -> tuple[str, str]:
     holder = label(task) if task else "a plain cell"
+    way = "keep that block to one forward pass, or put `torch.no_grad()` around it"
     return (
         f"{holder} to leave `autocast`, whose cache of weights all cells share",
-        "keep that block to one forward pass, or put `torch.no_grad()` around it, or add `--backend process`",
+        or_in_a_worker(way) if could_use_worker else way,
     )
 
 
@@ -149,7 +169,7 @@ def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str,
         case Resource.SHARE:
             return (
                 f"a share of {device}: it reserves {float(demand.share):.3g}, so {fit}",
-                "lower --gpus here or on the running tasks",
+                LOWER_SHARE,
             )
         case Resource.MEMORY:
             source = "" if spec.resources.memory else ", its peak when it last ran,"

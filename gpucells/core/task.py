@@ -19,6 +19,7 @@ from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import Namespace
 from gpucells.isolation.thread_settings import ThreadSettings
+from gpucells.model.claims import Conflict
 from gpucells.model.context import TaskContext
 from gpucells.model.devices import needs_worker
 from gpucells.model.errors import describe
@@ -38,6 +39,18 @@ class Wait:
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     at: float = field(default_factory=time.time)  # `began`, by the wall clock
+    is_for_room: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Blocker:
+    """One conflict with an earlier task, whether or not it came to a wait."""
+
+    cell: Cell
+    conflict: Conflict
+    line: int | None  # of the first statement that it holds up; None before the task starts
+    hint: str
+    is_lifted_in_worker: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +126,9 @@ class Task:
     rerun_at: int | None = None
     upstream: dict[int, list[str]] = field(default_factory=dict)  # what it takes from each earlier run
     waits: list[Wait] = field(default_factory=list)
+    blockers: dict[object, Blocker] = field(default_factory=dict)  # see `blockers.py`
+    has_more_blockers: bool = False  # or may have, beyond those that were looked for
+    could_use_worker: bool = False  # as found at its end
     finished: threading.Event = field(default_factory=threading.Event)
 
     # Only shown, and added to by whatever works for the task.
@@ -187,13 +203,13 @@ class Task:
     def current_wait(self) -> Wait | None:
         return self.waits[-1] if self.waits and self.waits[-1].ended is None else None
 
-    def begin_wait(self, what: str, hint: str = "", line: int | None = None) -> None:
+    def begin_wait(self, what: str, hint: str = "", line: int | None = None, for_room: bool = False) -> None:
         self.end_wait()
         last = self.waits[-1] if self.waits else None
         if last and (last.what, last.line) == (what, line):
             last.ended = None  # woken to look again, and still in the way
         else:
-            self.waits.append(Wait(what, hint, line))
+            self.waits.append(Wait(what, hint, line, is_for_room=for_room))
 
     def end_wait(self) -> None:
         if wait := self.current_wait:

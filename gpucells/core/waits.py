@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from gpucells.analysis.rewrite import TEMPORARY
-from gpucells.core import backstop, cross_stream, gpu, reasons
+from gpucells.core import advice, backstop, blockers, cross_stream, gpu, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.failures import Failure
 from gpucells.core.lineage import subject_of
@@ -18,6 +18,7 @@ from gpucells.core.task import Ending, Task
 from gpucells.execute.namespace import ABSENT, store
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.errors import Interruption, TaskSkipped
+from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
 from gpucells.scheduler.messages import Blocked, Demand, Requested
 
@@ -43,7 +44,7 @@ class Waiter:
                 if obstacle is None:
                     yield obstacles
                     return
-                sleep = self._prepare_sleep(obstacle)
+                sleep = self._prepare_sleep(obstacle, traced)
             with self._core.autocast.paused():
                 sleep()
 
@@ -54,11 +55,14 @@ class Waiter:
     def for_event(self, event: threading.Event, what: str, hint: str) -> None:
         self._core.notice(event, what, hint)
 
-    def _prepare_sleep(self, obstacle: Obstacle) -> Callable[[], object]:
+    def _prepare_sleep(self, obstacle: Obstacle, cell: Cell | None) -> Callable[[], object]:
         """Under the lock, so that no wake-up is missed."""
         woken, (other, conflict) = self._core.watch(obstacle.worth_watching()), obstacle
         what = reasons.waiting_for(conflict, other.name)
-        return lambda: self._core.notice(woken, what, reasons.hint(conflict))
+        hint = advice.hint(
+            self._core.notebook.inspector, conflict, cell, other, self._core.live[other.number]
+        )
+        return lambda: self._core.notice(woken, what, hint)
 
 
 def here(core: Core) -> Waiter:
@@ -71,7 +75,8 @@ def for_autocast(core: Core, emptied: threading.Event, holder: int | None) -> No
     began, task = time.monotonic(), core.caller()
     if not emptied.wait(_BRIEF):  # most waits are for one forward pass, and too many to list
         other = core.live.get(holder or 0)
-        here(core).for_event(emptied, *reasons.for_autocast(other.cell.name if other else None))
+        could_move = (mover := task or other) is not None and advice.could_use_worker(mover)
+        here(core).for_event(emptied, *reasons.for_autocast(other.cell.name if other else None, could_move))
     if task:
         task.usage.for_autocast += time.monotonic() - began
 
@@ -324,10 +329,15 @@ class TaskWaiter(Waiter):
             while not event.wait(_BRIEF):  # in steps, so that a cancellation can land
                 pass
 
-    def _prepare_sleep(self, obstacle: Obstacle) -> Callable[[], object]:
+    def _prepare_sleep(self, obstacle: Obstacle, cell: Cell | None) -> Callable[[], object]:
         self._raise_if_ending()
         other, conflict = obstacle
-        self._task.begin_wait(reasons.waiting_for(conflict, other.name), reasons.hint(conflict), self._line())
+        survive(
+            "list what is in a task's way",
+            lambda: blockers.at_wait(self._core, self._task, obstacle, self._line()),
+        )
+        hint = advice.hint(self._core.notebook.inspector, conflict, self._cell, other, self._task)
+        self._task.begin_wait(reasons.waiting_for(conflict, other.name), hint, self._line())
         self._add_need(other.order, conflict)
         watched = obstacle.worth_watching()
         if threading.get_ident() == self._thread:

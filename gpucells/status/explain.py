@@ -6,12 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from gpucells.core import reasons
-from gpucells.core.task import Task, Wait
+from gpucells.core import advice, reasons
+from gpucells.core.task import Task
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, WORKER_BACKENDS
 from gpucells.model.units import size_option, size_text
+from gpucells.status import blockers
 
 _ROUTES = {
     "peer": "directly",
@@ -23,7 +24,7 @@ _ENOUGH_POLLS = 5
 
 
 def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
-    wait = _present_wait(task)
+    wait = blockers.present_wait(task)
     return TaskInfo(
         name=task.spec.name,
         state=task.state,
@@ -41,14 +42,6 @@ def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
         transfers=tuple(task.transfers),
         progress=task.progress,
     )
-
-
-def _present_wait(task: Task) -> Wait | None:
-    """A map waits when all of its items do."""
-    items = task.body.items.values() if task.body else ()
-    if items and all(item.current_wait for item in items):
-        return next(iter(items)).current_wait
-    return task.current_wait
 
 
 def _peak(task: Task) -> int | None:
@@ -76,13 +69,14 @@ def _story(task: Task) -> Iterator[str]:
     yield headline + "."
     if task.error:
         yield task.error
-    yield from _waits(task)
+    yield from blockers.story(task)
     yield from _copies(task)
     yield from _memory(task)
     if task.state.finished and task.attempts and not task.cached:
         yield from _times(task)
     yield from _overlap(task)
     yield from task.notes
+    yield from blockers.way_out(task)
 
 
 def _used_workers(task: Task) -> bool:
@@ -92,25 +86,6 @@ def _used_workers(task: Task) -> bool:
 
 def _place(device: str) -> str:
     return "the CPU" if device == CPU else device
-
-
-def _waits(task: Task) -> Iterator[str]:
-    waits = [*(("it", wait) for wait in task.waits), *task.item_waits]
-    if (present := _present_wait(task)) and present is not task.current_wait:
-        waits.append(("its next item", present))
-    for who, wait in waits:
-        seconds = (wait.ended or time.monotonic()) - wait.began
-        place = f"At line {wait.line}" if wait.line else "Before starting"
-        yield (
-            f"{place}, {who} {'waited' if wait.ended else 'has been waiting'} {seconds:.2f} s for "
-            f"{wait.what}."
-        )
-        if wait.hint:
-            yield f"  To avoid it: {wait.hint}."
-    if task.usage.item_waits > 1:
-        yield f"{task.usage.item_waits} items waited in all."
-    if not waits and task.state is not State.QUEUED:
-        yield "It waited for nothing." if task.state.finished else "It has not waited for anything."
 
 
 def _copies(task: Task) -> Iterator[str]:
@@ -182,19 +157,20 @@ def _times(task: Task) -> Iterator[str]:
 def _overlap(task: Task) -> Iterator[str]:
     """Why running beside others did not help, and what would."""
     usage = task.usage
-    noticeable = max(0.1, 0.1 * usage.python)
-    if usage.in_turns >= noticeable:
+    if blockers.is_noticeable(usage.in_turns, task):
+        way = "`--backend process` gives a task a GIL of its own; larger"
         yield (
             f"For {usage.in_turns:.2f} s it was bound by Python, and so was another cell. They took turns at "
-            "the GIL, so overlap saved no time. `--backend process` gives a task a GIL of its own; larger "
+            f"the GIL, so overlap saved no time. {way if advice.could_use_worker(task) else 'Larger'} "
             "batches leave the GIL free for longer."
         )
-    if usage.for_autocast >= noticeable:
+    if blockers.is_noticeable(usage.for_autocast, task):
+        way = ", or add `--backend process`" * advice.could_use_worker(task)
         yield (
             f"For {usage.for_autocast:.2f} s it waited for other cells to leave `autocast`, whose cache of "
-            "weights they all share. Keep those blocks to one forward pass, or add `--backend process`."
+            f"weights they all share. Keep those blocks to one forward pass{way}."
         )
-    if usage.short_of_cores >= noticeable:
+    if blockers.is_noticeable(usage.short_of_cores, task):
         yield (
             f"For {usage.short_of_cores:.2f} s every core was busy, and it got less than one. More tasks at "
             "once gain nothing then; `GPUCells.max_parallel` lets the first ones finish sooner."

@@ -15,7 +15,7 @@ def scaled(v): return v * scale
         ("y = 1", "z = y", ["`y`", "sets"]),
         ("log.append(1)", "n = len(log)", ["`log`", "changes", "copy"]),
         ("n = X.sum()", "X.zero_()", ["`X`", "before changing", "copy"]),
-        ("a = model(X)", "b = model(X)", ["`model`", "--readonly model"]),
+        ("a = model(X)", "b = model(X)", ["`model`", "torch.no_grad()"]),
         ("a = scaled(1)", "scale = 2; b = scaled(1)", ["`scale`", "argument"]),
         ("torch.save(X, 'x.pt')", "b = torch.load('x.pt')", ["`x.pt`", "own file"]),
     ],
