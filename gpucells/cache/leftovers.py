@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -17,6 +18,7 @@ Attributes = dict[str, Any]
 # Code that names one of these can see what is left out.
 REVEALING = frozenset({"backend_tokenizer", "_tokenizer", "_fingerprint"})
 _MAPPED_ROWS = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+_VOCABULARY = re.compile(r"vocab|merges|ranks|ids_to_tokens|^(en|de)coder$")
 _CAPTURING = "transformers.utils.output_capturing"
 # The layers around a sentence model's network. None of them does anything else in training mode.
 _WRAPPERS = "SentenceTransformer CrossEncoder Transformer Pooling Normalize Dense".split()
@@ -34,13 +36,24 @@ def _without(attributes: Attributes, *names: str) -> Attributes:
 
 def _of_tokenizer(attributes: Attributes) -> Attributes:
     """Every call sets the backend's padding and truncation anew. Used by itself, a backend keeps them."""
-    kept = _without(attributes, "deprecation_warnings", "cache")
+    kept = _words_digested(_without(attributes, "deprecation_warnings", "cache"))
     if hasattr(backend := kept.get("_tokenizer"), "no_truncation"):
         try:
             kept["_tokenizer"] = digest(_without(json.loads(backend.to_str()), "padding", "truncation"))
         except Exception:  # it has a part that is written in Python, and fails to pickle with a reason
             return attributes
     return kept
+
+
+def _words_digested(attributes: Attributes) -> Attributes:
+    """Or a word of the vocabulary, such as "data", would be taken for the name of a folder."""
+    found = {}
+    for name, value in attributes.items():
+        found[name] = _words_digested(value) if name == "init_kwargs" else value
+        if _VOCABULARY.search(name) and isinstance(value, dict | list):
+            with contextlib.suppress(TypeError):
+                found[name] = digest(list(value.items()) if isinstance(value, dict) else value)
+    return found
 
 
 def _of_data_set(attributes: Attributes) -> Attributes:

@@ -31,6 +31,7 @@ def tokenize(batch):
 CELLS = {
     "embed": """
         parts, pbar = [], tqdm.std.tqdm(range(0, 4, 2))
+        model.eval().to("cpu")
         for at in pbar:
             batch = tok(texts[at : at + 2], padding=True, truncation=True, return_tensors="pt")
             with torch.no_grad():
@@ -100,12 +101,15 @@ def test_cells_with_tokenizers_hit_after_a_restart_and_miss_after_a_change(kerne
     with kernels.lend(fresh=True) as kernel:
         enter(kernel, tmp_path)
         kernel.run(MODELS)
+        (tmp_path / "dog").mkdir()  # a word of the vocabulary names no folder
         assert {name: restore(kernel, body) for name, body in CELLS.items()} == stored
         assert kernel.look("pbar.n, bar.n, len(mapped), len(on_disk['input_ids'][0])") == (2, 1, 4, 6)
         for change, names in CHANGES:
             kernel.run(change)
             for name in names.split():
                 store(kernel, CELLS[name])
+
+        assert "`model` changed while it ran" in run(kernel, "model.train(); y = 0")[2]
 
         kernel.run("tok('a', padding='max_length', max_length=5); raw = tok.backend_tokenizer")
         direct = "y = len(raw.encode('a').ids)", "y = len(tok.backend_tokenizer.encode('a').ids)"
