@@ -17,9 +17,9 @@ from gpucells.model.spec import WORKER_BACKENDS
 from gpucells.tensors import buffers
 
 _CANNOT_TRAVEL = frozenset(
-    """builtins.generator builtins.coroutine builtins.async_generator _thread.lock _thread.RLock
-    threading.Thread threading.Event threading.Barrier threading.Condition threading.Semaphore _io.FileIO
-    _socket.socket mmap.mmap subprocess.Popen torch._BaseDataLoaderIter h5py.HLObject""".split()
+    """builtins.generator builtins.coroutine builtins.async_generator thread.lock thread.RLock
+    threading.Thread threading.Event threading.Barrier threading.Condition threading.Semaphore io.FileIO
+    socket.socket mmap.mmap subprocess.Popen torch._BaseDataLoaderIter h5py.HLObject""".split()
 )
 _KEEP_STATE = ("Optimizer", "LRScheduler", "GradScaler", "Tokenizer", "Trainer", "Accelerator", "Metric")
 
@@ -83,6 +83,8 @@ def could_use_worker(task: Task) -> bool:
         return task.could_use_worker
     has_chosen = spec.backend in WORKER_BACKENDS or "--backend" in spec.line
     if has_chosen or task.foreground or spec.resources.sms or (task.slot and task.in_worker):
+        return False
+    if cell.private:  # in a worker, its definitions would have to wait for their names
         return False
     things = [cell.inputs[name].value for name in cell.claims.reads if name in cell.inputs]
     things += [thing for touch in cell.claims.uses for thing in touch.region.objects.values()]

@@ -65,7 +65,7 @@ def _foresee(core: Core, task: Task, newest_first: Iterable[Cell], count: int) -
     for other in itertools.islice(newest_first, most):
         for line, conflict in () if other.exited else _conflicts(core, task.cell, other):
             _add(core, task, other, conflict, line)
-    for feature in core.features:
+    for feature in core.features if count <= most else ():  # they go through the whole queue
         for line, (other, conflict) in feature.blockers(task):
             _add(core, task, other, conflict, line)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Iterator
 
@@ -43,8 +44,11 @@ def _blockers(task: Task) -> list[Blocker]:
 
 def story(task: Task) -> Iterator[str]:
     waits, given = _waits(task), {""}
-    for who, wait in waits:
-        seconds = (wait.ended or time.monotonic()) - wait.began
+    alike: dict[tuple[str, str, int | None], list[Wait]] = {}
+    for who, wait in waits:  # in a queue, it is woken again and again
+        alike.setdefault((who, wait.what, wait.line), []).append(wait)
+    for (who, *_), same in alike.items():
+        seconds, wait = sum((each.ended or time.monotonic()) - each.began for each in same), same[-1]
         verb = "waited" if wait.ended else "has been waiting"
         yield f"{_place(wait.line)}, {who} {verb} {seconds:.2f} s for {wait.what}."
         if wait.hint not in given:
@@ -59,7 +63,7 @@ def story(task: Task) -> Iterator[str]:
 
 def _others(task: Task, told: set[str], given: set[str]) -> Iterator[str]:
     groups: dict[Conflict, list[Blocker]] = {}
-    for each in _blockers(task):
+    for each in _with_generators_joined(_blockers(task), told):
         if _what(each) not in told:
             groups.setdefault(each.conflict, []).append(each)
     if groups:
@@ -74,6 +78,20 @@ def _others(task: Task, told: set[str], given: set[str]) -> Iterator[str]:
         yield f"  And {_subjects([each[0] for each in list(groups.values())[_MOST_LISTED:]], most=None)}."
     if told and task.has_more_blockers:
         yield "In so long a queue, only the nearest tasks are listed."
+
+
+def _with_generators_joined(blockers: list[Blocker], told: set[str]) -> Iterator[Blocker]:
+    """Undescribed code may draw from every library, which is one blocker to the user."""
+    drawing: dict[int, list[Blocker]] = {}
+    for each in blockers:
+        if each.conflict.cause is Cause.RANDOM and _what(each) not in told:
+            drawing.setdefault(each.cell.number, []).append(each)
+    for each in blockers:
+        if each.conflict.cause is not Cause.RANDOM:
+            yield each
+        elif same := drawing.pop(each.cell.number, None):
+            libraries = "`, `".join(sorted(one.conflict.subject for one in same))
+            yield dataclasses.replace(same[0], conflict=Conflict(Cause.RANDOM, libraries))
 
 
 def _place(line: int | None) -> str:

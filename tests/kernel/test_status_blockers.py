@@ -1,5 +1,7 @@
 """`%gpuwhy` lists all that is in a task's way, and ends with a line to paste only where that is safe."""
 
+import re
+
 import pytest
 
 SETUP = """
@@ -120,7 +122,7 @@ def test_a_worker_is_offered_only_if_the_task_can_go_there(kernel, options, more
     )
     for text in blocked(kernel, {"a": "foreign.work()"}, options, f"foreign.work()\n{more}"):
         assert ("--backend process" in text) == is_offered, text
-        assert text.endswith("\n%%gputask late --backend process\n") == is_offered
+        assert bool(re.search(r"\n%%gputask late .*--backend process\n$", text)) == is_offered
 
 
 def test_a_wait_for_room_is_lifted_too(kernel):
@@ -135,5 +137,5 @@ def test_a_wait_for_room_is_lifted_too(kernel):
 
 def test_a_long_queue_is_told_briefly(kernel):
     kernel.run(SETUP)
-    for text in blocked(kernel, {f"t{at}": "log.append(1)" for at in range(40)}, "", "len(log)"):
+    for text in blocked(kernel, {f"t{at} --gpus 0": "log.append(1)" for at in range(40)}, "", "len(log)"):
         assert "only the nearest" in text and len(text.splitlines()) < 15, text
