@@ -205,7 +205,10 @@ class Conditions:
             raise Uncacheable("it reads a file that could not be identified. Add `--reads file:PATH`")
         for path in files.condensed({path for path in read if not os.path.isdir(path)}):
             yield f"file:{path}"
-        yield from (f"listing:{path}" for path in sorted(seen.listed))
+        for path in sorted(seen.listed):
+            # `Dataset.map` looks there for its own files, and those of other cells come and go.
+            has_rows = _is_a_librarys(path) and any(map(leftovers.is_mapped_rows, files.listed(path)))
+            yield from [f"listing:{path}"] * (not has_rows and os.path.abspath(path) not in folders)
 
 
 def _of_environment(name: str, environment: Mapping[str, str]) -> str:

@@ -37,7 +37,8 @@ def _without(attributes: Attributes, *names: str) -> Attributes:
 def _of_tokenizer(attributes: Attributes) -> Attributes:
     """Every call sets the backend's padding and truncation anew. Used by itself, a backend keeps them."""
     kept = _words_digested(_without(attributes, "deprecation_warnings", "cache"))
-    if hasattr(backend := kept.get("_tokenizer"), "no_truncation"):
+    backend: Any = kept.get("_tokenizer")
+    if hasattr(backend, "no_truncation"):
         try:
             kept["_tokenizer"] = digest(_without(json.loads(backend.to_str()), "padding", "truncation"))
         except Exception:  # it has a part that is written in Python, and fails to pickle with a reason

@@ -97,6 +97,7 @@ def test_cells_with_tokenizers_hit_after_a_restart_and_miss_after_a_change(kerne
         kernel.run(MODELS)
         stored = {name: store(kernel, body) for name, body in CELLS.items()}
         assert {name: restore(kernel, body) for name, body in CELLS.items()} == stored
+        kernel.run("saved.map(lambda row: {'n': 1})")  # which leaves another file beside it
 
     with kernels.lend(fresh=True) as kernel:
         enter(kernel, tmp_path)
@@ -146,7 +147,7 @@ def test_cells_with_tokenizers_hit_after_a_restart_and_miss_after_a_change(kerne
 def test_a_bar_comes_back_with_its_counts(kernel, tmp_path, body, later, expected):
     pytest.importorskip("tqdm")
     enter(kernel, tmp_path)
-    kernel.run("from tqdm import tqdm")
+    kernel.run("from tqdm.auto import tqdm")
     assert store(kernel, body) == restore(kernel, body)
     assert kernel.look(later) == expected
 
