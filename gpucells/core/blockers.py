@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
-from gpucells.core import advice
+from gpucells.core import advice, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.dependencies import NEAREST
 from gpucells.core.state import Core
@@ -36,6 +36,9 @@ def at_submit(core: Core, task: Task, before_starting: dict[Cell, Conflict]) -> 
 def at_wait(core: Core, task: Task, obstacle: Obstacle, line: int | None) -> None:
     """Its claims may have grown since submit. What is in an item's way is in its map's."""
     whole = core.live[task.cell.order]
+    what = reasons.waiting_for(obstacle.conflict, obstacle.cell.name)
+    if any(wait.what == what for wait in task.waits[-2:]) and obstacle.conflict.cause is not Cause.SETS:
+        return  # woken to look again, perhaps with a wait for room in between
     if whole is task:
         if not task.waits:  # those that have ended by its first wait never held it up
             task.blockers = {key: each for key, each in task.blockers.items() if not each.cell.exited}
