@@ -263,12 +263,18 @@ class Dependencies:
         """
         found = []
         for other in reversed(self.earlier(cell)):
-            conflict = next(self._needed(cell, wanted, other.number, other.claims), None)
-            conflict = conflict or next(self._in_the_way(cell, publishing, other, private), None)
-            conflict = conflict or self._over_the_gpu(cell, wanted, other)
-            if conflict:
+            if conflict := next(self.between(cell, wanted, publishing, other, private), None):
                 found.append(Obstacle(other, conflict))
         return found
+
+    def between(
+        self, cell: Cell, wanted: Claims, publishing: set[str], other: Cell, private: bool
+    ) -> Iterator[Conflict]:
+        """Every conflict with one earlier task."""
+        yield from self._needed(cell, wanted, other.number, other.claims)
+        yield from self._in_the_way(cell, publishing, other, private)
+        if conflict := self._over_the_gpu(cell, wanted, other):
+            yield conflict
 
     def conflicts(self, cell: Cell, earlier: Cell) -> bool:
         """Whether a plain cell needs something of this task, or would disturb it."""

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 
-from gpucells.core.cells import Cell
+from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.task import Task
 from gpucells.model.claims import Claims
 from gpucells.model.errors import BadRequest
@@ -31,6 +31,10 @@ class Feature:
     def may_wait(self, task: Task) -> bool:
         """Under the lock: whether this feature could make it wait for an earlier task."""
         return False
+
+    def blockers(self, task: Task) -> Iterable[tuple[int, Obstacle]]:
+        """Under the lock: the earlier tasks that it foresees a wait for, each with the line."""
+        return ()
 
     def start(self, task: Task, cleanup: ExitStack) -> None:
         """On its thread, before it has a device. `cleanup` is closed before its variables are published."""

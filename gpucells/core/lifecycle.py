@@ -18,7 +18,7 @@ from typing import Any
 
 from gpucells.analysis import fanout_programs
 from gpucells.analysis.program import Program
-from gpucells.core import backstop, endings, gpu, hooks, reasons
+from gpucells.core import backstop, blockers, endings, gpu, hooks, reasons
 from gpucells.core.cells import Cell
 from gpucells.core.dependencies import NEAREST
 from gpucells.core.inputs import Inputs, to_be_copied
@@ -153,6 +153,7 @@ def _admission(core: Core, task: Task, body: Body, why_foreground: str | None) -
             causes.setdefault(other, Conflict(Cause.SETS, name))
             if other.footprint and other.footprint.certainly_binds(name):
                 break
+    survive("list what is in a task's way", lambda: blockers.at_submit(core, task, causes))
     if causes:
         other = max(causes, key=lambda each: each.number)
         line = cell.statements[0].lineno if causes[other].cause is Cause.SETS else None

@@ -331,4 +331,4 @@ def _body(task: Task) -> Body:
 
 def _note_queued(task: Task, shortage: Shortage) -> None:
     line = task.waits[-1].line if task.waits and task.cell.started else None
-    task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line)
+    task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line, for_room=True)

@@ -6,15 +6,15 @@ import contextlib
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gpucells.core.cells import Cell
+from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.hooks import Feature, Proceed
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.isolation.threads import follow_tasks_into_threads
-from gpucells.model.claims import Claims
+from gpucells.model.claims import Cause, Claims, Conflict
 from gpucells.model.spec import TaskSpec
 from gpucells.patching.patches import Patches, loaded
 from gpucells.rng import reasons
@@ -82,6 +82,21 @@ class Randomness(Feature):
         with self._lock:
             uses = (each for each in list(_uses(task).values()) if each.start is None and each.may_draw)
             return any(resolve(each.before).awaited for each in uses)
+
+    def blockers(self, task: Task) -> Iterator[tuple[int, Obstacle]]:
+        cell = task.cell
+        assert cell.needs is not None
+        undecided = [use for use in list(_uses(task).values()) if use.start is None and use.may_draw]
+        for use in undecided:
+            for statement, step in zip(cell.statements, cell.needs.steps, strict=False):
+                if use.library in step.seeds and not use.fans_out:
+                    break
+                if use.name.partition(".")[0] in step.draws:
+                    with self._lock:
+                        awaited = resolve(use.before).awaited
+                    if awaited:
+                        yield statement.lineno, Obstacle(awaited.cell, Conflict(Cause.RANDOM, use.library))
+                    break
 
     def start(self, task: Task, cleanup: contextlib.ExitStack) -> None:
         """In the foreground, a task draws from the libraries' own generators."""

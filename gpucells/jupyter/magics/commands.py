@@ -162,6 +162,7 @@ class GPUCells(Magics):
         program = source.parse(session.shell, self._runtime.core.notebook.sources, line, cell, count)
         known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
         spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
+        spec = specs.with_line(spec, line)
         if source.is_empty(cell):
             spec = specs.without_work(spec)
         if spec.fans_out or spec.cache:
