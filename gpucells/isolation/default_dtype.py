@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpucells.isolation.thread_patches import Function, ThreadPatch
+from gpucells.isolation.thread_patches import Function, Shared, ThreadPatch
+from gpucells.patching.patches import Patches
 
 _ALWAYS_FLOAT = """empty empty_strided empty_permuted zeros ones eye rand randn linspace logspace scalar_tensor
 bartlett_window blackman_window hamming_window hann_window kaiser_window""".split()
@@ -18,7 +19,7 @@ class DefaultDtype:
         self._torch = torch
         self._of_process = torch.get_default_dtype
         self._getter = ThreadPatch(torch, "get_default_dtype")
-        self._constructor = ThreadPatch(torch.Tensor, "__init__")  # `torch.Tensor(2, 3)` goes past a mode
+        self._constructor = Shared(self._converting_constructor)
         self._always_float = {getattr(torch, name) for name in _ALWAYS_FLOAT}
         self._like_their_numbers = {getattr(torch, name) for name in _LIKE_THEIR_NUMBERS}
 
@@ -29,15 +30,25 @@ class DefaultDtype:
             return
         with (
             self._getter.using(lambda: dtype),
-            self._constructor.using(self._convert),
+            self._constructor.entered(),
             function_mode(self._torch, self._call),
         ):
             yield
 
-    def _convert(self, tensor: Any, *args: Any, **kwargs: Any) -> None:
-        torch = self._torch
-        if type(tensor) is torch.Tensor and not any(map(torch.is_tensor, args)):
-            tensor.data = tensor.to(torch.get_default_dtype())
+    def _converting_constructor(self) -> contextlib.ExitStack:
+        """A mode does not see `torch.Tensor(2, 3)`."""
+        torch, patches, undo = self._torch, Patches(), contextlib.ExitStack()
+
+        def initialise(tensor: Any, *args: Any, **kwargs: Any) -> None:
+            if (inherited := super(torch.Tensor, type(tensor)).__init__) is not object.__init__:
+                inherited(tensor, *args, **kwargs)
+            elif (dtype := torch.get_default_dtype()) != self._of_process():
+                if type(tensor) is torch.Tensor and not any(map(torch.is_tensor, args)):
+                    tensor.data = tensor.to(dtype)
+
+        undo.callback(patches.undo)
+        patches.set(torch.Tensor, "__init__", initialise)
+        return undo
 
     def _call(self, function: Function, args: Any, kwargs: Any) -> Any:
         torch = self._torch

@@ -63,7 +63,7 @@ LOAD = "AutoModel.from_pretrained('bert')"
 OVERLAP = [
     "with torch.no_grad(): y = lm(**tok(texts, padding=True, return_tensors='pt').to('cpu')).logits.argmax(-1)",
     "with torch.inference_mode(): y = lm(**batch, output_hidden_states=True).hidden_states[-1].mean(1)",
-    "with torch.no_grad(): y = lm.transformer(x).last_hidden_state",
+    "lm.eval()\nwith torch.no_grad(): y = lm.transformer(x).last_hidden_state",
     "with torch.no_grad():\n for b in loader: tuned(**b).logits.sum().item()",
     "print(tok.decode(lm.generate(**batch, max_new_tokens=2, pad_token_id=tok.pad_token_id)[0]))",
     "tok.batch_decode(tuned.generate(x, do_sample=True), skip_special_tokens=True)",
@@ -77,6 +77,7 @@ OVERLAP = [
     "AutoModel.from_config(config); AutoConfig.from_pretrained('bert', num_labels=3)",
     "d = ds.map(tokenize, batched=True).filter(lambda r: r['label'] > 0).shuffle(seed=0).train_test_split(0.5)\n"
     "d.set_format('torch'); d['train'].select(range(1))",
+    "print(lm.config.n_layer, lm.device, lm.num_parameters()); tuned.eval(); {k: v.to(lm.device) for k, v in batch.items()}",
     "masking([batch['input_ids'][0]])",
     "PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained('lm'), 'lm').merge_and_unload().generate(x)",
     LOOP,
