@@ -78,6 +78,7 @@ OVERLAP = [
     "d = ds.map(tokenize, batched=True).filter(lambda r: r['label'] > 0).shuffle(seed=0).train_test_split(0.5)\n"
     "d.set_format('torch'); d['train'].select(range(1))",
     "print(lm.config.n_layer, lm.device, lm.num_parameters()); tuned.eval(); {k: v.to(lm.device) for k, v in batch.items()}",
+    "lm.generate(batch['input_ids'].to('cpu'))",
     "masking([batch['input_ids'][0]])",
     "PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained('lm'), 'lm').merge_and_unload().generate(x)",
     LOOP,
@@ -150,3 +151,10 @@ def test_they_are_ordered(notebook, first, second, reason):
 )
 def test_trainers_share_only_what_a_worker_has_to_itself(notebook, first, second):
     assert set(notebook.conflicts(first, second)) == {"STATE accelerate"}
+
+
+def test_a_class_is_known_though_the_lazy_package_was_never_asked_for_it(notebook):
+    notebook.run("from transformers.models.bert.modeling_bert import BertForNextSentencePrediction as Next")
+
+    assert notebook.claims("Next(config)").undescribed == ""
+    assert notebook.claims("transformers.BertForPreTraining.from_pretrained('bert')").undescribed == ""
