@@ -4,7 +4,7 @@ import pytest
 from harness.tracing import Tracing
 
 PRELUDE = """
-import copy, dataclasses, os, random, subprocess, threading
+import copy, dataclasses, os, random, subprocess, threading, types
 from pathlib import Path
 import numpy as np, torch
 from torch import nn
@@ -111,7 +111,7 @@ def tracing(tmp_path_factory):
         "with torch.inference_mode(), torch.autocast('cpu'):\n    a = sum(model(x).sum() for x in [X])",
         "@torch.no_grad()\ndef f():\n    return model(X)\na = f().sum()",
         "@torch.no_grad\ndef f():\n    return model(X)\na = f().sum()",
-        "with torch.no_grad():\n    target = model(X)\nstudent = Net()\n(student(X) - target).sum().backward()",
+        "with torch.no_grad():\n    y = model(X)\nstudent = Net()\n(student(X) - y).sum().backward()",
         "a = tune(model)",
         "a = tune(training); b = evaluate(a)",
         "a = tune(counting)",
@@ -163,7 +163,7 @@ WORK = "\na = (X @ X.T).sum()"
     [
         ("seed_everything(1)" + WORK, "seed_everything(2)" + WORK),
         (
-            "cfg = Config(); device = torch.device('cpu'); seed_everything(1)" + WORK,
+            "device = torch.device('cpu'); seed_everything(1)" + WORK,
             "seed_everything(1)" + WORK,
         ),
         ("seed_everything(1)" + WORK, "a = np.ones(3).sum(); print(os.path.join('a', 'b'))"),
@@ -209,7 +209,7 @@ def test_a_cell_that_could_see_the_change_is_ordered(tracing, other):
         "cfg = copy.deepcopy(base)\ncfg.name = '{}'\nsave(cfg)",
         "cfg = Derived(name='{}')\ntorch.save(X, cfg.target)",
         "save(Config(**{{'name': '{}'}}))",
-        "import types\ncfg = types.SimpleNamespace(out=Path('runs'), name='{}')\ntorch.save(X, cfg.out / cfg.name)",
+        "cfg = types.SimpleNamespace(out=Path('runs'), name='{}')\ntorch.save(X, cfg.out / cfg.name)",
         "cfg = dict(out='runs', name='{}')\ntorch.save(X, os.path.join(cfg['out'], cfg['name'], 'x.pt'))",
     ],
 )
@@ -222,6 +222,8 @@ def test_runs_with_a_folder_each_overlap(tracing, cell):
     "cell",
     [
         "cfg = Config()\nif X.sum():\n    cfg.name = 'a'\nsave(cfg)",
+        "cfg = Config()\nother = copy.copy(cfg)\ncfg.name = 'a'\nsave(other)",
+        "cfg = Config()\nothers = copy.deepcopy([cfg])\ncfg.name = 'a'\nsave(others[0])",
         "cfg = Config()\nsave(cfg)\ncfg.name = 'a'",
         "all = [Config() for _ in 'ab']\ncfg = all[0]\ncfg.name = 'a'\nsave(all[1])",
         "cfg = copy.deepcopy(base)\nother = copy.deepcopy(base)\ncfg.name = 'a'\nsave(other)",
@@ -230,3 +232,17 @@ def test_runs_with_a_folder_each_overlap(tracing, cell):
 )
 def test_a_run_that_may_keep_the_default_folder_is_ordered(tracing, cell):
     assert any("FILE" in each for each in tracing.conflicts(cell, "save(Config())"))
+
+
+def test_what_a_polars_object_hides_is_ordered(tracing):
+    pytest.importorskip("polars")
+    tracing.run(
+        "import polars as pl\nA, B, seen = np.arange(4.0), np.arange(4.0), []\n"
+        "frame, doubled = pl.DataFrame({'map': A, 's': list('abcd')}), pl.col('map') * 2\n"
+        "noted = pl.col('map').map_elements(seen.append)\nquery = frame.lazy().select(noted)"
+    )
+
+    assert tracing.conflicts("frame.select(doubled)", "B[0] = 1") == []
+    assert "USES A" in tracing.conflicts("frame.select(doubled)", "A[0] = 1")
+    for cell in ("frame.select(noted)", "query.collect()"):
+        assert "cannot be seen" in tracing.claims(cell).alone
