@@ -9,8 +9,8 @@ from typing import Any
 from gpucells.isolation.thread_patches import Function, Shared, ThreadPatch
 from gpucells.patching.patches import Patches
 
-_ALWAYS_FLOAT = """empty empty_strided empty_permuted zeros ones eye rand randn linspace logspace scalar_tensor
-bartlett_window blackman_window hamming_window hann_window kaiser_window""".split()
+_ALWAYS_FLOAT = """empty empty_strided empty_permuted zeros ones eye rand randn linspace logspace
+scalar_tensor bartlett_window blackman_window hamming_window hann_window kaiser_window""".split()
 _LIKE_THEIR_NUMBERS = "tensor as_tensor asarray full arange".split()
 
 

@@ -1,7 +1,7 @@
 """Let two cells import transformers at once.
 
-Each of its packages ends by putting a lazy module in its own place in `sys.modules`. A thread that was waiting
-for that import is handed the first module, which has none of the names.
+Each of its packages ends by putting a lazy module in its own place in `sys.modules`. A thread that was
+waiting for that import is handed the first module, which has none of the names.
 """
 
 from __future__ import annotations

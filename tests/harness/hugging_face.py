@@ -1,4 +1,5 @@
 """Tiny models and a tokenizer, made without the hub."""
+# ruff: noqa: E501
 
 SETUP = """
 import copy, os, torch, transformers

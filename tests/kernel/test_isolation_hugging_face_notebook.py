@@ -1,4 +1,5 @@
 """A notebook that uses Hugging Face's libraries. Its tasks meet, and give what its functions give in turn."""
+# ruff: noqa: E501
 
 import importlib.util
 

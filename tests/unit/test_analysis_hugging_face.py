@@ -1,4 +1,5 @@
 """Which cells that use Hugging Face's libraries are ordered, and for what."""
+# ruff: noqa: E501
 
 import pytest
 from harness.hugging_face import SETUP

@@ -1,4 +1,5 @@
 """The descriptions of Hugging Face's libraries, against the libraries."""
+# ruff: noqa: E501
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""What transformers sets for the whole process, or in a tokenizer. Its notebooks are in cases/hugging-face.txt."""
+"""What transformers sets for the whole process, or in a tokenizer."""
 
 import os
 import threading
@@ -15,7 +15,8 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
 EXPRESSIONS = """
-torch.empty(2).fill_(0.1); torch.randn(2); torch.normal(0.0, 1.0, (2,)); torch.tensor([0.1]); torch.tensor([1])
+torch.empty(2).fill_(0.1); torch.randn(2); torch.normal(0.0, 1.0, (2,)); torch.tensor([0.1])
+torch.tensor([1])
 torch.full((2,), 0.1); torch.full((2,), 1); torch.arange(0, 1, 0.1); torch.arange(3); torch.linspace(0, 1, 7)
 torch.arange(300, 309) / 7; 1 / torch.arange(1, 9); 3.3 ** torch.arange(5); torch.arange(5).exp()
 torch.arange(3).float() / 7; torch.ones(1, dtype=torch.float32) * 2; torch.arange(2).to(torch.float32)
