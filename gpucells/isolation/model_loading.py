@@ -69,9 +69,10 @@ def _separate_initialisers(patches: Patches, model: Any, init: Any, torch: Any) 
 
 def _share_replaced_classes(patches: Patches, modeling: Any) -> None:
     """Those of `register_patch_mapping`, which are the same for every thread."""
-    registered = Shared(modeling.apply_patches)
-    patches.wrap(
-        modeling,
-        "apply_patches",
-        lambda apply, mapping=None: registered.entered() if mapping is None else apply(mapping),
-    )
+    apply = modeling.apply_patches
+    registered = Shared(apply)
+
+    def apply_once(mapping: Any = None) -> Any:
+        return registered.entered() if mapping is None else apply(mapping)
+
+    patches.set(modeling, "apply_patches", apply_once)

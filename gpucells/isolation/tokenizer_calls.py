@@ -25,12 +25,16 @@ def lock_tokenizers(patches: Patches) -> None:
         for owner, name in table.TOKENIZER_CALLS.places():
             patches.wrap(owner, name, _in_turn_if_stateful)
 
+    def lock_hashes(fingerprint: Any) -> None:
+        dumps = fingerprint.dumps
+        patches.set(fingerprint, "dumps", lambda *args, **kwargs: _in_turn(dumps, *args, **kwargs))
+
     patches.when_supported(table.TOKENIZER_CALLS, lock_calls)
     patches.when_supported(
         table.FAST_TOKENIZER_CALLS,
         lambda module: patches.wrap(module.TokenizersBackend, "_encode_plus", _in_turn),
     )
-    patches.when_supported(table.TOKENIZER_HASHES, lambda module: patches.wrap(module, "dumps", _in_turn))
+    patches.when_supported(table.TOKENIZER_HASHES, lock_hashes)
 
 
 def _in_turn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
