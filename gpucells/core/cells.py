@@ -98,7 +98,8 @@ class Cell:
     @property
     def has_imported(self) -> bool:
         """Whether a module that its trace had to do without is now there."""
-        return bool(self.footprint and any(map(names.imported, self.footprint.unimported)))
+        awaited = self.footprint.unimported if self.footprint else ()
+        return any(names.imported(name) or names.is_class(names.resolve(name)) for name in awaited)
 
     @property
     def order(self) -> int:

@@ -23,6 +23,9 @@ from gpucells.execute.namespace import ABSENT
 from gpucells.isolation import compiled, environment, forking, loaders, plots
 from gpucells.isolation.estimators import Estimators
 from gpucells.isolation.frame_indexes import separate_hash_tables
+from gpucells.isolation.lazy_imports import forward_to_lazy_modules
+from gpucells.isolation.model_loading import isolate_loading
+from gpucells.isolation.tokenizer_calls import lock_tokenizers
 from gpucells.isolation.warning_filters import mend_catch_warnings
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.errors import BadRequest, Interruption, TaskFailed
@@ -41,6 +44,9 @@ class Runtime:
         Estimators(patches)
         mend_catch_warnings(patches)
         separate_hash_tables(patches)
+        forward_to_lazy_modules(patches)
+        isolate_loading(patches, lambda: bool(core.live))
+        lock_tokenizers(patches)
         core.autocast.guard(patches, functools.partial(waits.for_autocast, core))
         compiled.allow_threads(patches)
         forking.guard(patches)

@@ -544,6 +544,40 @@ INDEX_TABLES = Row(
     fallback="pandas' own is used",
     versions="pandas<3.1",
 )
+LAZY_MODULES = Row(
+    "Importing transformers in several cells",
+    replaces={"transformers.utils.import_utils": "_LazyModule.__init__"},
+    fallback="One of two first imports can fail",
+)
+MODEL_LOADING = Row(
+    "Loading a model beside other cells",
+    replaces={
+        "transformers.modeling_utils": "local_torch_dtype apply_patches PreTrainedModel.initialize_weights",
+        "transformers.initialization": "no_tie_weights meta_device_safe_creation_ops",
+    },
+    needs={"transformers.initialization": "TORCH_MODULES_TO_PATCH TORCH_INIT_FUNCTIONS"},
+    also="During a load: `tie_weights`, `torch.nn.init`, `get_default_dtype` and a tensor's `__init__`",
+    fallback="A load can change other cells' dtypes and initial weights",
+)
+TOKENIZER_CALLS = Row(
+    "Calling one tokenizer in several cells",
+    replaces={
+        "transformers.tokenization_utils_base": "PreTrainedTokenizerBase.__call__ "
+        "PreTrainedTokenizerBase.encode PreTrainedTokenizerBase.save_pretrained"
+    },
+    also="Looks for `_switch_to_target_mode`",
+    fallback="A call can get another's padding",
+)
+FAST_TOKENIZER_CALLS = Row(
+    "The same for its `tokenize`",
+    replaces={"transformers.tokenization_utils_tokenizers": "TokenizersBackend._encode_plus"},
+    fallback="A call can lose its padding",
+)
+TOKENIZER_HASHES = Row(
+    "Mapping a data set with a tokenizer that other cells call",
+    replaces={"datasets.fingerprint": "dumps"},
+    fallback="A call can lose its padding",
+)
 PANDAS_OPTIONS = Row(
     "Options in the cache's key",
     needs={"pandas": "_config.config._global_config"},

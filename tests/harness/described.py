@@ -209,15 +209,17 @@ class _Given:
     def picked(self, parameters):
         found = []
         for parameter in parameters:
-            if parameter.position is not None:
+            if parameter.position is not None and "." not in "".join(parameter.names):
                 found += self.args[parameter.position : parameter.position + 1]
             for name in parameter.names:
                 if name == ALL:
                     found += self.arguments
                 elif name == SELF:
                     found += self.receivers
-                elif name.startswith(f"{SELF}."):
-                    found += [getattr(each, name.partition(".")[2], None) for each in self.receivers]
+                elif "." in name:
+                    holder, *steps = name.split(".")
+                    for each in self.receivers if holder == SELF else [self.named.get(holder)]:
+                        found.append(functools.reduce(lambda x, step: getattr(x, step, None), steps, each))
                 elif name in self.named:
                     found.append(self.named[name])
         return found
@@ -239,7 +241,9 @@ class _Given:
             if call.returns == "stream":
                 found += self.all
             elif call.returns not in _UNRELATED:
-                default = [Parameter(None, (ALL, SELF))] if call.returns in ("holder", "layers") else None
+                default = (
+                    [Parameter(None, (ALL, SELF))] if call.returns in ("holder", "layers", "each") else None
+                )
                 found += self.picked(call.source or default) if call.source or default else self.first
         return found
 

@@ -81,6 +81,8 @@ _QUICK = {
     "kernel/test_status_reasons.py": 4,
     "unit/test_analysis_libraries": 0,
     "unit/test_analysis_overlap.py": 0,
+    "unit/test_analysis_hugging_face.py": 0,
+    "unit/test_isolation_hugging_face.py": 0,
     "unit/test_isolation_estimators.py": 0,
     "unit/test_scheduler_properties.py": 0,
     "unit/test_tensors_gradients.py": 0,

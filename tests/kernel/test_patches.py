@@ -182,6 +182,9 @@ SEEDED = "{0}(3); a = {1}; {0}(3); assert a == {1}"
 PLOT = "plt.figure().text(0, 0, '$x^2$'); plt.savefig(os.devnull, format='png'); plt.close()"
 COMPILE = "assert torch.compile(lambda: torch.rand(1) < 2, backend='eager')()"
 JOBLIB = "import joblib; assert joblib.Parallel(2, temp_folder='.')([joblib.delayed(abs)(-1)]) == [1]"
+HUGGING_FACE = "import tokenizers, transformers as t"
+WORDS = "tokenizers.Tokenizer(tokenizers.models.BPE({'a': 0}, [], unk_token='a'))"
+TOKENIZER = f"{HUGGING_FACE}; words = t.TokenizersBackend(tokenizer_object={WORDS})"
 ALLOCATE = "x = torch.empty(2**20, device='cuda'); torch.cuda.synchronize()"
 
 # What a task does without the row. It must succeed, and show the word if it has it.
@@ -237,6 +240,11 @@ WITHOUT = {
     "JOBLIB_POOLS": JOBLIB,
     "JOBLIB_WORKERS": JOBLIB,
     "INDEX_TABLES": "import pandas; assert pandas.Index(['a', 'b']).get_loc('b') == 1",
+    "LAZY_MODULES": "from transformers import GPT2Config",
+    "MODEL_LOADING": f"{HUGGING_FACE}; t.GPT2Model(t.GPT2Config(n_embd=2, n_layer=1, n_head=1))",
+    "TOKENIZER_CALLS": f"{TOKENIZER}; assert words('ab').input_ids == [0, 0]",
+    "FAST_TOKENIZER_CALLS": f"{TOKENIZER}; assert words.tokenize('a') == ['a']",
+    "TOKENIZER_HASHES": "import datasets; assert datasets.fingerprint.Hasher.hash(1)",
     "PANDAS_OPTIONS": "pass",
 }
 CACHED = {"FOLDER_ENTRIES", "PANDAS_OPTIONS"}

@@ -351,7 +351,7 @@ def test_assume_safe_lifts_every_guess(notebook):
 
 def test_a_call_that_disturbs_another_package_takes_turns_with_its_users(notebook):
     load = "import transformers\ntransformers.{}.from_pretrained('a')"
-    assert notebook.conflicts(load.format("AutoModel"), "X + 1")[0].startswith("STATE torch")
+    assert notebook.conflicts(load.format("UnheardOfModel"), "X + 1")[0].startswith("STATE torch")
     assert notebook.conflicts(load.format("AutoTokenizer"), "X + 1") == []
 
 

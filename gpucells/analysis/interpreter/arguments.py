@@ -55,30 +55,35 @@ class Given:
     def find(self, parameter: Parameter) -> Value:
         """Nothing if it is not given, or perhaps only through `*args` or `**kwargs`."""
         position, positional = parameter.position, self.arguments.positional
+        if parameter.names and "." in parameter.names[0]:
+            holder, *steps = parameter.names[0].split(".")
+            found = self.find(Parameter(position, (holder,)))
+            for step in steps:
+                found = join(self._attribute(atom, step, parameter.default is not None) for atom in found)
+            return found
         if position is not None and position < len(positional):
             return positional[position]
         for name in (
             *parameter.names,
             *(self._order[position : position + 1] if position is not None else ()),
         ):
-            if found := self._named(name, deep=parameter.default is not None):
+            if found := self._named(name):
                 return found
         return NOTHING
 
-    def _named(self, name: str, deep: bool) -> Value:
+    def _named(self, name: str) -> Value:
         if name == SELF:
             return self.receiver
         if name == ALL:
             return self.arguments.all()
-        if name.startswith(f"{SELF}."):
-            return join(self._attribute(atom, name.partition(".")[2], deep) for atom in self.receiver)
         return self.named.get(name, NOTHING)
 
     def all_of(self, parameters: Parameters) -> Value:
         return join(self.find(each) or self._spread(each) for each in parameters)
 
     def _spread(self, parameter: Parameter) -> Value:
-        return NOTHING if any(name.startswith(SELF) for name in parameter.names) else self.arguments.spread
+        is_apart = parameter.spelt or any(name.startswith(SELF) for name in parameter.names)
+        return NOTHING if is_apart else self.arguments.spread
 
     def paths(self, parameters: Parameters) -> Value:
         defaults = (UNKNOWN if each.default is None else one(Live(each.default)) for each in parameters)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections import defaultdict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -141,6 +141,9 @@ class Items(Members):
             chosen = children.get(str(key)) if key is not ANY_KEY and not self.stored(thing) else None
             layers = list(children.values()) if chosen is None else [chosen]
             return join(self.wrap(each, atom.variable) for each in layers)
+        if isinstance(thing, UserDict) and not self.classes_of(atom) and "data" in vars(thing):
+            self.glance(atom)
+            return self.items(self.wrap(thing.data, atom.variable), key)
         if not isinstance(thing, _COLLECTIONS) or self.methods(self.classes_of(atom)):
             return None
         self.glance(atom)

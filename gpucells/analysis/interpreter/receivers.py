@@ -73,6 +73,8 @@ class Receivers:
         for sort in sorted(set(sorts) - {ANY_SORT}):
             cls = names.resolve(sort)
             known = self._of_class(cls, name) if names.is_class(cls) else _of_unresolved(sort, name)
+            if not known and names.is_class(cls) and "__getattr__" in vars(cls):
+                known = [each for each in self._made_up(cls, name) if each.calls]
             if not known and catalog.is_assumed_safe(sort):
                 known = [Callee(f"{sort}.{name}", (Call(names.package_of(sort)),), is_method=True)]
             found += known or ([] if catalog.is_described(sort) else [Callee(f"{sort}.{name}", ())])

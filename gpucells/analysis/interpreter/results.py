@@ -37,6 +37,9 @@ class Results(BuiltinCalls):
             return texts.combine(texts.join_path, *filter(None, pieces))
         if how == "same":
             return source
+        if how == "each":
+            made = views(arguments.all()) if arguments.spread else self.row(arguments.positional)
+            return arguments.all() if len(arguments.positional) == 1 and not arguments.spread else made
         if how == "view":
             data = source - self.functions_in(source) - {a for a in source if isinstance(a, Library | Bound)}
             if call.part == "buffers" and not call.changes:

@@ -164,6 +164,8 @@ class Statements(Expressions):
         for alias in node.names:
             if alias.name != "*":
                 value = self.attribute(module, alias.name)
+                if names.imported(source) and names.resolve(f"{source}.{alias.name}") is names.MISSING:
+                    self.unimported.add(f"{source}.{alias.name}")  # by a lazy package
                 self._import(alias.asname or alias.name, f"{source}.{alias.name}", value)
             elif self.scope.module:
                 self.import_everything(self.scope.module, module)

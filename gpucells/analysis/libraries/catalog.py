@@ -252,7 +252,7 @@ def _indexed(description: Description) -> _Index:
         if names.is_class(holder):
             index.owners.setdefault(id(holder), (holder, []))[1].append(owner)
         elif names.is_module(holder):
-            for name, thing in list(names.members(holder).items()):
+            for name, thing in list(names.exports(holder).items()):
                 if name in members.named:
                     for each in (thing, _unpatched(thing)):
                         index.functions.setdefault(id(each), (each, f"{owner}.{name}"))
@@ -262,7 +262,7 @@ def _indexed(description: Description) -> _Index:
     for pattern, entry in sorted(description.types.items(), key=lambda item: ALL not in item[0]):
         owner, _, name = pattern.rpartition(".")
         holder = names.resolve(owner)
-        held = dict(names.members(holder)) if names.is_module(holder) else {}
+        held = dict(names.exports(holder)) if names.is_module(holder) else {}
         for thing in map(held.get, fnmatch.filter(held, name) if ALL in name else [name]):
             if names.is_class(thing):
                 index.types[id(thing)] = thing, entry

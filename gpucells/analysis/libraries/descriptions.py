@@ -24,6 +24,7 @@ class Parameter:
     position: int | None = None  # a method's first is the one after `self`
     names: tuple[str, ...] = ()  # keywords, SELF, `self.attribute` or ALL
     default: str | None = None  # the path that is used without it; in a condition, the value looked for
+    spelt: bool = False  # it counts only where it is written out, and is not looked for in `**batch`
 
 
 Parameters = tuple[Parameter, ...]
@@ -71,6 +72,7 @@ class Type:
     kind: Kind | None = None
     closed: bool = False
     stateful_unless: str = ""  # an attribute
+    stateful_if: str = ""
     reads: str = ""  # the attribute that holds a path
     draws: tuple[str, ...] = ()
     when: tuple[str, ...] = ()  # attributes, none of which may be false or zero if it is to draw
@@ -154,8 +156,8 @@ def _parameters(text: str) -> Parameters:
     for piece in text.split(","):
         places, equals, default = piece.partition("=")
         position = next((int(word) for word in places.split() if word.isdigit()), None)
-        names = tuple(word for word in places.split() if not word.isdigit())
-        found.append(Parameter(position, names, default.strip() if equals else None))
+        names = tuple(word.rstrip("!") for word in places.split() if not word.isdigit())
+        found.append(Parameter(position, names, default.strip() if equals else None, "!" in places))
     return tuple(found)
 
 
@@ -181,7 +183,9 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS.split(), _parameters),
     **dict.fromkeys(("draws", "seeds"), _generators),
     **dict.fromkeys(("gives", "state", "sets"), str),
-    "returns": _one_of("new anything number text path joined stream same view copy holder item items layers"),
+    "returns": _one_of(
+        "new anything number text path joined stream same view copy holder item items layers each"
+    ),
     "part": _one_of("everything buffers containers modules mode outside"),
     "thread": _one_of("main setting"),
     "gpu": _one_of("compile current graphs peaks recurrent stream"),
@@ -190,7 +194,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
 }
 _OF_TYPES: dict[str, Callable[[str], Any]] = {
     "kind": lambda word: Kind[_one_of(" ".join(kind.name.lower() for kind in Kind))(word).upper()],
-    **dict.fromkeys(("stateful_unless", "reads"), str),
+    **dict.fromkeys(("stateful_unless", "stateful_if", "reads"), str),
     "draws": _generators,
     "when": lambda text: tuple(text.split()),
 }

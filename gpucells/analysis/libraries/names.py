@@ -10,6 +10,7 @@ from typing import Any
 
 MISSING: Any = object()
 PYTHON = "python"  # the standard library, which has one description
+_exports: dict[str, tuple[int, dict[str, Any]]] = {}  # by package, and how many modules there were
 _PUBLIC_NAMES = {"posix": "os", "nt": "os", "posixpath": "os", "ntpath": "os", "genericpath": "os"}
 
 
@@ -48,6 +49,25 @@ def members(module: object) -> dict[str, Any]:
     return found
 
 
+def exports(module: object) -> dict[str, Any]:
+    """With what a lazy package would give without an import. It may never have been asked for that."""
+    own = members(module)
+    if not (hasattr(type(module), "__getattr__") and "__all__" in own):
+        return own
+    then, found = _exports.get(package := own["__name__"], (0, {}))
+    if then != (now := len(sys.modules)):
+        inside = {name: imported(name) for name in list(sys.modules) if name.startswith(f"{package}.")}
+        wanted = set(own["__all__"])
+        found = {
+            key: thing
+            for name, each in inside.items()
+            for key, thing in (list(members(each).items()) if each else ())
+            if key in wanted and (is_class(thing) or type(thing) is FunctionType) and thing.__module__ == name
+        }
+        _exports[package] = now if all(inside.values()) else 0, found
+    return found | own
+
+
 def imported(name: str) -> object | None:
     """The module, once its import has ended."""
     module = sys.modules.get(name)
@@ -65,7 +85,7 @@ def resolve(dotted: str) -> Any:
     for step in steps:
         path = f"{path}.{step}"
         if is_module(thing):
-            found = members(thing).get(step, MISSING)
+            found = (members if step in members(thing) else exports)(thing).get(step, MISSING)
             thing = sys.modules.get(path) or MISSING if found is MISSING else found
         elif thing is not MISSING:
             thing = inspect.getattr_static(thing, step, MISSING)

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
+from gpucells.analysis.libraries.catalog import catalog
 from gpucells.analysis.libraries.names import qualified
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Inspector, Kind, Region
@@ -59,6 +60,8 @@ class Watch:
             return _of_collection(thing)
         if qualified(type(thing)) in _FRAMES:
             return _of_frame(thing)
+        if kind is Kind.MODULE and any(entry.closed for entry in catalog.types(type(thing))):
+            return None
         if kind in (Kind.RECORD, Kind.MODULE) or self._inspector.is_own(type(thing)):
             return _of_attributes(thing)
         return None

@@ -21,6 +21,7 @@ class Sort:
     own: bool = False
     closed: bool = False
     stateful_unless: str = ""
+    stateful_if: str = ""
     reads: str = ""
     drawing: Type | None = None  # the entry that says when using it draws
     undescribed: str = ""  # the name of a base whose code may do anything
@@ -65,6 +66,7 @@ def sort_of(cls: type, notebook: str) -> Sort:
         own=cls not in theirs,
         closed=any(entry.closed for entry in entries),
         stateful_unless=next((entry.stateful_unless for entry in entries if entry.stateful_unless), ""),
+        stateful_if=next((entry.stateful_if for entry in entries if entry.stateful_if), ""),
         reads=next((entry.reads for entry in entries if entry.reads), ""),
         drawing=next((entry for entry in entries if entry.draws), None),
         undescribed="" if first is None or listed or kind is Kind.INERT else names.qualified(first),

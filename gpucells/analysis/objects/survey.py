@@ -163,7 +163,9 @@ class _Walk:
         if kind is Kind.BUFFER:
             self._visit_buffer(thing, within)
         elif kind is Kind.MODULE:
-            self._visit_module(thing, _Within.OPEN if sort.own else _Within.SEALED)
+            self._visit_module(
+                thing, _Within.OPEN if sort.own else _Within.CLOSED if sort.closed else _Within.SEALED
+            )
         else:
             self._visit_other(thing, kind, self._inside(thing, sort, within))
 
@@ -178,6 +180,8 @@ class _Walk:
         kind, closed = sort.kind, (sort.closed or within in _CLOSED) and not sort.own
         changing = _Within.CLOSED_STATEFUL if closed else _Within.STATEFUL
         if sort.stateful_unless and not getattr(thing, sort.stateful_unless, True):
+            return changing
+        if sort.stateful_if and attributes(thing).get(sort.stateful_if):
             return changing
         if kind is Kind.LOADER and vars(thing).get("persistent_workers"):
             return changing
