@@ -56,32 +56,40 @@ class Given:
     def find(self, parameter: Parameter) -> Value:
         """Nothing if it is not given, or perhaps only through `*args` or `**kwargs`."""
         position, positional = parameter.position, self.arguments.positional
+        if parameter.names and "." in parameter.names[0]:
+            holder, *steps = parameter.names[0].split(".")
+            found = self.find(Parameter(position, (holder,)))
+            for step in steps:
+                found = self._step(found, step, deep=parameter.default is not None)
+            return found
         if position is not None and position < len(positional):
             return positional[position]
         for name in (
             *parameter.names,
             *(self._order[position : position + 1] if position is not None else ()),
         ):
-            if found := self._named(name, deep=parameter.default is not None):
+            if found := self._named(name):
                 return found
         return NOTHING
 
-    def _named(self, name: str, deep: bool) -> Value:
+    def _step(self, holders: Value, step: str, deep: bool) -> Value:
+        """An attribute, or several that are joined as a path."""
+        values = [join(self._attribute(atom, name, deep) for atom in holders) for name in step.split("/")]
+        return texts.combine(texts.join_path, *values) if values[0] and values[1:] else values[0]
+
+    def _named(self, name: str) -> Value:
         if name == SELF:
             return self.receiver
         if name == ALL:
             return self.arguments.all()
-        if name.startswith(f"{SELF}."):
-            steps = name.partition(".")[2].split("/")  # of a path
-            values = [join(self._attribute(atom, step, deep) for atom in self.receiver) for step in steps]
-            return texts.combine(texts.join_path, *values) if values[0] and values[1:] else values[0]
         return self.named.get(name, NOTHING)
 
     def all_of(self, parameters: Parameters) -> Value:
         return join(self.find(each) or self._spread(each) for each in parameters)
 
     def _spread(self, parameter: Parameter) -> Value:
-        return NOTHING if any(name.startswith(SELF) for name in parameter.names) else self.arguments.spread
+        is_apart = parameter.spelt or any(name.startswith(SELF) for name in parameter.names)
+        return NOTHING if is_apart else self.arguments.spread
 
     def paths(self, parameters: Parameters) -> Value:
         defaults = (
