@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from gpucells.isolation import thread_settings
+from gpucells.isolation import accelerate_state, thread_settings, torch_flags
 from gpucells.model.context import on_behalf_of
 from gpucells.patching.patches import Patches, loaded
 
@@ -20,14 +20,9 @@ _OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES",)  # of the environment
 _own_levels: dict[str, int] = {}  # in a worker: what its loggers go back to
 
 
-def _flag(torch: Any, path: str) -> tuple[Any, str]:
-    *owners, name = path.split(".")
-    return functools.reduce(getattr, owners, torch.backends), name
-
-
 def _read_torch(torch: Any) -> Any:
     printing = {name: getattr(torch._tensor_str.PRINT_OPTS, name) for name in _PRINTING}
-    flags = {path: getattr(*_flag(torch, path)) for path in (*_TORCH_FLAGS, "cuda.matmul.fp32_precision")}
+    flags = {path: torch_flags.get(torch, path) for path in (*_TORCH_FLAGS, "cuda.matmul.fp32_precision")}
     deterministic = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -36,15 +31,10 @@ def _read_torch(torch: Any) -> Any:
 
 
 def _write_torch(torch: Any, settings: Any) -> None:
-    if settings == _read_torch(torch):
-        return
-    dtype, printing, flags, (deterministic, warn_only) = settings
-    torch.set_default_dtype(getattr(torch, dtype))
-    torch.set_printoptions(**printing)
-    for path, value in flags.items():
-        setattr(*_flag(torch, path), value)
-    if deterministic or torch.are_deterministic_algorithms_enabled():  # it imports the compiler
-        torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+    """Its flags travel apart, since they come back too."""
+    if settings[:2] != _read_torch(torch)[:2]:
+        torch.set_default_dtype(getattr(torch, settings[0]))
+        torch.set_printoptions(**settings[1])
 
 
 def _write_numpy(numpy: Any, settings: Any) -> None:
@@ -102,6 +92,12 @@ def _write_filters(warnings: Any, filters: Any) -> None:
     warnings.filters[:] = filters + theirs
 
 
+def _write_bars(logging: Any, are_shown: bool) -> None:
+    if logging.is_progress_bar_enabled() != are_shown:
+        (logging.enable_progress_bar if are_shown else logging.disable_progress_bar)()
+
+
+_BARS = (lambda logging: logging.is_progress_bar_enabled(), _write_bars)
 _LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
     "torch": (_read_torch, _write_torch),
     "numpy": (_read_numpy, _write_numpy),
@@ -112,6 +108,8 @@ _LIBRARIES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]]
     "logging": (_read_levels, _write_levels),
     "warnings": (_read_filters, _write_filters),
     "decimal": (lambda decimal: decimal.getcontext(), lambda decimal, context: decimal.setcontext(context)),
+    "transformers.utils.logging": _BARS,
+    "datasets.utils.logging": _BARS,
 }
 
 
@@ -166,10 +164,14 @@ def set_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def adopt_environment(environment: Mapping[str, str]) -> None:
+    set_variables(_differences(dict(os.environ), environment))
+
+
 class Settings:
     """Read when made. Applying them imports nothing: each library gets its own once it is there."""
 
-    def __init__(self, same_machine: bool) -> None:
+    def __init__(self, same_machine: bool, accelerate: accelerate_state.State) -> None:
         dumps = importlib.import_module("cloudpickle").dumps  # a formatter may be a lambda
         # Pickled apart, since loading one would import its library.
         self._libraries = {
@@ -177,13 +179,20 @@ class Settings:
             for name, (read, _) in _LIBRARIES.items()
             if (module := loaded(name)) is not None
         }
+        self._flags = torch_flags.read(torch) if (torch := loaded("torch")) else {}
+        self._accelerate = dumps(accelerate)
         self.folder = os.getcwd()
         self.is_same_machine = same_machine
         self._machine = (list(sys.path), dict(os.environ)) if same_machine else None
         # Another machine gets what the notebook has set. The rest is this one's, and may hold its secrets.
         changes = {} if same_machine else _differences(_INHERITED, dict(os.environ))
         self._variables = {name: value for name, value in changes.items() if not name.startswith("RAY_")}
+        # In a worker: what the task was given, and what it has set itself, if only to the same again.
         self._applied: dict[str, str] = {}
+        self._applied_flags: dict[str, Any] = {}
+        self._applied_accelerate: accelerate_state.State = {}
+        self._set_variables: set[str] = set()
+        self._has_accelerator = False
 
     def apply(self, patches: Patches) -> None:
         if not self._machine:
@@ -193,18 +202,68 @@ class Settings:
         before = dict(os.environ)
         if self._machine:
             sys.path[:], environment = self._machine
-            set_variables(_differences(before, environment))
+            adopt_environment(environment)
         else:
             patches.on_undo(lambda: set_variables(_differences(os.environ, before)))
             set_variables(self._variables)
         self._applied = dict(os.environ)
         for name in self._libraries:
             patches.when_imported(name, functools.partial(self._write, name))
+        patches.wrap(os, "putenv", self._putenv)
+        patches.when_imported("torch", functools.partial(self._write_flags, patches))
+        patches.on_undo(accelerate_state.clear)
+        patches.when_imported("accelerate", lambda _: self._write_accelerate())
+        accelerate_state.around_new_accelerators(patches, self._make_accelerator)
+
+    def _putenv(self, putenv: Callable[[Any, Any], None], name: Any, value: Any) -> None:
+        putenv(name, value)
+        self._set_variables.add(os.fsdecode(name))
+
+    def _write_flags(self, patches: Patches, torch: Any) -> None:
+        patches.on_undo(functools.partial(torch_flags.write, torch, torch_flags.read(torch)))
+        torch_flags.write(torch, self._flags)
+        self._applied_flags = torch_flags.read(torch)
+
+    def _write_accelerate(self) -> None:
+        accelerate_state.write(pickle.loads(self._accelerate))
+        self._applied_accelerate = accelerate_state.read()
+
+    def _make_accelerator(self, make: Callable[..., None], *args: Any, **options: Any) -> None:
+        self._has_accelerator = True
+        make(*args, **options)
+
+    def catch_up(self, newer: Settings) -> None:
+        """In a worker, once an earlier task has ended. What this one has set itself stays."""
+        if self._machine and newer._machine:
+            news, own = _differences(self._machine[1], newer._machine[1]), self.changed_variables(())
+            news = {name: value for name, value in news.items() if name not in own}
+            set_variables(news)
+            self._applied = {k: v for k, v in (self._applied | news).items() if v is not None}
+            self._set_variables -= news.keys()
+        self._machine, self._flags, self._accelerate = newer._machine, newer._flags, newer._accelerate
+        if torch := loaded("torch"):
+            own_flags = self.changed_flags()
+            torch_flags.write(torch, self._flags | own_flags)
+            self._applied_flags |= {k: v for k, v in torch_flags.read(torch).items() if k not in own_flags}
+        is_untouched = not self._has_accelerator and accelerate_state.read() == self._applied_accelerate
+        if loaded("accelerate") and is_untouched:
+            self._write_accelerate()
+
+    def changed_flags(self) -> dict[str, Any]:
+        now = torch_flags.read(torch) if (torch := loaded("torch")) else {}
+        return {name: value for name, value in now.items() if self._applied_flags.get(name) != value}
+
+    def changed_accelerate(self) -> bytes | None:
+        now = accelerate_state.read()
+        is_set = self._has_accelerator or now != self._applied_accelerate
+        dumps = importlib.import_module("cloudpickle").dumps
+        return dumps(now) if is_set and accelerate_state.has_accelerator(now) else None
 
     def changed_variables(self, named: Container[str]) -> dict[str, str | None]:
         """In a worker. On another machine, those that the user's code does not name may be that machine's."""
         with on_behalf_of(None):  # it is not the task that reads them all
-            changes = _differences(self._applied, os.environ)
+            before = {name: value for name, value in self._applied.items() if name not in self._set_variables}
+            changes = _differences(self._applied, os.environ) | _differences(before, os.environ)
         return {name: value for name, value in changes.items() if self._machine or name in named}
 
     def show_own_variables(self) -> None:

@@ -18,13 +18,14 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from gpucells.isolation import accelerate_state
 from gpucells.model.objects import is_memoised
 from gpucells.model.shallow import SCALARS, is_same
 from gpucells.serialize import layout, pickler
 from gpucells.tensors import buffers
 from gpucells.tensors.blocks import LARGE, Block
 from gpucells.tensors.checksums import checksum
-from gpucells.workers import memos
+from gpucells.workers import library_objects, memos
 from gpucells.workers.modules.code import is_own_source, is_users
 from gpucells.workers.modules.members import is_mutable_container, items_of, refill
 
@@ -70,6 +71,8 @@ class Changes:
     def _snapshot(self, thing: Any) -> _Snapshot | None:
         cls = type(thing)
         if issubclass(cls, _CONSTANT) or (issubclass(cls, type) and not _went_by_value(thing)):
+            return None
+        if accelerate_state.is_instance(thing):  # it comes back with the settings
             return None
         if issubclass(cls, tuple | frozenset):
             return _Snapshot(list(thing), [], {})
@@ -165,6 +168,8 @@ def _edits(
         if name not in old.attributes or not _same([old.attributes[name]], [value], replaced)
         if name not in _CLASS_CACHES and (value is not None or _contents(thing) is not None)
     }
+    if (trainer := library_objects.trainer_of(thing)) is not None and can_go(trainer):
+        changed["_trainer"] = trainer  # which its state leaves out
     if removed or changed:
         yield _set_attributes, (thing, changed, removed)
 

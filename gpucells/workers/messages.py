@@ -99,6 +99,16 @@ class Failed:
 
 
 @dataclass(frozen=True, slots=True)
+class Prepare:
+    """Import these before a task begins. One that fails is left for the task to try."""
+
+    modules: list[str]  # each may end in `:attribute`
+    path: list[str]
+    environment: dict[str, str]
+    in_notebook: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Begin:
     program: Program
     source: dict[str, tuple[list[str], int | None]]  # by filename: the lines, and the execution count
@@ -112,6 +122,7 @@ class Begin:
     mentions: Mentions
     own_modules: frozenset[str]  # the user's, which the kernel has imported
     copied_files: frozenset[str]  # a node may have old versions of these
+    in_notebook: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +150,7 @@ class Deliver:
 class CatchUp:
     """Ask for the state of modules now, while the task's clock is not running."""
 
-    again: bool  # libraries may have changed since it last asked
+    settings: Settings | None  # the present ones, if libraries may have changed since it last asked
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,6 +188,8 @@ class Finished:
     outdated: list[int] = field(default_factory=list)  # the keys of all the objects that were replaced
     is_spent: bool = False  # the task has changed a library for good, so the worker must run no other
     environment: dict[str, str | None] = field(default_factory=dict)  # what it set, or deleted
+    torch_flags: dict[str, Any] = field(default_factory=dict)  # those that it changed
+    accelerate: bytes | None = None  # its state, pickled, if the task has set that
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,6 +259,26 @@ class Peek:
 class Output:
     kind: str  # as in Jupyter's messages
     content: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class WidgetMessage:
+    kind: str  # open, message or close
+    widget: str
+    data: dict[str, Any]
+    buffers: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class NeedLogVersion:
+    """Answered once earlier tasks' loggers have made their folders in this one."""
+
+    folder: str
+
+
+@dataclass(frozen=True, slots=True)
+class TrainerSetUp:
+    pass
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from gpucells.model.objects import is_memoised
 from gpucells.model.shallow import attributes
 from gpucells.serialize import layout
 from gpucells.serialize.pickler import Packer, can_pickle, is_importable, reduce_memoised
-from gpucells.workers import memos
+from gpucells.workers import library_objects, memos
 from gpucells.workers.modules.code import inside, is_users
 from gpucells.workers.modules.libraries import is_gpucells
 from gpucells.workers.modules.members import Address
@@ -52,6 +52,9 @@ class LivePacker(Packer):
             return *reduce_memoised(thing), entries, None, None, memos.teach
         if type(thing) is functools.cached_property:  # up to Python 3.11 it holds a lock
             return functools.cached_property, (thing.func,), {"attrname": thing.attrname}
+        if reduced := library_objects.reduce(thing, self.can_go):
+            self.last = type(thing)
+            return reduced
         if callable(thing) and (address := _patched_over(thing)):
             return _original, (address,)
         return super().reducer_override(thing)

@@ -184,7 +184,7 @@ def test_two_workers_run_at_once(worker_kernel):
 def test_input_that_cannot_be_sent_is_named_before_anything_runs(worker_kernel, making, named, use):
     worker_kernel.run(f"import threading\nthing = {making}\ndef reach(): return thing")
     cell = finish(worker_kernel, f"print('ran')\nseen = {use}", "--retries 1")
-    assert named in cell.error and "Make it inside this cell, or remove --backend" in cell.error
+    assert named in cell.error and "Make it inside this cell, or use `--backend thread`" in cell.error
     assert not cell.stdout
 
 

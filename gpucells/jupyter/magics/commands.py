@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import hashlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,8 +28,10 @@ from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.jupyter.session import Session
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
+from gpucells.model.spec import PROCESS, THREAD
 from gpucells.status import text
 from gpucells.status.report import report
+from gpucells.workers.kernel_side.feature import InWorkers
 
 if TYPE_CHECKING:
     from gpucells.jupyter.dashboard.widgets import Dashboards
@@ -75,6 +78,12 @@ class GPUCells(Magics):
         "output, such as nbval, nbclient and papermill.",
     ).tag(config=True)
 
+    backend = Enum(
+        [THREAD, PROCESS],
+        THREAD,
+        help="Where a task runs if it has no --backend, and no option that needs a thread.",
+    ).tag(config=True)
+
     rng = Enum(
         ["split", "exact"],
         "exact",
@@ -119,6 +128,12 @@ class GPUCells(Magics):
         catalog.configure(self.assume_safe, self._described)
         return proposal.value
 
+    @validate("backend")
+    def _check_backend(self, proposal: Any) -> Any:
+        if proposal.value == PROCESS and sys.platform == "win32":
+            raise TraitError("Worker processes need Linux or macOS, or WSL.")
+        return proposal.value
+
     @observe("assume_safe")
     def _on_assume_safe(self, change: Any) -> None:
         catalog.configure(change.new, self._described)
@@ -130,6 +145,9 @@ class GPUCells(Magics):
     @observe("max_parallel")
     def _on_max_parallel(self, change: Any) -> None:
         self._runtime.limit(change.new)
+        for feature in self._runtime.core.features:
+            if isinstance(feature, InWorkers):
+                feature.most_parallel = change.new
 
     @no_var_expand
     @cell_magic
@@ -161,6 +179,8 @@ class GPUCells(Magics):
         count = session.shell.displayhook.prompt_count
         program = source.parse(session.shell, self._runtime.core.notebook.sources, line, cell, count)
         known_by = request.cell_id or hashlib.sha256(cell.encode()).hexdigest()
+        if self.backend == PROCESS and not given.backend and not given.sms:
+            given = argparse.Namespace(**vars(given) | {"backend": PROCESS})  # the parsed line is cached
         spec = specs.build(given, count, known_by, self.rng == "exact", self.require_gpu)
         if source.is_empty(cell):
             spec = specs.without_work(spec)

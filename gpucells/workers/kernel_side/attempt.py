@@ -13,22 +13,26 @@ from gpucells.core.task import Task
 from gpucells.core.waits import TaskWaiter
 from gpucells.execute.namespace import ABSENT
 from gpucells.gil.turns import TurnTaking
+from gpucells.isolation.accelerate_state import State
 from gpucells.isolation.library_settings import Settings
 from gpucells.model.errors import Interruption, WorkerDied
 from gpucells.model.spec import PROCESS, RAY
 from gpucells.rng.feature import Randomness
 from gpucells.workers import messages
+from gpucells.workers.kernel_side import early_imports
 from gpucells.workers.kernel_side.backend import WorkerBackend
 from gpucells.workers.kernel_side.backups import back_up
 from gpucells.workers.kernel_side.exchange import KernelExchange
 from gpucells.workers.kernel_side.files import Files
 from gpucells.workers.kernel_side.inputs import WorkerInputs
 from gpucells.workers.kernel_side.modules import Modules, own_modules
-from gpucells.workers.kernel_side.pool import Site, Worker, rebuilt
+from gpucells.workers.kernel_side.pool import Site, Worker, in_notebook, rebuilt
 from gpucells.workers.kernel_side.requests import RequestHandler
 from gpucells.workers.kernel_side.results import fetch_results
 from gpucells.workers.kernel_side.stopping import Stopper, describe_death
 from gpucells.workers.messages import Failed
+
+_WORTH_TELLING = 0.05  # seconds
 
 
 class RemoteAttempt:
@@ -46,6 +50,7 @@ class RemoteAttempt:
         self._site = Site(task.spec.backend or PROCESS, task.device)
         self._exchange = KernelExchange(core, backend.directory, task, self._site)
         self._inputs = WorkerInputs(core, task)
+        self._accelerate: State = {}  # as the worker was last told
 
     def run(self, turns: TurnTaking) -> None:
         body, exchange, workers = self._body, self._exchange, self._backend.workers
@@ -56,10 +61,18 @@ class RemoteAttempt:
             exchange.pack(self._inputs.copies(), private=True),
             exchange.pack(self._inputs.at_start()),
         )
-        worker = self._worker = workers.lease(self._site, exchange.holdings())
+        imports = self._core.atomically(lambda: early_imports.of(self._core, task))
+        worker = self._worker = workers.lease(self._site, exchange.holdings(), task.cell.order, imports)
         files = None if worker.link.local else Files(self._task, worker, self._backend.copied_files)
         handler = RequestHandler(
-            self._core, self._randomness, self._task, worker, self._supply, self._modules, files
+            self._core,
+            self._randomness,
+            self._task,
+            worker,
+            self._supply,
+            self._modules,
+            files,
+            backend.log_versions,
         )
         stopper = Stopper(worker, lambda: back_up(backend, task, worker, set()))
         self._task.usage.timeline_row = f"worker {worker.number}"
@@ -69,6 +82,8 @@ class RemoteAttempt:
         )
         try:
             back_up(backend, task, worker, exchange.inputs)
+            if worker.link.local:
+                self._await_worker(imports)
             self._begin()
             try:
                 if private.batch.names:
@@ -80,7 +95,7 @@ class RemoteAttempt:
                 body.clock.stop()
                 stopper.code_has_ended = True
                 if not worker.death:
-                    fetch_results(self._core, backend, self._task, exchange, handler)
+                    fetch_results(self._core, backend, self._task, exchange, handler, self._accelerate)
                     if files:
                         files.fetch()
         except WorkerDied:
@@ -93,13 +108,41 @@ class RemoteAttempt:
                 self._backend.directory.drop_changed(self._task.cell.claims)
             workers.release(worker)
 
+    def _await_worker(self, imports: list[str]) -> None:
+        worker, needed = self._worker, time.monotonic()
+        if self._body.ending:
+            raise Interruption
+        worker.prepare(imports)
+        steps, worker.preparations = worker.preparations, []
+        if not steps:
+            return
+        packages = ", ".join(early_imports.packages([name for step in steps for name in step.modules]))
+        doing = " and ".join(["start"] * steps[0].starts + [f"import {packages}"] * bool(packages))
+        if not steps[-1].done.is_set():
+            with self._waits.showing(f"{self._site} to {doing}"):
+                steps[-1].done.wait()
+        if worker.death:
+            raise WorkerDied
+        took = early = ended = 0.0
+        for step in steps:
+            began, ended = max(step.began, ended), step.ended
+            took, early = took + ended - began, early + max(0, min(ended, needed) - began)
+        if steps[0].starts or took >= _WORTH_TELLING:
+            ahead = f", {early:.2f} s of that before the task needed it" if early >= _WORTH_TELLING else ""
+            self._task.note(f"Its worker took {took:.2f} s to {doing}{ahead}.")
+
+    def _settings(self) -> Settings:
+        if self._site.sees_our_gpus:  # or the device in it would be another
+            self._accelerate = self._backend.accelerators.seen_by(self._task)
+        return Settings(self._worker.link.local, self._accelerate)
+
     def _begin(self) -> None:
         task, body, worker, site = self._task, self._body, self._worker, self._site
         if body.ending:
             raise Interruption
         every = 0.025 if task.spec.resources.memory_limit else 0.1
         source = self._exchange.code_dependencies.source([body.program.filename])
-        settings = Settings(same_machine=worker.link.local)
+        settings = self._settings()
         thread_settings = body.thread_settings.for_worker()
         with contextlib.nullcontext() if worker.started else self._waits.showing(f"{site} to start"):
             where = site.gpu, site.backend != RAY, site.sees_our_gpus
@@ -117,6 +160,7 @@ class RemoteAttempt:
                     logs_access,
                     *modules,
                     files,
+                    in_notebook(),
                 )
             )
 
@@ -146,7 +190,7 @@ class RemoteAttempt:
             print(f"Wall time: {time.perf_counter() - began:.3g} s")
 
     def _catch_up(self, handler: RequestHandler, again: bool) -> None:
-        if failed := handler.ask(messages.CatchUp(again)):
+        if failed := handler.ask(messages.CatchUp(self._settings() if again else None)):
             raise Interruption if self._body.ending else self._error(failed)
 
     def _send(self, values: dict[str, Any] | None) -> None:

@@ -10,7 +10,9 @@ from gpucells.core.hooks import Backend
 from gpucells.core.state import Core
 from gpucells.model.errors import BadRequest
 from gpucells.model.spec import RAY, TaskSpec
+from gpucells.workers.kernel_side.accelerators import Accelerators
 from gpucells.workers.kernel_side.directory import BlockDirectory
+from gpucells.workers.kernel_side.log_versions import LogVersions
 from gpucells.workers.kernel_side.pool import Site, Workers
 from gpucells.workers.messages import Link, Receiver
 
@@ -25,6 +27,7 @@ class WorkerBackend(Backend):
             lambda: core.atomically(lambda: [task.cell.claims for task in core.live.values()])
         )
         self.workers = Workers(self._connect, lambda worker: bool(self.directory.held_only_by(worker)))
+        self.accelerators, self.log_versions = Accelerators(core), LogVersions(core)
         self.copied_files: set[str] = set()  # to or from a node
         self._cluster: Cluster | None = None
 

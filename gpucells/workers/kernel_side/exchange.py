@@ -280,7 +280,7 @@ def shown(task: Task, name: str) -> str:
 def refusal(task: Task, error: TravelError, value: object) -> CannotPlace:
     kind, culprit = type(value).__name__, (error.culprit or type(value)).__name__
     what = f"of type {kind}" + (f", with a {culprit} in it" if culprit != kind else "")
-    other_way = "remove --backend" if task.spec.backend else "use a slice that the kernel itself sees"
+    other_way = "use `--backend thread`" if task.spec.backend else "use a slice that the kernel itself sees"
     return CannotPlace(
         f"`{shown(task, error.name)}`, {what}, cannot be sent to a worker "
         f"({describe(error.__cause__ or error)}). Make it inside this cell, or {other_way}."

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from IPython.core.getipython import get_ipython
+
 from gpucells.model import errors, forks
+from gpucells.model.context import on_behalf_of
 from gpucells.model.devices import MOST_WORKERS, gpu_index
 from gpucells.model.errors import WorkerDied
 from gpucells.model.spec import CPU, RAY
-from gpucells.workers.messages import Call, Died, Failed, Link, Receiver, Reply
+from gpucells.workers.messages import Call, Died, Failed, Link, Prepare, Receiver, Reply
 
 Inbox = SimpleQueue[Call | Reply | Died]
 
@@ -39,6 +45,24 @@ class Site:
         return f"a worker on {'the CPU' if self.device == CPU else self.device}"
 
 
+def in_notebook() -> bool:
+    return hasattr(get_ipython(), "kernel")
+
+
+class Preparation:
+    """A worker's start, or its importing some libraries."""
+
+    def __init__(self, modules: list[str], starts: bool) -> None:
+        self.modules = modules
+        self.starts = starts
+        self.began = self.ended = time.monotonic()
+        self.done = threading.Event()
+
+    def put(self, answer: Call | Reply | Died) -> None:
+        self.ended = time.monotonic()
+        self.done.set()
+
+
 class Worker:
     def __init__(self, number: int, site: Site, connect: Callable[[Site, Receiver], Link]) -> None:
         self.number = number
@@ -49,16 +73,30 @@ class Worker:
         self.started = False  # it has answered
         self.death: str | None = None  # completes "The worker ..."
         self.inbox: Inbox | None = None  # of the task that has it
+        self.promised_to: int | None = None  # the task that it is preparing for
+        self.imported: set[str] = set()  # or being imported
+        self.preparations: list[Preparation] = []  # that no task has accounted for
         self.gone = threading.Event()
         self._lock = forks.lock()
+        self._is_prepared = False
         self._tickets = itertools.count()
-        self._waiting: dict[int, Inbox] = {}
+        self._waiting: dict[int, Inbox | Preparation] = {}
         self.link = connect(site, self._receive)
 
     def tell(self, request: object) -> None:
         self.link.send(Call(request))
 
-    def call(self, request: object, inbox: Inbox) -> None:
+    def prepare(self, modules: list[str]) -> None:
+        """Without waiting."""
+        new, starts = [name for name in modules if name not in self.imported], not self._is_prepared
+        if new or starts:
+            self._is_prepared = True
+            self.imported.update(new)
+            self.preparations.append(preparation := Preparation(new, starts))
+            with on_behalf_of(None):  # it is not the task that reads the environment
+                self.call(Prepare(new, list(sys.path), dict(os.environ), in_notebook()), preparation)
+
+    def call(self, request: object, inbox: Inbox | Preparation) -> None:
         """Its reply, or the worker's death, is put in the inbox."""
         with self._lock:
             if self.gone.is_set():
@@ -81,6 +119,7 @@ class Worker:
         self.link.end()
 
     def _receive(self, message: Call | Reply | Died) -> None:
+        inbox: Inbox | Preparation | None
         if isinstance(message, Reply):
             self.started = True
             if inbox := self._waiting.pop(message.ticket, None):
@@ -129,14 +168,39 @@ class Workers:
         self._numbers = itertools.count(1)
         self._all: list[Worker] = []
 
-    def lease(self, site: Site, holdings: Mapping[Worker, int]) -> Worker:
-        """The idle worker there that holds the most of the task's inputs, or else a new one."""
+    def promise(self, site: Site, task: int, modules: list[str], most: int) -> None:
+        """Have a worker prepare for a task, unless all are taken and there are `most` already."""
+        with self._lock:
+            free = (each for each in self._idle(site) if each.promised_to is None)
+            worker = max(free, key=lambda each: len(each.imported.intersection(modules)), default=None)
+            if worker is None and len(self._usable(site)) < most:
+                self._all.append(worker := Worker(next(self._numbers), site, self._connect))
+            if worker is not None:
+                worker.promised_to = task
+                worker.prepare(modules)
+
+    def withdraw(self, task: int) -> None:
+        with self._lock:
+            for worker in self._all:
+                if worker.promised_to == task:
+                    worker.promised_to = None
+
+    def lease(self, site: Site, holdings: Mapping[Worker, int], task: int, modules: list[str]) -> Worker:
+        """The idle worker there that holds the most of the task's inputs, or is readiest, or a new one."""
+
+        def merit(each: Worker) -> tuple[int, ...]:
+            imported = len(each.imported.intersection(modules))
+            return holdings.get(each, 0), imported, each.promised_to == task, each.promised_to is None
+
         with self._lock:
             self._all = [each for each in self._all if not each.gone.is_set()]
-            worker = max(self._idle(site), key=lambda each: holdings.get(each, 0), default=None)
+            worker = max(self._idle(site), key=merit, default=None)
             if worker is None:
                 self._all.append(worker := Worker(next(self._numbers), site, self._connect))
-            worker.inbox = Inbox()
+            for other in self._all:
+                if other.promised_to == task:  # the two change places
+                    other.promised_to = worker.promised_to
+            worker.inbox, worker.promised_to = Inbox(), None
             return worker
 
     def backup_worker(self, site: Site) -> Worker:
@@ -156,11 +220,12 @@ class Workers:
             if is_spare and not self._is_needed(worker):
                 worker.end("was no longer needed")
 
+    def _usable(self, site: Site) -> list[Worker]:
+        there = (each for each in self._all if each.site == site)
+        return [each for each in there if not (each.holds_backups or each.is_spent or each.death)]
+
     def _idle(self, site: Site) -> list[Worker]:
-        there = (
-            each for each in self._all if each.site == site and not (each.holds_backups or each.is_spent)
-        )
-        return [each for each in there if not each.inbox and not each.death]
+        return [each for each in self._usable(site) if not each.inbox]
 
     def end(self, why: str, backend: str | None = None) -> None:
         """All of them, or those of one backend."""

@@ -16,6 +16,7 @@ from gpucells.rng.feature import Randomness
 from gpucells.store.entry import Part
 from gpucells.workers import messages
 from gpucells.workers.kernel_side.files import Files
+from gpucells.workers.kernel_side.log_versions import LogVersions
 from gpucells.workers.kernel_side.modules import Modules
 from gpucells.workers.kernel_side.pool import Worker
 from gpucells.workers.messages import Call, Died, Reply
@@ -31,6 +32,7 @@ class RequestHandler:
         supply: Callable[[str], bool],
         modules: Modules,
         files: Files | None,
+        log_versions: LogVersions,
     ) -> None:
         """`supply` delivers a variable to the worker, if it exists."""
         assert task.body is not None
@@ -42,6 +44,8 @@ class RequestHandler:
         self._supply = supply
         self._modules = modules
         self._files = files
+        self._log_versions = log_versions
+        self._widgets: dict[str, Any] = {}
         self._problem: Exception | None = None  # in serving the worker, which was told to stop
 
     def ask(self, request: object) -> Any:
@@ -70,13 +74,12 @@ class RequestHandler:
     def _serve(self, request: object) -> object:
         body = self._body
         match request:
-            case messages.Output():
-                body.context.output.relay(request.kind, request.content)
-            case messages.Logged():
-                record = logging.makeLogRecord(request.record)
-                logger = logging.getLogger(record.name)
-                if logger.hasHandlers() or not request.handled:
-                    logger.handle(record)
+            case messages.Output() | messages.Logged() | messages.WidgetMessage():
+                self._show(request)
+            case messages.NeedLogVersion():
+                self._log_versions.await_turn(request.folder)
+            case messages.TrainerSetUp():
+                self._log_versions.note_trainer()
             case messages.Memory() if body.meter:
                 body.meter.report(request.current, request.peak, gpu_index(self._task.device))
             case messages.NeedVariable():
@@ -92,6 +95,22 @@ class RequestHandler:
             case messages.SaveCheckpoint() | messages.LoadCheckpoint():
                 return self._checkpoint(request)
         return None
+
+    def _show(self, message: messages.Output | messages.Logged | messages.WidgetMessage) -> None:
+        if isinstance(message, messages.Output):
+            self._body.context.output.relay(message.kind, message.content)
+        elif isinstance(message, messages.Logged):
+            _log(message)
+        elif message.kind == "open":
+            from gpucells.workers.kernel_side.widgets import Mirror  # which imports ipywidgets
+
+            self._widgets[message.widget] = Mirror(message)
+        elif widget := self._widgets.get(message.widget):
+            widget.follow(message)
+
+    def keep_widgets(self) -> None:
+        """As they are now, though the worker is about to close its own."""
+        self._widgets.clear()
 
     def _checkpoint(self, request: object) -> object:
         try:
@@ -111,3 +130,10 @@ class RequestHandler:
         """A worker that sees only its own GPU draws there as the notebook's GPU would."""
         is_renumbered = name.startswith("torch.cuda") and not self.worker.site.sees_our_gpus
         return f"torch.cuda:{self._task.default_gpu or 0}" if is_renumbered else name
+
+
+def _log(logged: messages.Logged) -> None:
+    record = logging.makeLogRecord(logged.record)
+    logger = logging.getLogger(record.name)
+    if logger.hasHandlers() or not logged.handled:
+        logger.handle(record)

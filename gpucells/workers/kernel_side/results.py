@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
+import pickle
 import sys
 from typing import Any
 
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.execute.namespace import ABSENT, RESULT
+from gpucells.isolation import accelerate_state, torch_flags
 from gpucells.isolation.library_settings import set_variables
 from gpucells.model.errors import CannotPlace, describe
 from gpucells.serialize.pickler import TravelError
@@ -22,8 +25,14 @@ from gpucells.workers.object_table import EDITS
 
 
 def fetch_results(
-    core: Core, backend: WorkerBackend, task: Task, exchange: KernelExchange, handler: RequestHandler
+    core: Core,
+    backend: WorkerBackend,
+    task: Task,
+    exchange: KernelExchange,
+    handler: RequestHandler,
+    accelerate: accelerate_state.State,
 ) -> None:
+    """`accelerate` is the state that the task was given."""
     try:
         finished, values = _fetch(task, exchange, handler)
     except Exception as error:
@@ -37,11 +46,16 @@ def fetch_results(
         task.body.context.access_log.absorb(finished.access_log)
     handler.worker.is_spent = finished.is_spent
     set_variables(finished.environment)
+    if finished.torch_flags:
+        torch_flags.write(importlib.import_module("torch"), finished.torch_flags)
+    if finished.accelerate and handler.worker.site.sees_our_gpus:
+        backend.accelerators.made_in_worker(task, accelerate, pickle.loads(finished.accelerate))
     exchange.code_dependencies.import_here(values)
     if RESULT in values and task.body:
         task.body.context.output.keep_result(values.pop(RESULT))
     core.bind(task, values, private=finished.replaced)
     handler.hand_on_generators(finished)
+    handler.keep_widgets()
     handler.ask(Close())
     _tell_what_stayed_behind(task, finished)
     _refuse_stale(core, exchange.outdated(finished), values)

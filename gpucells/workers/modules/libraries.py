@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gpucells.execute.namespace import ABSENT
+from gpucells.isolation import torch_flags
 from gpucells.model import bytecode
 from gpucells.model.shallow import SCALARS, attributes, class_member
 from gpucells.workers.modules.code import BINDERS, is_own_source, is_users
@@ -98,7 +99,7 @@ def _walk(dotted: str) -> Iterator[tuple[str, Address, object, Any]]:
     address, holder, so_far = Address(top), sys.modules.get(top), top
     for name in names:
         value, so_far = table_of(holder).get(name, ABSENT), f"{so_far}.{name}"
-        if (address.module.partition(".")[0], name) in _IN_SETTINGS:
+        if (address.module.partition(".")[0], name) in _IN_SETTINGS or so_far in torch_flags.DOTTED:
             return
         yield so_far, (address := address.child(name)), holder, value
         if value is ABSENT or type(value) in (*CONTAINERS, *SCALARS, FunctionType):

@@ -23,6 +23,7 @@ from traitlets.config import Config
 from gpucells.model import forks, tracebacks
 from gpucells.model.errors import describe, prompt_refusal
 from gpucells.workers.messages import Failed, Logged, Output
+from gpucells.workers.worker_side.notebook import Notebook
 
 _FLUSH_AFTER = 0.2  # seconds, for an unfinished line
 
@@ -120,6 +121,7 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
 class Console:
     def __init__(self, tell: Callable[[object], None]) -> None:
         self._muted: set[int] = set()  # threads
+        self._notebook: Notebook | None = None
         self._tell = tell = functools.partial(self._unless_muted, tell)
         logging.root.addHandler(_ToTheKernel(tell))
         self._streams = _Stream("stdout", 1, tell), _Stream("stderr", 2, tell)
@@ -134,7 +136,12 @@ class Console:
 
     def _unless_muted(self, tell: Callable[[object], None], message: object) -> None:
         if threading.get_ident() not in self._muted:
-            tell(message)
+            if not (isinstance(message, Output) and self._notebook and self._notebook.catches(message)):
+                tell(message)
+
+    def pass_for_notebook(self) -> None:
+        """Before libraries are imported, which is when many of them look."""
+        self._notebook = self._notebook or Notebook(self._shell, self._tell)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -149,6 +156,8 @@ class Console:
     def reset(self) -> None:
         self.namespace.clear()
         self.namespace.update(self.pristine)
+        if self._notebook:
+            self._notebook.reset()
         sys.stdout, sys.stderr = self._streams
 
     def learn(self, source: dict[str, tuple[list[str], int | None]]) -> None:

@@ -20,6 +20,7 @@ from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import ABSENT, RESULT, Namespace
 from gpucells.execute.runner import Runner
+from gpucells.isolation import lightning_loggers
 from gpucells.model.context import AccessLog, TaskContext
 from gpucells.model.devices import gpu_label
 from gpucells.model.errors import CannotPlace, Interruption, describe
@@ -82,7 +83,9 @@ class Job:
                 self._receive(request)
             case messages.CatchUp():
                 with self._modules.asking():
-                    self._modules.catch_up(request.again)
+                    if request.settings:
+                        self._begin.settings.catch_up(request.settings)
+                    self._modules.catch_up(again=bool(request.settings))
             case messages.Run():
                 with self._modules.asking():
                     return self._run(request)
@@ -100,6 +103,8 @@ class Job:
     def _start(self) -> None:
         begin, patches = self._begin, self._patches
         self._console.reset()
+        if begin.in_notebook:
+            self._console.pass_for_notebook()
         self._console.learn(begin.source)
         self._real["__getattr__"] = self._look_up_for_pickle
         self._cleanup.callback(patches.undo)
@@ -109,6 +114,11 @@ class Job:
         if not begin.settings.is_same_machine:
             self._files.begin(begin.settings.folder, begin.copied_files, self._need_file)
             self._cleanup.callback(self._files.end)
+        lightning_loggers.watch(
+            patches,
+            lambda folder: self._ask(messages.NeedLogVersion(folder)),
+            lambda: self._tell(messages.TrainerSetUp()),
+        )
         self._imports.begin(self._modules.importing)
         self._modules.await_imports({name.partition(".")[0] for name in begin.mentions.named})
         gpu = begin.gpu
@@ -252,6 +262,8 @@ class Job:
             access_log=self._access_log,
             is_spent=self._overlay.is_permanent,
             environment=self._begin.settings.changed_variables(self._begin.mentions.words),
+            torch_flags=self._begin.settings.changed_flags(),
+            accelerate=self._begin.settings.changed_accelerate(),
         )
 
     def close(self) -> None:

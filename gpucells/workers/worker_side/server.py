@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import itertools
 import os
+import sys
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
 from gpucells.gil.openmp import SpinLimit
+from gpucells.isolation.library_settings import adopt_environment
 from gpucells.model.errors import Interruption
 from gpucells.tensors.blocks import LARGE
 from gpucells.workers import messages
@@ -22,7 +26,14 @@ from gpucells.workers.worker_side.memory import give_back_memory, has_space_to_s
 from gpucells.workers.worker_side.modules import not_asking
 from gpucells.workers.worker_side.seeds import Seeds
 
-_IN_ORDER = (messages.Begin, messages.CatchUp, messages.Run, messages.Finish, messages.Close)
+_IN_ORDER = (
+    messages.Prepare,
+    messages.Begin,
+    messages.CatchUp,
+    messages.Run,
+    messages.Finish,
+    messages.Close,
+)
 
 
 class Server:
@@ -78,6 +89,8 @@ class Server:
 
     def _handle(self, request: Any, job: Job | None) -> Any:
         match request:
+            case messages.Prepare():
+                self._prepare(request)
             case messages.Free():
                 self._free(request.key, job)
             case messages.BusyCores():
@@ -94,6 +107,17 @@ class Server:
             case _ if job is not None:
                 return job.handle(request)
         return None
+
+    def _prepare(self, request: messages.Prepare) -> None:
+        sys.path[:] = request.path
+        adopt_environment(request.environment)
+        self._console.reset()  # libraries keep the streams that they find
+        if request.in_notebook:
+            self._console.pass_for_notebook()
+        with self._console.muted():
+            for name, _, attribute in (each.partition(":") for each in request.modules):
+                with contextlib.suppress(Exception):
+                    importlib.__import__(name, fromlist=[attribute] if attribute else [])
 
     def _free(self, key: str, job: Job | None) -> None:
         on_gpu = getattr(self._kept.pop(key, None), "gpu", None) is not None
