@@ -171,7 +171,9 @@ def adopt_environment(environment: Mapping[str, str]) -> None:
 class Settings:
     """Read when made. Applying them imports nothing: each library gets its own once it is there."""
 
-    def __init__(self, same_machine: bool, accelerate: accelerate_state.State) -> None:
+    def __init__(
+        self, same_machine: bool, environment: dict[str, str], accelerate: accelerate_state.State
+    ) -> None:
         dumps = importlib.import_module("cloudpickle").dumps  # a formatter may be a lambda
         # Pickled apart, since loading one would import its library.
         self._libraries = {
@@ -183,9 +185,9 @@ class Settings:
         self._accelerate = dumps(accelerate)
         self.folder = os.getcwd()
         self.is_same_machine = same_machine
-        self._machine = (list(sys.path), dict(os.environ)) if same_machine else None
+        self._machine = (list(sys.path), environment) if same_machine else None
         # Another machine gets what the notebook has set. The rest is this one's, and may hold its secrets.
-        changes = {} if same_machine else _differences(_INHERITED, dict(os.environ))
+        changes = {} if same_machine else _differences(_INHERITED, environment)
         self._variables = {name: value for name, value in changes.items() if not name.startswith("RAY_")}
         # In a worker: what the task was given, and what it has set itself, if only to the same again.
         self._applied: dict[str, str] = {}

@@ -35,5 +35,5 @@ def watch(patches: Patches, before_choice: Callable[[str], object], set_up: Call
         for owner, name in places():
             patches.wrap(owner, name, choose if isinstance(owner, type) else run_setup)
 
-    for row in (table.LIGHTNING_VERSIONS, table.PYTORCH_LIGHTNING_VERSIONS):
+    for row in (table.LOG_VERSIONS, table.PL_LOG_VERSIONS):
         patches.when_supported(row, functools.partial(install, row.places))

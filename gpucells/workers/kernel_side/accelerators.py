@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from gpucells.core.state import Core
-from gpucells.core.task import Task
 from gpucells.isolation import accelerate_state
 from gpucells.isolation.accelerate_state import State
 from gpucells.model import forks
@@ -18,22 +16,22 @@ Place = tuple[int, int]
 class Accelerators:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._made: dict[Place, tuple[State, State]] = {}  # since no task was left: before, and after
+        self._made: dict[Place, tuple[State, State]] = {}  # before, and after
         self._unwritten: Place | None = None
         accelerate_state.around_new_accelerators(core.patches, self._make_here)
 
-    def seen_by(self, task: Task) -> State:
+    def seen_from(self, place: Place) -> State:
         with self._core.lock:
-            place = self._place(task)
             earlier = [each for each in self._made if each < place]
             later = [each for each in self._made if each > place]
             if not later and self._unwritten is None:
                 return accelerate_state.read()
             return self._made[max(earlier)][1] if earlier else self._made[min(self._made)][0]
 
-    def made_in_worker(self, task: Task, before: State, after: State) -> None:
+    def made_in_worker(self, before: State, after: State) -> None:
+        """By this thread's task."""
         with self._core.lock:
-            if self._record(place := self._place(task), before, after):
+            if self._record(place := self._core.place(), before, after):
                 self._unwritten = place
                 self._write()
 
@@ -41,19 +39,16 @@ class Accelerators:
         core, before = self._core, accelerate_state.read()
 
         def record() -> None:
-            if self._record(self._place(core.caller()), before, accelerate_state.read()):
+            if self._record(core.place(), before, accelerate_state.read()):
                 self._unwritten = None
 
         make(*args, **options)
         if not forks.in_child():
             core.shielded(lambda: core.atomically(record))
 
-    def _place(self, task: Task | None) -> Place:
-        return (task.cell.order, task.number) if task else (self._core.dependencies.newest, sys.maxsize)
-
     def _record(self, place: Place, before: State, after: State) -> bool:
         """Return whether it is the last."""
-        first = min(map(self._place, self._core.live.values()), default=place)
+        first = min(((task.cell.order, 0) for task in self._core.live.values()), default=place)
         for old in sorted(each for each in self._made if each < first)[:-1]:
             del self._made[old]
         self._made[place] = self._made.get(place, (before,))[0], after

@@ -13,8 +13,10 @@ from gpucells.core.task import Task
 from gpucells.core.waits import TaskWaiter
 from gpucells.execute.namespace import ABSENT
 from gpucells.gil.turns import TurnTaking
+from gpucells.isolation import environment
 from gpucells.isolation.accelerate_state import State
 from gpucells.isolation.library_settings import Settings
+from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import Interruption, WorkerDied
 from gpucells.model.spec import PROCESS, RAY
 from gpucells.rng.feature import Randomness
@@ -132,9 +134,12 @@ class RemoteAttempt:
             self._task.note(f"Its worker took {took:.2f} s to {doing}{ahead}.")
 
     def _settings(self) -> Settings:
+        place = self._core.place()
+        with on_behalf_of(None):  # it is not the task that reads them all
+            variables = environment.seen_from(place)
         if self._site.sees_our_gpus:  # or the device in it would be another
-            self._accelerate = self._backend.accelerators.seen_by(self._task)
-        return Settings(self._worker.link.local, self._accelerate)
+            self._accelerate = self._backend.accelerators.seen_from(place)
+        return Settings(self._worker.link.local, variables, self._accelerate)
 
     def _begin(self) -> None:
         task, body, worker, site = self._task, self._body, self._worker, self._site

@@ -49,7 +49,7 @@ def fetch_results(
     if finished.torch_flags:
         torch_flags.write(importlib.import_module("torch"), finished.torch_flags)
     if finished.accelerate and handler.worker.site.sees_our_gpus:
-        backend.accelerators.made_in_worker(task, accelerate, pickle.loads(finished.accelerate))
+        backend.accelerators.made_in_worker(accelerate, pickle.loads(finished.accelerate))
     exchange.code_dependencies.import_here(values)
     if RESULT in values and task.body:
         task.body.context.output.keep_result(values.pop(RESULT))
