@@ -106,6 +106,7 @@ class Prepare:
     path: list[str]
     environment: dict[str, str]
     in_notebook: bool
+    has_log_handlers: bool  # on the root logger
 
 
 @dataclass(frozen=True, slots=True)

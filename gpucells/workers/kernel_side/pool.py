@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import sys
 import threading
@@ -94,7 +95,8 @@ class Worker:
             self.imported.update(new)
             self.preparations.append(preparation := Preparation(new, starts))
             with on_behalf_of(None):  # it is not the task that reads the environment
-                self.call(Prepare(new, list(sys.path), dict(os.environ), in_notebook()), preparation)
+                here = list(sys.path), dict(os.environ), in_notebook(), bool(logging.root.handlers)
+            self.call(Prepare(new, *here), preparation)
 
     def call(self, request: object, inbox: Inbox | Preparation) -> None:
         """Its reply, or the worker's death, is put in the inbox."""

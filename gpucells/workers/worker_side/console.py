@@ -123,7 +123,8 @@ class Console:
         self._muted: set[int] = set()  # threads
         self._notebook: Notebook | None = None
         self._tell = tell = functools.partial(self._unless_muted, tell)
-        logging.root.addHandler(_ToTheKernel(tell))
+        self._log_handler = _ToTheKernel(tell)
+        logging.root.addHandler(self._log_handler)
         self._streams = _Stream("stdout", 1, tell), _Stream("stderr", 2, tell)
         config = Config({"HistoryManager": {"enabled": False}})
         self._shell: Any = _Shell.instance(config=config, display_pub_class=_Publisher)
@@ -152,6 +153,16 @@ class Console:
         finally:
             self.flush()
             self._muted.discard(threading.get_ident())
+
+    @contextlib.contextmanager
+    def logging_as(self, has_handlers: bool) -> Iterator[None]:
+        """On import, Lightning sets up its logging by whether the root logger has handlers."""
+        if not has_handlers:
+            logging.root.removeHandler(self._log_handler)
+        try:
+            yield
+        finally:
+            logging.root.addHandler(self._log_handler)
 
     def reset(self) -> None:
         self.namespace.clear()

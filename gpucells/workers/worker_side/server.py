@@ -114,7 +114,7 @@ class Server:
         self._console.reset()  # libraries keep the streams that they find
         if request.in_notebook:
             self._console.pass_for_notebook()
-        with self._console.muted():
+        with self._console.muted(), self._console.logging_as(request.has_log_handlers):
             for name, _, attribute in (each.partition(":") for each in request.modules):
                 with contextlib.suppress(Exception):
                     importlib.__import__(name, fromlist=[attribute] if attribute else [])
