@@ -15,9 +15,8 @@ from gpucells.workers.messages import WidgetMessage
 class Mirror(ipywidgets.Widget):  # type: ignore[misc]
     def __init__(self, opening: WidgetMessage) -> None:
         self._mirrored = _state_in(opening)
-        model = {name: self._mirrored[name] for name in self.trait_names() if name.startswith("_model_m")}
-        for name, value in (model | {"_model_name": self._mirrored["_model_name"]}).items():
-            self.set_trait(name, value)
+        for name in ("_model_name", "_model_module", "_model_module_version"):
+            self.set_trait(name, self._mirrored[name])
         super().__init__(model_id=opening.widget)
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
