@@ -126,6 +126,7 @@ class Cause(enum.Enum):
     STATE = enum.auto()  # uses a package or other state that one of the two needs to itself
     SETTING = enum.auto()  # depends on a setting of the process that this one changes, or the reverse
     PYPLOT = enum.auto()
+    LOG_VERSION = enum.auto()  # may yet number a Lightning logger's folder where this one is about to
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
     EXCLUSIVE = enum.auto()

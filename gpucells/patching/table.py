@@ -213,8 +213,45 @@ ARGUMENTS = Row(
 )
 WORKER_PROCESS = Row(
     "Giving a worker the kernel's modules and settings, and the kernel its output",
-    also="In a worker only: replaces the standard streams, adds import hooks and copies the settings",
+    also="In a worker only: replaces the standard streams, adds import hooks, hears `putenv` and copies "
+    "the settings",
     undo="When the task or the worker ends",
+)
+WORKER_NOTEBOOK = Row(
+    "Letting libraries in a worker find the notebook, and show widgets in it",
+    also="In a worker only: renames the shell, and replaces `get_ipython`, `create_comm` and `Comm`",
+    needs={"<widget>": "_model_name _model_module _model_module_version"},
+    undo="When the worker ends",
+)
+ACCELERATE_STATE = Row(
+    "Carrying Accelerate's settings to and from workers, in the order of cells",
+    replaces={"accelerate": "Accelerator.__init__"},
+    needs={
+        "accelerate.state": "PartialState._shared_state AcceleratorState._shared_state "
+        "GradientState._shared_state"
+    },
+    fallback="An `Accelerator` that has travelled has a copy of them",
+)
+MODULE_TRAINER = Row(
+    "Keeping a LightningModule's trainer when it travels",
+    also="Looks for `_trainer`, and sets it in the copy",
+    undo=_NEVER,
+)
+LOG_VERSIONS = Row(
+    "Numbering Lightning's `version_N` folders in the order of cells",
+    replaces={
+        "lightning.pytorch": "trainer.call._call_setup_hook loggers.TensorBoardLogger._get_next_version",
+        "lightning.fabric.loggers": "TensorBoardLogger._get_next_version CSVLogger._get_next_version",
+    },
+    fallback="They are numbered in the order in which fits begin",
+)
+PL_LOG_VERSIONS = Row(
+    "The same under the name `pytorch_lightning`",
+    replaces={
+        "pytorch_lightning": "trainer.call._call_setup_hook loggers.TensorBoardLogger._get_next_version",
+        "lightning_fabric.loggers": "TensorBoardLogger._get_next_version CSVLogger._get_next_version",
+    },
+    fallback="They are numbered in the order in which fits begin",
 )
 
 # ---- Random numbers

@@ -28,7 +28,10 @@ def only_saves_state() -> bool:
     """Whether the state is read or set by code that does nothing with it but put it back."""
     for module, frame in _stack():
         if module not in _GO_BETWEENS:
-            return module in _SAVERS or _is_about_to_compile(frame)
+            is_lightnings = frame.f_back is not None and frame.f_back.f_code.co_name == "isolate_rng"
+            return (
+                module in _SAVERS or (is_lightnings and "lightning" in module) or _is_about_to_compile(frame)
+            )
         if frame.f_code.co_name == "fork_rng":
             return True
     return False
