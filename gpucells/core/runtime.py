@@ -45,7 +45,6 @@ class Runtime:
         Estimators(patches)
         Boosters(patches)
         lightning.guard(patches, core.place)
-        run_folders.number_in_order(patches, functools.partial(waits.for_folder, core))
         run_folders.keep_apart(patches)
         mend_catch_warnings(patches)
         separate_hash_tables(patches)

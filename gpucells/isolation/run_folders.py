@@ -1,4 +1,4 @@
-"""Give each cell the folder for its logs that it would get if it ran after the cells above it."""
+"""Give each cell a folder of its own for its TensorBoard logs."""
 
 from __future__ import annotations
 
@@ -10,22 +10,6 @@ from typing import Any
 
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
-
-
-def number_in_order(patches: Patches, await_folder: Callable[[str], None]) -> None:
-    """A Lightning logger counts the versions when it is first asked for its folder, even before a fit."""
-
-    def count(original: Callable[[Any], int], logger: Any) -> int:
-        await_folder(os.path.join(logger.save_dir, logger.name))
-        return original(logger)
-
-    def patch(module: Any) -> None:
-        for owner, name in table.LIGHTNING_VERSIONS.places():
-            if owner.__module__ == module.__name__:
-                patches.wrap(owner, name, count)
-
-    for name in table.LIGHTNING_VERSIONS.replaces:
-        patches.when_imported(name, patch)
 
 
 def keep_apart(patches: Patches) -> None:
