@@ -57,7 +57,7 @@ def submit(
     with core.lock:
         after, edits = tuple(core.history.runs_named(spec.after)), core.dependencies.edits
         cell = Cell.of_task(core.dependencies.next_number(), spec, program)
-        if not (spec.fans_out or spec.cache or cell.wants_worker):  # those pickle what it defines
+        if not (spec.fans_out or spec.cache):  # those pickle what it defines
             cell.private = core.dependencies.in_use(program.definitions)
     core.trace_new(cell)
     _check_collect(spec, program, cell)

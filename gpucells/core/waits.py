@@ -197,7 +197,7 @@ class TaskWaiter(Waiter):
             self._follow_on_the_gpu(behind, wanted)
             if not task.in_worker:
                 self._leave_old_streams(wanted)
-            if task.spec.hints.readonly and not task.foreground:
+            if (task.spec.hints.readonly or self._cell.claims.evaluates) and not task.foreground:
                 cross_stream.keep_casts_private(wanted)
         self._watch(wanted)
 
@@ -371,4 +371,4 @@ class TaskWaiter(Waiter):
 
     def _line(self) -> int | None:
         statements, step = self._body.program.statements, self._body.step
-        return statements[step].lineno if 0 <= step < len(statements) else None
+        return statements[min(step, len(statements) - 1)].lineno if statements and step >= 0 else None

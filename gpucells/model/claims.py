@@ -68,6 +68,7 @@ class Claims:
     sees: set[Sees] = field(default_factory=set)
     pyplot: bool = False
     backward: bool = False  # it computes gradients
+    evaluates: bool = False  # a trainable model, which other cells may be evaluating too
     any_name: bool = False  # looks names up in a way that cannot be followed
     alone: str | None = None  # why nothing may run beside it
     foreground: str | None = None  # why it must run on the notebook's own thread
@@ -103,6 +104,7 @@ class Claims:
         self.may_use_gpu |= other.may_use_gpu
         self.pyplot |= other.pyplot
         self.backward |= other.backward
+        self.evaluates |= other.evaluates
         self.any_name |= other.any_name
         self.alone = self.alone or other.alone
         self.foreground = self.foreground or other.foreground

@@ -140,7 +140,7 @@ def test_beside_a_task_with_the_gpu_to_itself_only_cells_that_may_use_it_wait(gp
 
 def test_readers_of_one_model_do_not_share_its_casts(stand_in_kernel):
     evaluate = """
-        %%gputask --readonly model
+        %%gputask
         {0} = torch.cuda.current_stream().cuda_stream
         with torch.no_grad(), torch.autocast("cuda"):
             {1}

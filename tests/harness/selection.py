@@ -18,7 +18,9 @@ _CI = {
     "cuda/test_cuda_captures.py test_a_cell_that_may_capture_at_a_later_call_runs_alone": 2,
     "cuda/test_cuda_devices_inventory.py test_doctor_says_why_torch_cannot_use_a_gpu": 2,
     "e2e/test_packaging.py test_a_stale_bundle_that_cannot_be_built_again_is_left_out": 3,
+    "e2e/test_tutorials.py": 0,  # they repeat the libraries' cases with real models
     "kernel/test_cases.py -with-a-gpu": 8,
+    "workers/test_workers_cases.py [definitions-": 2,
     "workers/test_workers_cases.py [notebooks-": 6,
     "workers/test_workers_cases.py [same-results-": 3,
     "workers/test_workers_data.py test_dropping_a_variable_frees_it_in_the_worker": 2,

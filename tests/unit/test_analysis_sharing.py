@@ -141,6 +141,7 @@ def test_a_model_that_is_only_evaluated_or_copied_is_shared(tracing, cell):
         "with torch.no_grad():\n    later = map(model, [X])\nouts = list(later)",
         "with torch.no_grad():\n    weights = list(model.parameters())\nweights[0].sum().backward()",
         "with torch.no_grad():\n    threading.Thread(target=lambda: model(X)).start()",
+        "with torch.autocast('cpu'):\n    (Net()(X) - score(model)).sum().backward()",
         "copy.copy(model)(X).sum().backward()",
         "model.train()",
     ],

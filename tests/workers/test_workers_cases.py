@@ -16,7 +16,7 @@ CANNOT_TRAVEL = {
 }
 CASES = [
     pytest.param(case, id=f"{name}-{case.name}")
-    for name in ("same-results", "notebooks", "versions")
+    for name in ("same-results", "notebooks", "versions", "definitions")
     for case in read_cases(FOLDER / f"{name}.txt")
     if case.machines == [CPU]
 ]

@@ -43,6 +43,7 @@ def trace(
         for index, statement in enumerate(statements):
             tracer.claims = steps[index]
             tracer.run_top_level(statement, index in displayed)
+        tracer.settle_evaluation(steps)
         tracer.exempt(hints.readonly, steps)
     except Exception as error:  # whatever cannot be followed is ordered instead
         reason = str(error) if isinstance(error, Unanalysable) else describe(error)
@@ -77,6 +78,16 @@ class _Tracer(Statements):
                 if written:
                     self.change(value)
                     self.bind_global(name, value)
+
+    def settle_evaluation(self, steps: list[Claims]) -> None:
+        """Readers of a model must not share autocast's casts of it, but gradients depend on that cache."""
+        if not self.only_evaluated:
+            return
+        self.claims = steps[0]
+        if not any(step.backward or step.undescribed or step.states for step in steps):
+            self.claims.evaluates = True
+        elif any(name.endswith(".autocast") for name, _ in self.library_calls):
+            self.may_record_anywhere()
 
     def exempt(self, readonly: Sequence[str], steps: list[Claims]) -> None:
         for atom in join(map(self.outer, readonly)):

@@ -186,7 +186,8 @@ class RemoteAttempt:
             libraries = needs.steps[index].libraries if (needs := task.cell.needs) else set()
             if files and needs:
                 files.send(needs.steps[: index + 1])
-            run = messages.Run(index, set(body.namespace.shared), libraries, set(self._waits.waited_for))
+            shared = body.namespace.shared | self._task.cell.private  # the worker's globals are its own
+            run = messages.Run(index, shared, libraries, set(self._waits.waited_for))
             if failed := handler.ask(run):
                 raise self._error(failed)
             if error := gpu.over_limit(self._core, task):
