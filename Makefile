@@ -6,6 +6,7 @@
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
 # make test-all     the same as `make test`, with every repeat
 # make quick        lint, and a few tests of each package
+# make tutorials    ten notebooks like the libraries' tutorials, with real models, against their plain runs
 # make differential 21,000 generated notebooks against their plain runs; choose others with SEED=2
 # make bench        the benchmarks of docs/performance.md; choose some with BENCH_FLAGS="--only cpu"
 # make gpu-check    the tests and the benchmark on a real GPU (docs/hardware.md); choose some with PARTS=ipc
@@ -32,7 +33,7 @@ RELEASE_newest := 3.14
 SUITE := --select=ci
 END_SUITE := --select=ends
 
-.PHONY: differential gpu-check bench demo lab labextension quick lint format install bytecode
+.PHONY: tutorials differential gpu-check bench demo lab labextension quick lint format install bytecode
 .PHONY: test test-all test-suite test-notebooks test-oldest test-newest
 .NOTPARALLEL:
 
@@ -82,6 +83,9 @@ differential: $(VENV)/.installed-dev
 	for part in $$(seq 7); do printf "%s 1000 $(SEED).$$part\n" notebook own_module undescribed; done \
 	    | xargs -L 1 -P 4 $(BIN)/python tests/campaign.py
 
+tutorials: bytecode
+	$(PYTEST) $(PARALLEL) tests/e2e/test_tutorials.py
+
 gpu-check:
 	$(PYTHON) tests/gpu_check.py $(PARTS)
 
@@ -89,8 +93,8 @@ test-suite: labextension bytecode
 	$(PYTEST) $(PARALLEL) $(SUITE)
 
 test-notebooks: $(VENV)/.installed-dev
-	$(PYTEST) --nbval --nbval-current-env example_notebooks
-	$(PYTEST) --nbval --nbval-current-env --gpucells example_notebooks
+	$(PYTEST) -n $(JOBS) --dist loadscope --nbval --nbval-current-env example_notebooks
+	$(PYTEST) -n $(JOBS) --dist loadscope --nbval --nbval-current-env --gpucells example_notebooks
 
 # uv compiles no bytecode, so Python must be allowed to keep it, or every kernel would compile torch anew.
 test-oldest test-newest: test-%: $(ENDS)/%/.installed

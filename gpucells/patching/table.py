@@ -654,6 +654,10 @@ PANDAS_OPTIONS = Row(
     needs={"pandas": "_config.config._global_config"},
     fallback="Nothing is cached",
 )
+CACHED_MODELS = Row(
+    "Leaving transformers' `_output_capturing_hooks_installed`, `_original_object_hash` and the settings of "
+    "`_tokenizer` out of the cache's key, where they exist",
+)
 ARRAYS_AND_FRAMES = Row(
     "Recognising numpy's functions, finding what changed a frame, and giving a worker pandas' options",
     needs={
