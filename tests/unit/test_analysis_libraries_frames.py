@@ -50,7 +50,8 @@ def lacking_everywhere(package, elsewhere=""):
 def test_every_name_exists(package, elsewhere):
     pytest.importorskip(package)
     if package == "plotly":
-        from plotly.io import renderers  # noqa: F401  # which defines their class
+        from plotly.graph_objs.layout import Template  # noqa: F401  # these define their classes
+        from plotly.io import renderers  # noqa: F401
 
     assert " ".join(lacking_everywhere(package, elsewhere)) == ""
 

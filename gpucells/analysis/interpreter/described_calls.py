@@ -90,7 +90,7 @@ class DescribedCalls(UndescribedCalls):
             loads = call.returns == "anything" or may_be(given.named.get("weights_only", NOTHING), "False")
             self._need_classes_by_name(given.arguments.all() | given.receiver, loads)
         if call.logs:
-            self._write_to_handlers(given.receiver)
+            self._write_to_handlers(call.package, given.receiver)
         target, kept = given.all_of(call.changes), given.all_of(call.keeps)
         for atom in target:
             if isinstance(atom, Library):
@@ -153,8 +153,8 @@ class DescribedCalls(UndescribedCalls):
             seen |= more
         return False
 
-    def _write_to_handlers(self, logger: Value) -> None:
-        handlers = logs.handlers_for(logger)
+    def _write_to_handlers(self, package: str, logger: Value) -> None:
+        handlers = logs.handlers_for(logger) if package == names.PYTHON else logs.handlers_of(package)
         outside.write(self.claims, frozenset(map(Live, logs.files(handlers))))
         self.use(frozenset(Live(stream, "a log's stream") for stream in logs.kept_streams(handlers)))
 

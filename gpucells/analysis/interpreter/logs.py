@@ -19,6 +19,12 @@ def handlers_for(receiver: Value) -> list[logging.Handler]:
     return handlers(*known or [logging.root])
 
 
+def handlers_of(package: str) -> list[logging.Handler]:
+    """Of a library's own loggers, which are named after its modules."""
+    named = list(logging.Logger.manager.loggerDict.items())
+    return handlers(*[each for name, each in named if name.partition(".")[0] == package] or [logging.root])
+
+
 def handlers(*loggers: object) -> list[logging.Handler]:
     """Those that a message to one of these reaches. What is not a logger yet stands for the root."""
     found: dict[int, logging.Handler] = {}

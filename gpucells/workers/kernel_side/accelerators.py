@@ -21,19 +21,24 @@ class Accelerators:
         accelerate_state.around_new_accelerators(core.patches, self._make_here)
 
     def seen_from(self, place: Place) -> State:
-        with self._core.lock:
+        def find() -> State:
             earlier = [each for each in self._made if each < place]
             later = [each for each in self._made if each > place]
             if not later and self._unwritten is None:
                 return accelerate_state.read()
             return self._made[max(earlier)][1] if earlier else self._made[min(self._made)][0]
 
+        return self._core.atomically(find)
+
     def made_in_worker(self, before: State, after: State) -> None:
         """By this thread's task."""
-        with self._core.lock:
+
+        def record() -> None:
             if self._record(place := self._core.place(), before, after):
                 self._unwritten = place
                 self._write()
+
+        self._core.atomically(record)
 
     def _make_here(self, make: Callable[..., None], *args: Any, **options: Any) -> None:
         core, before = self._core, accelerate_state.read()

@@ -81,9 +81,8 @@ class LogVersions:
             given = {id(v.value) for v in list(task.cell.inputs.values()) if _is_trainer(v.value)}
             with on_behalf_of(None):  # it is not the task that reads their files
                 made = most_trainers(body.source.statements, _users_code(core.notebook.to_python))
-            with core.lock:
-                self._progress[task.number] = _Progress(made + len(given))
-                body.on_finish.append(lambda: self._progress.pop(task.number, None))
+            self._progress[task.number] = _Progress(made + len(given))
+            core.atomically(lambda: body.on_finish.append(lambda: self._progress.pop(task.number, None)))
         self._progress[task.number].set_up += 1
         core.nudge(task.number)
 
