@@ -36,7 +36,9 @@ TORCHSCRIPT = "TorchScript's compiler"
 
 BACKEND_FLAGS = _words("allow_tf32 benchmark deterministic enabled fp32_precision")
 BACKEND_VARIABLES = _words("CUBLAS_WORKSPACE_CONFIG TF_CUDNN_DETERMINISTIC TF_DETERMINISTIC_OPS")
-BLIND_TO_SETTINGS = _in("torch", "Generator device cuda.device_count cuda.is_available")
+BLIND_TO_SETTINGS = _in(
+    "torch", "Generator device inference_mode no_grad cuda.device_count cuda.empty_cache cuda.is_available"
+)
 READ_THE_ENVIRONMENT = ("os.environ", "os.getenv", "os.path.expandvars", "multiprocessing.", "subprocess.")
 
 # Arguments of `torch.compile`

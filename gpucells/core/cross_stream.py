@@ -28,7 +28,7 @@ def shared_with_the_gpu(claims: Claims) -> str | None:
 
 
 def keep_casts_private(claims: Claims) -> None:
-    """Tasks that only read one model would share autocast's casts of it across their streams."""
+    """Under `--readonly`, tasks with one model would share autocast's casts of it across their streams."""
     with buffers.without_overrides():
         shared = (touch.region for touch in claims.uses)
         tensors = (each for region in shared for each in buffers.in_region(region) if buffers.is_tensor(each))

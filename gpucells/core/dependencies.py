@@ -234,7 +234,7 @@ class Dependencies:
         for feature in self._features:
             feature.traced(cell, claims)
         if cell.wants_worker:
-            claims.globals |= cell.private & claims.reads
+            claims.globals = (claims.globals - cell.private) | (cell.private & claims.reads)
             claims.exclusive = None
             for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
                 each.states = {name: why for name, why in each.states.items() if name in claims.modules}

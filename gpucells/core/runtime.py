@@ -50,7 +50,7 @@ class Runtime:
         separate_hash_tables(patches)
         forward_to_lazy_modules(patches)
         isolate_loading(patches, lambda: bool(core.live))
-        lock_tokenizers(patches)
+        lock_tokenizers(patches, core.place)
         core.autocast.guard(patches, functools.partial(waits.for_autocast, core))
         compiled.allow_threads(patches)
         forking.guard(patches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -197,8 +198,11 @@ class TaskWaiter(Waiter):
             self._follow_on_the_gpu(behind, wanted)
             if not task.in_worker:
                 self._leave_old_streams(wanted)
-            if (task.spec.hints.readonly or self._cell.claims.evaluates) and not task.foreground:
+            if task.spec.hints.readonly and not task.foreground:
                 cross_stream.keep_casts_private(wanted)
+        if self._cell.claims.evaluates and not (task.foreground or task.in_worker):
+            self._body.context.shares_model = True
+            sys.modules["torch"].set_autocast_cache_enabled(False)  # for a mode that it has inherited
         self._watch(wanted)
 
     def _await_statements(self, first: int) -> tuple[list[Obstacle], Claims]:

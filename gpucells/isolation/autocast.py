@@ -66,9 +66,14 @@ class SharedCache:
             if forks.in_child():
                 return enter(manager)
             uses_cache = getattr(manager, "_enabled", True) and getattr(manager, "_cache_enabled", True)
-            if uses_cache and thread.first_node is None and not is_compiling_here():  # it has no real weights
+            shares_model = bool((task := current_task()) and task.shares_model)
+            if (
+                uses_cache and not shares_model and thread.first_node is None and not is_compiling_here()
+            ):  # it has no real weights
                 self._enter(torch, wait)
             entered = enter(manager)
+            if shares_model:
+                torch.set_autocast_cache_enabled(False)  # leaving puts it back
             thread.outermost = thread.outermost or (manager, _depth(torch))
             return entered
 

@@ -91,6 +91,7 @@ class TaskContext:
     checkpoint: Callable[[], Progress] | None = None
     access_log: AccessLog | None = None
     on_open: Callable[[str, bool], None] | None = None  # told each file that it uses, and if to write
+    shares_model: bool = False  # so it must not share autocast's casts of it
     has_several_gpus: bool = False
     ended: bool = False
 

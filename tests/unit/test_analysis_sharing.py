@@ -29,6 +29,7 @@ class Counting(Net):
 X = torch.ones(8, 4)
 model, training, counting = Net().eval(), Net(), Counting().eval()
 lazy, capped = nn.LazyLinear(2).eval(), nn.Sequential(nn.Embedding(4, 4, max_norm=1.0)).eval()
+mixed = torch.autocast("cpu")
 old_loss, opt = model(X).sum(), torch.optim.SGD(model.parameters(), 0.1)
 
 def evaluate(net):
@@ -117,6 +118,8 @@ def tracing(tmp_path_factory):
         "a = tune(counting)",
         "a = Net(); a.load_state_dict(copy.deepcopy(model.state_dict()))",
         "print(model)\nmodel",
+        "a = evaluate(model.to('cpu'))",
+        "a = Net(); a.load_state_dict(model.state_dict())",
     ],
 )
 def test_a_model_that_is_only_evaluated_or_copied_is_shared(tracing, cell):
@@ -144,6 +147,11 @@ def test_a_model_that_is_only_evaluated_or_copied_is_shared(tracing, cell):
         "with torch.autocast('cpu'):\n    (Net()(X) - score(model)).sum().backward()",
         "copy.copy(model)(X).sum().backward()",
         "model.train()",
+        "model.to(torch.float64)",
+        "model.to('meta')",
+        "for p in model.parameters():\n    out = p * 2",
+        "with torch.no_grad():\n    nn.utils.clip_grad_value_(model.parameters(), 1)",
+        "with mixed:\n    (Net()(X) - score(model)).sum().backward()",
     ],
 )
 def test_any_other_use_is_ordered(tracing, cell):
@@ -168,6 +176,7 @@ WORK = "\na = (X @ X.T).sum()"
             "seed_everything(1)" + WORK,
         ),
         ("seed_everything(1)" + WORK, "a = np.ones(3).sum(); print(os.path.join('a', 'b'))"),
+        ("for seed in range(3):\n    seed_everything(seed); X @ X.T", "seed_everything(1)" + WORK),
         ("torch.backends.cudnn.enabled = True" + WORK, WORK),
         ("os.environ['PYTHONHASHSEED'] = str(random.random())" + WORK, WORK),
     ],
@@ -184,6 +193,8 @@ def test_cells_that_agree_on_the_settings_overlap(tracing, first, second):
         WORK + "\nseed_everything(1)",
         "seed_everything(1, deterministic=False)" + WORK,
         "if random.random() > 0.5:\n    seed_everything(1)" + WORK,
+        "for seed in []:\n    seed_everything(seed)" + WORK,
+        "for seed in [1]:\n    if random.random():\n        break\n    seed_everything(seed)" + WORK,
         "torch.backends.cudnn.deterministic = False",
         "print(torch.backends.cudnn.deterministic)",
         "print(torch.are_deterministic_algorithms_enabled())",
@@ -209,6 +220,9 @@ def test_a_cell_that_could_see_the_change_is_ordered(tracing, other):
         "cfg = Config()\ncfg.name = '{}'\nsave(cfg)",
         "cfg = copy.deepcopy(base)\ncfg.name = '{}'\nsave(cfg)",
         "cfg = Derived(name='{}')\ntorch.save(X, cfg.target)",
+        "def run(name):\n    cfg = copy.deepcopy(base)\n    cfg.lr = 1\n"
+        "    cfg.name = name\n    save(cfg)\nrun('{}')",
+        "for _ in range(2):\n    cfg = Config()\n    cfg.name = '{}'\n    save(cfg)",
         "save(Config(**{{'name': '{}'}}))",
         "cfg = types.SimpleNamespace(out=Path('runs'), name='{}')\ntorch.save(X, cfg.out / cfg.name)",
         "cfg = dict(out='runs', name='{}')\ntorch.save(X, os.path.join(cfg['out'], cfg['name'], 'x.pt'))",
@@ -225,6 +239,8 @@ def test_runs_with_a_folder_each_overlap(tracing, cell):
         "cfg = Config()\nif X.sum():\n    cfg.name = 'a'\nsave(cfg)",
         "cfg = Config()\nother = copy.copy(cfg)\ncfg.name = 'a'\nsave(other)",
         "cfg = Config()\nothers = copy.deepcopy([cfg])\ncfg.name = 'a'\nsave(others[0])",
+        "cfg = Config()\ncfg.old = copy.copy(cfg)\ncfg.name = 'a'\nsave(cfg.old)",
+        "try:\n    cfg = Config()\n    cfg.name = 'a' + X\nexcept TypeError:\n    pass\nsave(cfg)",
         "cfg = Config()\nsave(cfg)\ncfg.name = 'a'",
         "all = [Config() for _ in 'ab']\ncfg = all[0]\ncfg.name = 'a'\nsave(all[1])",
         "cfg = copy.deepcopy(base)\nother = copy.deepcopy(base)\ncfg.name = 'a'\nsave(other)",

@@ -117,7 +117,7 @@ def test_nothing_gets_at_a_tokenizer_during_a_call(transformers, patches, monkey
     from tokenizers import Tokenizer, models
 
     tok = transformers.TokenizersBackend(tokenizer_object=Tokenizer(models.BPE({"a": 0}, [])), pad_token="a")
-    lock_tokenizers(patches)
+    lock_tokenizers(patches, lambda: (0, 0))
     attempts = {
         "call": lambda: tok("a"),
         "tokenize": lambda: tok.tokenize("a"),
@@ -137,3 +137,20 @@ def test_nothing_gets_at_a_tokenizer_during_a_call(transformers, patches, monkey
         assert tok("a", padding="max_length", max_length=3).input_ids == [0, 0, 0]
 
     assert started[0].result() and not early
+
+
+def test_a_saved_tokenizer_has_the_settings_of_the_last_call_in_order(transformers, patches, tmp_path):
+    from tokenizers import Tokenizer, models
+
+    tok = transformers.TokenizersBackend(tokenizer_object=Tokenizer(models.BPE({"a": 0}, [])), pad_token="a")
+    cells = []
+    lock_tokenizers(patches, lambda: (cells[-1], 0))
+    for cell in (2, 1):
+        cells.append(cell)
+        tok("a", truncation=True, padding="max_length", max_length=cell + 4)
+
+    for cell, length in ((1, 5), (3, 6)):
+        cells.append(cell)
+        tok.save_pretrained(tmp_path)
+        saved = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+        assert saved.truncation["max_length"] == saved.padding["length"] == length

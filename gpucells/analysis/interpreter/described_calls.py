@@ -36,20 +36,37 @@ class DescribedCalls(UndescribedCalls):
         if not callee.calls:
             return self.call_undescribed(callee.name, package, receiver, arguments)
         given = Given(callee, receiver, arguments, self.setting)
+        if self._is_there_already(callee, given):
+            with self.gradients(False):
+                self.use(receiver)
+            return receiver
         calls = [call for call in callee.calls if given.applies(call)]
         with self.gradients(self._may_record(callee, calls)):
             return self._apply_described(callee, calls, given)
 
     def _may_record(self, callee: Callee, calls: list[Call]) -> bool:
         said = gradients.of_calls(calls)
-        if said == "on" or (callee.name.endswith(".backward") and not self.recording):
+        if said == "on" or (said == "needed" and not self.recording):
             self.may_record_anywhere()
-        # An optimizer's step needs no graph, and another thread has a mode of its own.
-        is_exempt = (
-            any(call.changes and call.part == "outside" for call in calls) and callee.name[:6] == "torch."
-        )
-        return said != "off" and (
-            self.recording or is_exempt or names.package_of(callee.name) in rules.THREADS
+        starts_threads = names.package_of(callee.name) in rules.THREADS  # which have a mode of their own
+        return said != "off" and (self.recording or starts_threads)
+
+    def _is_there_already(self, callee: Callee, given: Given) -> bool:
+        """`model.to(device)` changes nothing if that is where it is."""
+        arguments = given.arguments
+        if not callee.name.endswith(".to") or len(arguments.positional) + len(arguments.keywords) != 1:
+            return False
+        (device, *others), models = arguments.all() or UNKNOWN, given.receiver
+        return (
+            bool(models)
+            and not others
+            and isinstance(device, Live)
+            and all(
+                isinstance(model, Live)
+                and self.inspector.kind(model.thing) is Kind.MODULE
+                and on_gpu.is_on(self.survey(model), device.thing)
+                for model in models
+            )
         )
 
     def _apply_described(self, callee: Callee, calls: list[Call], given: Given) -> Value:
@@ -89,6 +106,12 @@ class DescribedCalls(UndescribedCalls):
         if call.pickles:
             loads = call.returns == "anything" or may_be(given.named.get("weights_only", NOTHING), "False")
             self._need_classes_by_name(given.arguments.all() | given.receiver, loads)
+        elif (
+            self.private
+            and (call.writes or call.adds)
+            and self._holds_own_code(given.arguments.all() | given.receiver)
+        ):
+            self.claims.globals |= self.private  # many writers fall back on pickle
         if call.logs:
             self._write_to_handlers(call.package, given.receiver)
         target, kept = given.all_of(call.changes), given.all_of(call.keeps)

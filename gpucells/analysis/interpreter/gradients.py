@@ -14,7 +14,7 @@ _MANAGERS = {"torch.no_grad": "off", "torch.enable_grad": "on"}
 
 def of_calls(calls: Iterable[Call]) -> str:
     said = {call.grad for call in calls}
-    return "on" if "on" in said else "off" if "off" in said else ""
+    return next((word for word in ("on", "needed", "off") if word in said), "")
 
 
 def of_manager(thing: object) -> str:

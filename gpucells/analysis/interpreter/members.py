@@ -42,7 +42,6 @@ class Members(Classes):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._copies: dict[Atom, Fresh] = {}
-        self._single: set[Atom] = set()  # each stands for exactly one object
 
     def attribute(self, value: Value, name: str) -> Value:
         if name in rules.NAMESPACE_ACCESS:
@@ -120,13 +119,7 @@ class Members(Classes):
 
     def copied(self, value: Value) -> Value:
         """Deep copies, which have the attributes and methods of the originals."""
-        self.keep_old_attributes(value)
         return frozenset(map(self._copy, value))
-
-    def keep_old_attributes(self, copied: Value) -> None:
-        """A copy's are looked up in the original, where none may be replaced from now on."""
-        if self._single:
-            self._single -= reachable(copied, through_sources=True)
 
     def _copy(self, atom: Atom) -> Atom:
         if isinstance(atom, Part):
@@ -157,19 +150,12 @@ class Members(Classes):
                 self.change(one(atom), Aspect.MODULES)
             self.change_outside(one(atom), name, value)
 
-    def note_single(self, value: Value, newer_than: int) -> None:
-        (atom, *others) = value
-        if not others and isinstance(atom, Fresh) and atom.classes and atom.serial > newer_than:
-            self._single.add(atom)
-            self._copies = {original: copy for original, copy in self._copies.items() if copy is not atom}
-
-    def replace_attribute(self, holder: Value, name: str, value: Value) -> None:
-        """After `cfg.name = "a"`, which is sure to run, the name is no longer the default."""
-        (atom, *others) = holder
-        if not others and atom in self._single and isinstance(atom, Fresh):
-            members = (*self.definitions(atom.classes, name), *self.definitions(atom.classes, "__setattr__"))
-            if all(texts.is_text(each) for member, _ in members for each in member):
-                atom.fields[name] = atom.settings[name] = value | self.mutable(atom.fields.get(name, NOTHING))
+    def replace_attribute(self, made: Fresh, name: str, value: Value) -> None:
+        """After `cfg.name = "a"`, on an object that nothing has seen yet, the default no longer counts."""
+        self._copies = {original: copy for original, copy in self._copies.items() if copy is not made}
+        members = (*self.definitions(made.classes, name), *self.definitions(made.classes, "__setattr__"))
+        if all(texts.is_text(each) for member, _ in members for each in member):
+            made.fields[name] = made.settings[name] = value | self.mutable(made.fields.get(name, NOTHING))
 
     def set_in_library(self, holder: str, key: Hashable, value: Value | None) -> bool:
         """An attribute, or a variable of the environment. Return False if the cell must run alone for it."""

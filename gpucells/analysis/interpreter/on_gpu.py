@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 
 from gpucells.analysis import rules
@@ -10,6 +11,7 @@ from gpucells.analysis.interpreter.values import ANY_KEY, Arguments, Fresh, Live
 from gpucells.analysis.libraries.descriptions import Call
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Survey
+from gpucells.tensors import buffers
 
 _NONE = one(Live(None))
 _RECURRENT_DROPOUT = "it uses a recurrent layer with dropout, whose random state cuDNN keeps once per device"
@@ -81,3 +83,17 @@ def _asks_for_graphs(options: object) -> bool | None:
         return None
     value = next(filter(None, map(options.fields.get, rules.GRAPH_COMPILE_OPTIONS)), _NONE)
     return _holds(value, bool)
+
+
+def is_on(model: Survey, device: object) -> bool:
+    """Whether moving it there leaves every tensor as it is. Recurrent layers lay theirs out anew."""
+    torch = sys.modules["torch"]
+    if type(device) not in (str, torch.device) or model.modules.unwalked:
+        return False
+    name = str(device)
+    parts = model.modules.objects.values()
+    with buffers.without_overrides():
+        places = {str(each.device) for each in parts if buffers.is_tensor(each)}
+    if name == "cuda" and places == {"cuda:0"} and torch.cuda.device_count() == 1:
+        name = "cuda:0"
+    return places == {name} and not any(isinstance(each, torch.nn.RNNBase) for each in parts)

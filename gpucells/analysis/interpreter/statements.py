@@ -18,11 +18,13 @@ from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NUMBER, UNBOUND, UNKNOWN, Arguments, Atom, Function, Library, Live, Scope, Value, join,
-    one, part_of, serials,
+    ANY_KEY, NUMBER, UNBOUND, UNKNOWN, Arguments, Atom, Fresh, Function, Library, Live, Scope, Value,
+    join, one, part_of, reachable, serials,
 )  # fmt: skip
 
-_COPIERS = frozenset(map(Library, rules.SHALLOW_COPIES | {"copy.deepcopy"}))
+_MAKERS = frozenset(
+    map(Library, rules.SHALLOW_COPIES | {"copy.deepcopy", "argparse.Namespace", "types.SimpleNamespace"})
+)
 
 
 class Statements(Expressions):
@@ -31,12 +33,20 @@ class Statements(Expressions):
         self.reassigned: set[str] = set()  # bound by something other than an import
         self.deleted: set[str] = set()
         self._raised: Value = frozenset()
+        self._newest: tuple[str, Fresh] | None = None  # made by the last line, but for its attributes since
+        self._trying = 0
+        self.uses_autocast = False
 
     def run(self, statements: list[ast.stmt]) -> bool:
         """Return True if the block never reaches its end."""
         for statement in statements:
             self.tick()
-            if getattr(self, f"_run_{type(statement).__name__}", self._run_other)(statement):
+            if not isinstance(statement, ast.Assign):
+                self._newest = None
+            ended = getattr(self, f"_run_{type(statement).__name__}", self._run_other)(statement)
+            if not isinstance(statement, ast.Assign):
+                self._newest = None
+            if ended:
                 return True
         return False
 
@@ -44,6 +54,7 @@ class Statements(Expressions):
         with self.inside(scope):
             if isinstance(function.node, ast.GeneratorExp):
                 return self.comprehend(function.node, scope.receiver or UNKNOWN)
+            self._newest = None
             self.run(scopes.body_of(function.node))
         for name, value in scope.at_returns:  # for the closures that outlive the call
             scope.names[name] = scope.names.get(name, UNBOUND) | value
@@ -63,6 +74,7 @@ class Statements(Expressions):
             if isinstance(child, ast.expr):
                 value = self.test(child)
                 self._raised |= value if isinstance(node, ast.Raise) else frozenset()
+        self.may_have_returned |= isinstance(node, ast.Break | ast.Continue)
         return isinstance(node, ast.Raise | ast.Break | ast.Continue)
 
     def _run_Expr(self, node: ast.Expr) -> None:
@@ -75,21 +87,25 @@ class Statements(Expressions):
         return True
 
     def _run_Assign(self, node: ast.Assign) -> None:
-        began, value = next(serials), self.evaluate(node.value)
-        is_sure = self.scope is self.top and not self.unsure
-        if is_sure and isinstance(node.value, ast.Call) and self._makes_one_object(node.value.func):
-            self.note_single(value, began)
+        newest, began, value = self._newest, next(serials), self.evaluate(node.value)
         for target in node.targets:
             self.assign(target, value)
-            if is_sure and isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
-                self.replace_attribute(self.top.names.get(target.value.id, UNKNOWN), target.attr, value)
+        (atom, *others), self._newest = value, None
+        match node:
+            case ast.Assign([ast.Name(id=name)], ast.Call(func=callee)) if isinstance(atom, Fresh):
+                if not (others or self._trying) and atom.serial > began and self._makes_one_object(callee):
+                    self._newest = name, atom
+            case ast.Assign([ast.Attribute(ast.Name(id=name), attribute)]) if newest and name == newest[0]:
+                if newest[1] not in reachable(value, through_sources=True):
+                    self.replace_attribute(newest[1], attribute, value)
+                    self._newest = newest
 
     def _makes_one_object(self, callee: ast.expr) -> bool:
         """Any other call's result may stand for many objects."""
         match callee:
             case ast.Name(id=name):
-                return all(self.is_class(atom) or atom in _COPIERS for atom in self.load(name))
-            case ast.Attribute(ast.Name(id=module), name) if Library(f"{module}.{name}") in _COPIERS:
+                return all(self.is_class(atom) or atom in _MAKERS for atom in self.load(name))
+            case ast.Attribute(ast.Name(id=module), name) if Library(f"{module}.{name}") in _MAKERS:
                 return self.load(module) == one(Library(module))
         return False
 
@@ -219,12 +235,17 @@ class Statements(Expressions):
     def _run_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         source = UNKNOWN if isinstance(node, ast.While) else self.evaluate(node.iter)
 
+        sure_rounds = [self._has_items(node)]
+
         def once() -> None:
             if isinstance(node, ast.While):
                 self.test(node.test)
             else:
                 self.assign(node.target, self.elements(source))
+            sure = sure_rounds.pop() if sure_rounds else False
+            self.unsure -= sure
             self.run(node.body)
+            self.unsure += sure
 
         if isinstance(node, ast.While):
             self.test(node.test)
@@ -232,6 +253,15 @@ class Statements(Expressions):
         self.maybe(lambda: self.run(node.orelse))
 
     _run_AsyncFor = _run_While = _run_For
+
+    def _has_items(self, loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+        """Whether its first round is sure to run."""
+        match getattr(loop, "iter", None):
+            case ast.List(elts=[first, *_]) | ast.Tuple(elts=[first, *_]):
+                return not isinstance(first, ast.Starred)
+            case ast.Call(ast.Name(id="range"), [ast.Constant(value=int(count))]):
+                return count > 0
+        return False
 
     def _repeat(self, once: Callable[[], object]) -> None:
         """Trace a loop's body until a round leaves nothing new for the next one to find."""
@@ -268,8 +298,10 @@ class Statements(Expressions):
 
     def _run_Try(self, node: ast.Try) -> None:
         mark = self.mark()
+        self._trying += 1
         with self.perhaps():
             self.run(node.body)
+        self._trying -= 1
 
         def handle(handler: ast.ExceptHandler) -> bool:
             self.include_assignments_since(mark)
@@ -293,6 +325,7 @@ class Statements(Expressions):
         recording = self.recording
         for item in node.items:
             value = self._evaluate_scoped(item.context_expr)
+            self.uses_autocast |= any(map(_is_autocast, value))
             recording &= not self._stops_gradients(value)
             self.use(value)
             for callee in (each for atom in value for each in self.receivers.methods(atom, "__enter__")):
@@ -405,6 +438,11 @@ class Statements(Expressions):
             cls.fields[METACLASS] = metaclass
         self.announce(cls, Arguments(keywords=tuple(options.items())))
         self.bind(node.name, self._decorate(one(cls), node.decorator_list))
+
+
+def _is_autocast(atom: Atom) -> bool:
+    sorts = [type(atom.thing).__name__] if isinstance(atom, Live) else getattr(atom, "sorts", ())
+    return any(sort.endswith("autocast") for sort in sorts)
 
 
 def _is_grad_mode(library: Library, decorator: Value) -> bool:

@@ -86,7 +86,7 @@ class _Tracer(Statements):
         self.claims = steps[0]
         if not any(step.backward or step.undescribed or step.states for step in steps):
             self.claims.evaluates = True
-        elif any(name.endswith(".autocast") for name, _ in self.library_calls):
+        elif self.uses_autocast or any(name.endswith(".autocast") for name, _ in self.library_calls):
             self.may_record_anywhere()
 
     def exempt(self, readonly: Sequence[str], steps: list[Claims]) -> None:

@@ -194,7 +194,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
     "part": _one_of("everything buffers containers modules mode outside"),
     "thread": _one_of("main setting"),
     "gpu": _one_of("compile current graphs peaks recurrent stream"),
-    "grad": _one_of("off on"),
+    "grad": _one_of("off on needed"),
     "ask": _one_of("operator ufunc"),
 }
 _OF_TYPES: dict[str, Callable[[str], Any]] = {
