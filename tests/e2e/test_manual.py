@@ -71,6 +71,8 @@ class Reader:
                 self.release(self.kernel.send("%gpuwait", store_history=False))
             self.expect(whose, sample, lambda whose=whose: self.cells[whose.line])
         self.finish(cell)
+        if block.source.startswith("%config"):  # which reports a bad setting, but does not raise
+            assert not output(cell).strip(), f"line {block.line}"
 
     def finish(self, cell: Cell) -> None:
         self.kernel.until(lambda: cell.answered or "Waiting for" in output(cell), repr(cell.source))
@@ -79,7 +81,7 @@ class Reader:
 
     def release(self, cell: Cell) -> None:
         self.kernel.gates.open()
-        self.kernel.wait(cell)
+        self.kernel.wait(cell, seconds=150)  # a worker may have to import Lightning
         self.kernel.gates.forget()
 
     def expect(self, block: Block, sample: str, cell) -> None:
