@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from types import MappingProxyType
 from typing import Any
 
@@ -28,3 +29,13 @@ def is_same(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new) or type(old) not in SCALARS:
         return old is new
     return bool(old == new) and (type(old) not in (float, complex) or repr(old) == repr(new))  # -0.0
+
+
+def referent(weak: Any) -> object:
+    """Of a weak reference or proxy. None once it is gone."""
+    if type(weak) not in weakref.ProxyTypes:
+        return weakref.ref.__call__(weak)
+    try:
+        return weak.__sizeof__.__self__  # a proxy passes every lookup on
+    except (ReferenceError, AttributeError):  # the latter for a class
+        return None

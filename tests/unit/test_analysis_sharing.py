@@ -263,3 +263,15 @@ def test_what_a_polars_object_hides_is_ordered(tracing):
     assert "USES A" in tracing.conflicts("frame.select(doubled)", "A[0] = 1")
     for cell in ("frame.select(noted)", "query.collect()"):
         assert "cannot be seen" in tracing.claims(cell).alone
+
+
+@pytest.mark.parametrize(
+    "cell", ["proxy[1] = 6", "held[0].add_(1)", "table['x'].zero_()", "refs[0]().zero_()"]
+)
+def test_a_change_through_a_weak_reference_is_ordered(tracing, cell):
+    tracing.run(
+        "import weakref\nproxy, table = weakref.proxy(X), weakref.WeakValueDictionary(x=X)\n"
+        "held, refs = [proxy] * 50, [weakref.ref(X)] * 50"
+    )
+
+    assert "CHANGES X" in [each[:9] for each in tracing.conflicts(cell, "print(X)")]

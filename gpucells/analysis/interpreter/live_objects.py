@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpucells.analysis.interpreter.base import Base
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model.objects import Kind, Survey, is_memoised
+from gpucells.model.shallow import referent
 from gpucells.patching import stand_ins
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
@@ -51,6 +53,8 @@ class LiveObjects(Base):
 
     def wrap(self, thing: Any, variable: str) -> Value:
         """The value that stands for a live object."""
+        if type(thing) in weakref.ProxyTypes:
+            thing = referent(thing)
         if stand_ins.is_redirected(thing):
             return one(Library(f"{stand_ins.random_module_of(thing)}.{thing.__name__}"))
         cls = type(thing := stand_ins.original(thing))

@@ -22,7 +22,7 @@ from gpucells.analysis.objects import kinds, polars_objects
 from gpucells.analysis.objects.kinds import Sort
 from gpucells.isolation import compiled
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
-from gpucells.model.shallow import attributes
+from gpucells.model.shallow import attributes, referent
 from gpucells.patching import stand_ins
 from gpucells.tensors import buffers
 
@@ -144,6 +144,10 @@ class _Walk:
             self._found.draws.add(str(stand_ins.random_module_of(thing)).partition(".")[0])
             return
         cls, found = type(thing := stand_ins.original(thing)), self._found
+        if issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
+            if within not in (*_SEALED, *_CLOSED):  # a library's own often lead back to an owner
+                self._follow([referent(thing)], within)
+            return
         if self._visit_code(thing, within):
             return
         sort = self._sort(cls)
