@@ -79,7 +79,7 @@ def peek(variable: str, task: str | None = None) -> Any:
     """A variable as it is right now, without waiting. It is the live object, and may be changing.
 
     It comes from the named task, or else from the newest unfinished task that has set it, or else
-    from the notebook.
+    from the notebook. A local of a function that a task is running counts too.
     """
     session = _session()
     if not isinstance(variable, str):

@@ -31,6 +31,13 @@ def note_error(core: Core, task: Task, error: BaseException) -> None:
     assert body is not None
     if body.meter and task.slot and task.device != CPU and readings.is_out_of_memory(error):
         _add_holders(core, task, body.meter, error)
+    _end_with(core, task, body, error)
+    # Also of one that was stopped from outside, as by its timeout: that shows where it was.
+    if (ending := body.ending) and ending.state is State.FAILED and ending.postmortem is None:
+        survive("keep a failure for %debug", lambda: core.postmortems.take(task, ending, error))
+
+
+def _end_with(core: Core, task: Task, body: Body, error: BaseException) -> None:
     with core.lock:
         if body.ending and (isinstance(error, KeyboardInterrupt) or body.ending.state is not State.CANCELLED):
             return
@@ -97,6 +104,7 @@ def record_failure(core: Core, task: Task) -> None:
     ending, dependencies = task.body.ending, core.dependencies
     task.failure, task.error = ending.failure, describe(ending.error)
     ending.failure.superseded |= ending.state is State.FAILED and task.rerun_at is not None
+    core.postmortems.add(task)
     if task.cell.parent is None:
         dependencies.failed_runs.add(task.cell, ending.failure, dependencies.newest, task.rerun_at)
 

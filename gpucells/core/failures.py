@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from gpucells.analysis.interpreter.world import Notebook
 from gpucells.core.cells import Cell
+from gpucells.execute.postmortem import PostMortem
 from gpucells.model.claims import Claims, Touch
 
 _SWEPT_PER_CALL = 64  # failed runs, on average, while tasks are unfinished
@@ -21,6 +22,7 @@ class Failure:
     what: str  # "failed at line 3 (ValueError: ...)" or "was cancelled"
     seen_at: int | None = None  # cells numbered after this are not affected
     superseded: bool = False  # its cell was run again
+    postmortem: PostMortem | None = None  # while it is among the recent ones
 
 
 @dataclass(eq=False, slots=True)

@@ -17,9 +17,9 @@ from gpucells.core.cells import Obstacle
 from gpucells.core.endings import cancellation
 from gpucells.core.failures import Failure
 from gpucells.core.monitor import Monitor
+from gpucells.core.peek import Peek
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.execute.namespace import ABSENT
 from gpucells.isolation import compiled, environment, forking, lightning, loaders, plots, run_folders
 from gpucells.isolation.boosters import Boosters
 from gpucells.isolation.estimators import Estimators
@@ -42,6 +42,9 @@ class Runtime:
         self.core = core = Core(notebook, patches, lifecycle.run, lifecycle.discard)
         self.cells_run = 0  # each may have changed the variables
         core.monitor = Monitor(core).start
+        self._peek = Peek(core)
+        core.features.append(self._peek)
+        self._error_shown_at = 0  # the newest cell at that time
         Estimators(patches)
         Boosters(patches)
         lightning.guard(patches, core.place)
@@ -107,34 +110,26 @@ class Runtime:
         return self.core.unfinished_tasks()
 
     def peek(self, variable: str, name: str | None) -> Any:
-        with self.core.lock:
-            tasks = [self.find(name)] if name is not None else self.unfinished()[::-1]
-            binding = (task for task in tasks if variable in task.cell.claims.binds or name is not None)
-            newest = next(binding, None) or next((t for t in tasks if _changes(t, variable)), None)
-            peeks = [each.body.peek for each in _with_items(newest) if each.body] if newest else []
-        for peek in filter(None, peeks):
-            if (value := peek(variable)) is not ABSENT:
-                return value
-        return self._peek_here(variable, name)
+        return self._peek.find(variable, name)
 
-    def _peek_here(self, variable: str, name: str | None) -> Any:
-        dependencies = self.core.dependencies
+    # Debugging
+
+    def note_error_shown(self, is_of_task: bool) -> None:
+        """By a cell in the foreground."""
         with self.core.lock:
-            tasks = [self.find(name)] if name is not None else self.unfinished()[::-1]
-            for task in (each for whole in tasks for each in _with_items(whole)):
-                if task.body and (namespace := task.body.namespace) is not None:
-                    if name is None and dependencies.is_superseded(task.cell, variable):
-                        continue
-                    value = namespace.written().get(variable, ABSENT)
-                    if value is ABSENT and name is not None and variable not in namespace.shared:
-                        value = dependencies.version(task.cell, variable).value
-                    if value is not ABSENT:
-                        return value
-            value = dependencies.current(variable).value
-        if value is ABSENT:
-            where = f"in {reasons.label(name)} or the notebook" if name else "in any task or the notebook"
-            raise NameError(f"name {variable!r} is not defined yet, {where}", name=variable)
-        return value
+            self.core.postmortems.choose(self.core.postmortems.reported if is_of_task else None)
+            self._error_shown_at = self.core.dependencies.newest
+
+    def failure_to_debug(self) -> Failure | None:
+        """None stands for a plain cell's error. With nothing new to open, as in Run All, it waits."""
+        postmortems = self.core.postmortems
+        for task in reversed(self.unfinished()):
+            failure = postmortems.current
+            if (failure and not failure.superseded) or task.number <= self._error_shown_at:
+                break
+            with self.core.autocast.paused():
+                self.core.notice(task.finished, f"{reasons.label(task.spec.name)}, in case it fails", "")
+        return postmortems.current
 
     # Waiting and stopping
 
@@ -182,6 +177,8 @@ class Runtime:
                     self.core.history.unreported.pop(task.number, None)
                 for failure in unseen:
                     self.mark_seen(failure)
+                if unseen:
+                    self.core.postmortems.reported = self.core.postmortems.latest_of(unseen)
         if unseen:
             sentences = (f"{reasons.called(failure.task)} {failure.what}." for failure in unseen)
             raise TaskFailed("\n".join(sentence[0].upper() + sentence[1:] for sentence in sentences))
@@ -194,9 +191,11 @@ class Runtime:
                 n: task for n, task in history.unreported.items() if not task.state.finished
             }
             self.core.dependencies.failed_runs.clear()
+            self.core.postmortems.clear()
 
     def mark_seen(self, failure: Failure) -> None:
         with self.core.lock:
+            self.core.postmortems.reported = failure
             if failure.seen_at is None:
                 failure.seen_at = self.core.dependencies.newest
             self.core.sweep()
@@ -211,11 +210,3 @@ class Runtime:
         """A click on Cancel can arrive twice, or after the run has ended."""
         if task := self.core.unfinished.get(number):
             self.cancel([task])
-
-
-def _with_items(task: Task) -> list[Task]:
-    return [*reversed(task.body.items.values()), task] if task.body else [task]
-
-
-def _changes(task: Task, variable: str) -> bool:
-    return any(touch.variable == variable for touch in task.cell.claims.changes)

@@ -43,5 +43,5 @@ class _BreakpointHook:
     @property
     def __call__(self) -> Callable[..., Any]:
         if current_task():
-            raise prompt_refusal("breakpoint()", "To debug it, run `%pdb on` and add --wait.")
+            raise prompt_refusal("breakpoint()", "Run `%debug` to look around here.")
         return self._original

@@ -15,6 +15,7 @@ from gpucells.autoreload.reloader import order_reloads
 from gpucells.isolation.timers import keep_collecting
 from gpucells.jupyter import compat, prompts, shell_commands
 from gpucells.jupyter.dashboard.sampler import Sampler
+from gpucells.jupyter.debugging import Debugging
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.gate import Gate
 from gpucells.jupyter.interrupts import cancel_on_second_stop
@@ -69,6 +70,7 @@ class Session:
         shell_commands.make_cancellable(shell, patches)
         keep_collecting(patches, lambda: self.runtime.tasks_run)
         prompts.refuse_prompts(shell, patches)
+        Debugging(shell, self.runtime, patches)
         cancel_on_second_stop(shell, self.runtime, self.status_lines, patches)
         order_reloads(shell, self.runtime.core, self.runtime.edits)
         complete_magics(shell, self.runtime, patches)

@@ -7,7 +7,7 @@ import gc
 import os
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from gpucells.model import forks
@@ -26,27 +26,37 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
 
 
-def trim(error: BaseException, filename: str) -> None:
-    """Drop the frames above the cell, and gpucells' own below it."""
-    entries = []
-    entry = error.__traceback__
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def entries(error: BaseException) -> list[TracebackType]:
+    found, entry = [], error.__traceback__
     while entry is not None:
-        entries.append(entry)
+        found.append(entry)
         entry = entry.tb_next
-    files = [entry.tb_frame.f_code.co_filename for entry in entries]
+    return found
+
+
+def from_cell(error: BaseException, filename: str) -> list[TracebackType]:
+    """Without the frames above the cell, and gpucells' own below it."""
+    found = entries(error)
+    files = [entry.tb_frame.f_code.co_filename for entry in found]
     # Code that the cell did not call itself, as a generator under --map, starts below our last frame.
-    ours = [at for at, file in enumerate(files) if file.startswith(_PACKAGE)]
+    ours = [at for at, entry in enumerate(found) if is_ours(entry.tb_frame)]
     start = files.index(filename) if filename in files else max(ours, default=-1) + 1
-    if start == len(files):
-        return
+    return [entry for entry in found[start:] if not is_ours(entry.tb_frame)]
+
+
+def trim(error: BaseException, filename: str) -> None:
     kept = None
-    for entry in reversed(entries[start:]):
-        if not entry.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
+    for entry in reversed(from_cell(error, filename)):
+        kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    if kept is not None:
+        error.with_traceback(kept)  # not by assignment, which a frozen data class refuses
 
 
-def render(shell: Any, error: BaseException, for_debugger: bool = False) -> list[str]:
+def render(shell: Any, error: BaseException) -> list[str]:
     try:
         if own := getattr(error, "_render_traceback_", None):
             return [*own(), *getattr(error, "__notes__", ())]
@@ -59,8 +69,7 @@ def render(shell: Any, error: BaseException, for_debugger: bool = False) -> list
                         type(error), error, error.__traceback__, tb_offset=0
                     )
                 finally:
-                    if not for_debugger:
-                        formatter.tb = before  # or it would keep the frames until the next error
+                    formatter.tb = before  # or it would keep the frames until the next error
                 return list(lines)
     except Exception:  # IPython too falls back on Python's own format
         pass
@@ -89,7 +98,7 @@ def _clear_frames(error: BaseException) -> bool:
     """The formatter has left them in reference cycles. Return whether any is of a closure."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     has_closures = any(frame.f_code.co_freevars for frame in frames)
-    while frames and (caller := frames[0].f_back) and caller.f_code.co_filename.startswith(_PACKAGE):
+    while frames and (caller := frames[0].f_back) and is_ours(caller):
         frames.insert(0, caller)
     for frame in frames:
         with contextlib.suppress(RuntimeError):  # still running

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from gpucells.analysis.program import Program
+from gpucells.execute.frames import Scope
+from gpucells.execute.postmortem import PostMortem
 from gpucells.isolation.library_settings import Settings
 from gpucells.model.context import AccessLog
 from gpucells.tensors.blocks import Block
@@ -93,6 +95,7 @@ class Failed:
     traceback: list[str]
     line: int | None = None
     sticky: bool = False  # the worker cannot use CUDA again
+    postmortem: PostMortem | None = None
 
 
 # From the kernel. Any of these may be answered with `Failed`.
@@ -251,6 +254,7 @@ class Peek:
     """Answered with a pickle, or None."""
 
     name: str
+    scope: Scope
 
 
 # From the worker.

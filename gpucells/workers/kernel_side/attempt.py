@@ -8,9 +8,11 @@ import time
 from typing import Any, NoReturn
 
 from gpucells.core import gpu
+from gpucells.core.postmortems import FROM_WORKER
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.core.waits import TaskWaiter
+from gpucells.execute.frames import Scope
 from gpucells.execute.namespace import ABSENT
 from gpucells.gil.turns import TurnTaking
 from gpucells.isolation import environment
@@ -207,15 +209,16 @@ class RemoteAttempt:
         self._send(values := self._inputs.on_demand(name))
         return values is not None
 
-    def _peek(self, name: str) -> Any:
+    def _peek(self, name: str, scope: Scope) -> Any:
         with contextlib.suppress(WorkerDied):
-            data = self._worker.request(messages.Peek(name))
+            data = self._worker.request(messages.Peek(name, scope))
             if data is not None and self._body.peek == self._peek:  # or the answer may be the next task's
                 return pickle.loads(data)
         return ABSENT
 
     def _error(self, failed: Failed) -> BaseException:
         error = rebuilt(failed)
+        vars(error)[FROM_WORKER] = failed.postmortem
         if failed.sticky:
             self._worker.end("could no longer use CUDA, and was ended")
             error.args = (f"{failed.text.strip()}\n\n{describe_death(self._backend, self._worker)}",)

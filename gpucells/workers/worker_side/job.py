@@ -7,6 +7,7 @@ import dataclasses
 import gc
 import importlib
 import pickle
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ import cloudpickle
 
 from gpucells.cache import lookups, versions
 from gpucells.checkpoint.contents import Checkpoint
-from gpucells.execute import file_access
+from gpucells.execute import file_access, frames, postmortem
 from gpucells.execute.compiler import Compiler
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import ABSENT, RESULT, Namespace
@@ -73,6 +74,7 @@ class Job:
         self._reporter: MemoryReporter | None = None
         self._results: dict[str, Any] = {}
         self._processor = 0.0
+        self._thread = 0  # that runs the statements
         self._access_log: AccessLog | None = None
 
     def handle(self, request: Any) -> Any:
@@ -96,12 +98,13 @@ class Job:
                 if self._wake:
                     self._wake()
             case messages.Peek():
-                value = self._variable(request.name)
+                value = self._peek(request.name, request.scope)
                 return None if value is ABSENT else cloudpickle.dumps(value)
         return None
 
     def _start(self) -> None:
         begin, patches = self._begin, self._patches
+        self._thread = threading.get_ident()
         self._console.reset()
         if begin.in_notebook:
             self._console.pass_for_notebook()
@@ -192,7 +195,7 @@ class Job:
             if self._reporter:  # while the traceback still holds what the task had when it failed
                 self._reporter.report()
                 self._reporter.close()
-            failed = self._console.failure(error, self._begin.program.filename)
+            failed = self._failure(error)
         self._processor += time.thread_time() - began
         if failed or run.index == len(self._begin.program.statements) - 1:
             failed = self._conclude(failed)
@@ -200,6 +203,14 @@ class Job:
         if self._reporter:
             self._reporter.report()
         return failed
+
+    def _failure(self, error: BaseException) -> Failed:
+        filename, taken = self._begin.program.filename, None
+        with contextlib.suppress(Exception):  # the error matters more
+            visible = self._exchange.inputs | self._variables()
+            if taken := postmortem.take(error, filename, visible, postmortem.Keep.NOTHING):
+                taken.in_worker = True
+        return dataclasses.replace(self._console.failure(error, filename), postmortem=taken)
 
     def _prepare(self, run: messages.Run) -> None:
         if "torch" in run.libraries:  # a thread can opt in to its redirection only once it is there
@@ -223,6 +234,11 @@ class Job:
         except RuntimeError as error:
             return dataclasses.replace(failed or self._console.failure(error, ""), sticky=True)
         return failed
+
+    def _peek(self, name: str, scope: frames.Scope) -> Any:
+        if scope is frames.Scope.CELL:
+            return self._variable(name)
+        return frames.find(self._thread, self._begin.program.filename, name, scope)
 
     def _variable(self, name: str) -> Any:
         return self._variables().get(name, self._exchange.inputs.get(name, ABSENT))
