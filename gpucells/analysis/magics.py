@@ -119,6 +119,8 @@ def read(name: str, line: str, cell: str, to_python: Callable[[str], str]) -> Ma
         return Magic(name, expansions(line), command, alone=bool(_INSTALLS.search(f"{line}\n{cell}")))
     if name in rules.HARMLESS_MAGICS or name in rules.PROCESS_WIDE_MAGICS:
         return Magic(name, expansions(line), alone=name in rules.PROCESS_WIDE_MAGICS)
+    if name == "debug" and not (line + cell).strip():  # it only looks, and decides itself what to wait for
+        return Magic(name)
     return Magic(name, any_name=True)
 
 

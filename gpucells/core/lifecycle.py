@@ -338,6 +338,7 @@ class _Run:
     def _report(self) -> None:
         with self._core.lock:
             self._body.concluded = True
+            self._core.postmortems.add(self._task)
         if self._body.ending:
             self._output.show_error(self._body.ending.error)
         self._output.flush()

@@ -137,6 +137,7 @@ class PlainCell:
             failed, conflict = found
             if failed.failure.seen_at is None:
                 failed.failure.seen_at = cell.number
+            self._core.postmortems.reported = failed.failure
             raise TaskFailed(
                 f"This cell {'stopped' if cell.started else 'did not run'}: "
                 f"{reasons.needs_failed(conflict, failed.name, failed.failure)}.\n"

@@ -23,6 +23,7 @@ from gpucells.core.history import History
 from gpucells.core.hooks import Backend, Feature
 from gpucells.core.lineage import Lineage
 from gpucells.core.placement import Placement
+from gpucells.core.postmortems import PostMortems
 from gpucells.core.task import Body, Ending, Task
 from gpucells.cuda.context import Cuda
 from gpucells.cuda.devices.inventory import Inventory
@@ -99,6 +100,7 @@ class Core:
 
         # The rest changes only under the lock.
         self.dependencies = Dependencies(notebook, self.lock, self.figures, self.cuda, self.features)
+        self.postmortems = PostMortems(notebook.namespace)
         self.lineage = Lineage(self.dependencies)
         self.history = History(self.dependencies.failed_runs, self.placement.forget)
         self.scheduler = Scheduler()

@@ -16,8 +16,10 @@ from gpucells.cuda.context import Fence
 from gpucells.cuda.memory.meters import Meter
 from gpucells.cuda.streams import Stream
 from gpucells.execute.compiler import Compiler
+from gpucells.execute.frames import Scope
 from gpucells.execute.interrupter import Interrupter
 from gpucells.execute.namespace import Namespace
+from gpucells.execute.postmortem import PostMortem
 from gpucells.isolation.thread_settings import ThreadSettings
 from gpucells.model.claims import Conflict
 from gpucells.model.context import TaskContext
@@ -53,13 +55,14 @@ class Blocker:
     is_lifted_in_worker: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ending:
     """How a task ends, if not well."""
 
     state: State
     error: BaseException
     failure: Failure
+    postmortem: PostMortem | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -98,7 +101,7 @@ class Body:
     meter: Meter | None = None
     held: list[object] = field(default_factory=list)  # until it has left the device
     clock: Stopwatch = field(default_factory=Stopwatch)  # of the present attempt
-    peek: Callable[[str], object] | None = None  # while it runs in a worker: a copy of a variable there
+    peek: Callable[[str, Scope], object] | None = None  # while it runs in a worker: a copy of a variable
 
 
 @dataclass(eq=False, slots=True)

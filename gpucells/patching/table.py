@@ -38,6 +38,11 @@ SHELL = Row(
     also="Adds magics, event callbacks, an input transformer, a completer, an exit handler and one builtin. "
     "Keeps the builtins `get_ipython`, `exit` and `quit` as they are during a cell",
 )
+DEBUGGER = Row(
+    "Opening a failed task's frames in `%debug`",
+    replaces={"<shell>": "showtraceback debugger"},
+    needs={"sys": "_getframe"},
+)
 SHELL_RECORDS = Row(
     "`Out`, seeds in earlier cells, and tracebacks (an error's `_render_traceback_`)",
     needs={"<namespace>": "_ih _oh"},
@@ -181,6 +186,11 @@ EVENT_LOOP = Row(
     undo="When the statement ends",
 )
 GRADIENTS = Row("Reading a gradient only while no thread is clearing one", needs={"sys": "_current_frames"})
+LOCALS = Row(
+    "Reading a running function's locals",
+    needs={"sys": "_current_frames"},
+    also="In Python 3.11, reads them from the frame's memory",
+)
 ENVIRONMENT = Row(
     "Keeping the latest cell's `PYTHONHASHSEED` and its like", replaces={"os": "_Environ.__setitem__"}
 )

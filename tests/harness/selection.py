@@ -55,6 +55,8 @@ _ENDS = {
     "kernel/test_core_stopping.py": 2,
     "kernel/test_jupyter_cell_behaviour.py": 1,
     "kernel/test_jupyter_dashboard.py TestMagic": 3,
+    "kernel/test_jupyter_debugging.py --backend": 0,
+    "kernel/test_jupyter_debugging.py": 1,
     "kernel/test_jupyter_lab_comm.py": 1,
     "kernel/test_patches.py": 1,
     "kernel/test_store.py": 1,

@@ -114,10 +114,9 @@ class TaskOutput:
     def show_error(self, error: BaseException) -> None:
         """A blocking magic raises the error itself, which is how runners learn of it."""
         tracebacks.trim(error, self._filename)
-        lines = tracebacks.render(self._shell, error, self._blocking and self._shell.call_pdb)
+        lines = tracebacks.render(self._shell, error)
         with self._lock:
-            if not (self._blocking and self._shell.call_pdb):
-                tracebacks.release(error)
+            tracebacks.release(error)
             if self._blocking:
                 vars(error)["_render_traceback_"] = lambda: lines
                 self._error = error
