@@ -8,7 +8,7 @@ from gpucells.model.claims import Cause, Conflict
 from gpucells.model.spec import CPU, TaskSpec
 from gpucells.model.units import size_text
 from gpucells.scheduler.capacity import Resource, Shortage
-from gpucells.scheduler.messages import Demand
+from gpucells.scheduler.messages import Demand, Slot
 
 _WAITS = {
     Cause.SETS: "`{subject}`, which {task} sets",
@@ -72,6 +72,12 @@ _UNDESCRIBED = (
     "if that call only reads its arguments, draws no random numbers, touches no file that matters and can "
     'run in several threads at once, add its package to `%config GPUCells.assume_safe = ["..."]`'
 )
+RESOURCES = {
+    Resource.SHARE: "a share of {}",
+    Resource.MEMORY: "memory on {}",
+    Resource.SMS: "multiprocessors on {}",
+    Resource.PARALLEL: "a place under max_parallel",
+}
 _NEEDS = {
     Cause.SETS: "it reads `{subject}`, and {task}, which sets it,",
     Cause.CHANGES: "it uses `{subject}`, and {task}, which changes it,",
@@ -87,6 +93,17 @@ def called(name: str) -> str:
 
 def label(name: str) -> str:
     return f"task {name}" if name.startswith("[") else f"task '{name}'"
+
+
+def place(device: str) -> str:
+    return "the CPU" if device == CPU else device
+
+
+def listed(words: list[str], most: int | None = None) -> str:
+    words = list(dict.fromkeys(words))
+    if most and len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def waiting_for(conflict: Conflict, task: str) -> str:
@@ -165,30 +182,49 @@ def for_autocast(task: str | None, could_use_worker: bool) -> tuple[str, str]:
     )
 
 
-def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand) -> tuple[str, str]:
+def queued_for(shortage: Shortage, spec: TaskSpec, demand: Demand, is_now: bool = False) -> tuple[str, str]:
     """What a task that needs nothing but room waits for, and what would lift the wait."""
-    device = "the CPU" if shortage.device == CPU else shortage.device
-    slot = next((slot for slot in demand.slots if shortage.device in slot.devices), demand.slots[0])
-    count = shortage.at_once
+    what, count = RESOURCES.get(shortage.resource, "").format(place(shortage.device)), shortage.at_once
     fit = "only 1 such task fits at once" if count == 1 else f"{count} such tasks fit at once"
     match shortage.resource:
         case Resource.SHARE:
-            return (
-                f"a share of {device}: it reserves {float(demand.share):.3g}, so {fit}",
-                LOWER_SHARE,
-            )
+            return f"{what}: it reserves {float(demand.share):.3g}, so {fit}", LOWER_SHARE
         case Resource.MEMORY:
             source = "" if spec.resources.memory else ", its peak when it last ran,"
-            sizes = f"it reserves {size_text(slot.memory)}{source} and {size_text(shortage.free)} was free"
-            return f"memory on {device}: {sizes}; {fit}", "give a smaller --mem, or delete variables"
+            free = f"{size_text(shortage.free)} {'is' if is_now else 'was'} free"
+            sizes = f"it reserves {size_text(_slot(shortage, demand).memory)}{source} and {free}"
+            return f"{what}: {sizes}; {fit}", "give a smaller --mem, or delete variables"
         case Resource.SMS:
-            return f"multiprocessors on {device}: {fit}", "lower --sms here or on the running tasks"
+            return f"{what}: {fit}", "lower --sms here or on the running tasks"
         case Resource.PARALLEL:
-            return f"a place under max_parallel: {fit}", "raise GPUCells.max_parallel"
+            return f"{what}: {fit}", "raise GPUCells.max_parallel"
         case Resource.EARLIER:
-            kind = "memory" if slot.memory else "multiprocessors"
-            return f"{kind} on {device}, which an earlier task that it may have to wait for needs first", ""
+            return queued_behind(shortage, demand, "an earlier task"), ""
         case Resource.QUEUE_ORDER:
-            return f"its turn on {device}, after a task that has queued for long", ""
+            return queued_behind(shortage, demand, "another task"), ""
         case Resource.THREAD:
             return "a thread: too many earlier tasks are waiting part-way", ""
+
+
+def queued_behind(shortage: Shortage, demand: Demand, task: str) -> str:
+    device = place(shortage.device)
+    if shortage.resource is Resource.QUEUE_ORDER:
+        return f"its turn on {device}, after {task}, which has queued for long"
+    kind = "memory" if _slot(shortage, demand).memory else "multiprocessors"
+    return f"{kind} on {device}, which {task} needs first, since this one may have to wait for it"
+
+
+def held_by(shortage: Shortage, demand: Demand, holders: str) -> str:
+    slot, need = _slot(shortage, demand), ""
+    match shortage.resource:
+        case Resource.SHARE:
+            need = f" (needs {float(demand.share):.3g})"
+        case Resource.MEMORY:
+            need = f" (needs {size_text(slot.memory)}, {size_text(shortage.free)} free)"
+        case Resource.SMS:
+            need = f" (needs {float(slot.sms):.0%})"
+    return f"{RESOURCES[shortage.resource].format(place(shortage.device))}{need}, held by {holders}"
+
+
+def _slot(shortage: Shortage, demand: Demand) -> Slot:
+    return next((slot for slot in demand.slots if shortage.device in slot.devices), demand.slots[0])

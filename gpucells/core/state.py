@@ -268,10 +268,21 @@ class Core:
     def _carry_out(self, event: Event) -> None:
         unstarted = [each for each in map(self._follow, self.scheduler.handle(event)) if each]
         for number, shortage in self.scheduler.newly_queued():
-            survive("say why a task queues", functools.partial(_note_queued, self.live[number], shortage))
+            survive(
+                "say why a task queues", functools.partial(self._note_queued, self.live[number], shortage)
+            )
         self.changed()
         for task, error in unstarted:
             self.abandon(task, error)
+
+    def _note_queued(self, task: Task, shortage: Shortage) -> None:
+        """For the record. While it queues, the views ask the scheduler anew."""
+        line = task.waits[-1].line if task.waits and task.cell.started else None
+        task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line, for_room=True)
+        holders = self.scheduler.holders(shortage.resource, shortage.device)
+        cells = (each.cell for number in holders if (each := self.live.get(number)))
+        if names := list(dict.fromkeys((cell.parent or cell).name for cell in cells)):
+            task.waits[-1].held_by = reasons.listed(list(map(reasons.label, names)), most=4)
 
     def _follow(self, instruction: Instruction) -> tuple[Task, Exception] | None:
         """Return the task and the reason if it could not be started."""
@@ -327,8 +338,3 @@ class Core:
 def _body(task: Task) -> Body:
     assert task.body is not None
     return task.body
-
-
-def _note_queued(task: Task, shortage: Shortage) -> None:
-    line = task.waits[-1].line if task.waits and task.cell.started else None
-    task.begin_wait(*reasons.queued_for(shortage, task.spec, task.demand), line=line, for_room=True)

@@ -40,6 +40,7 @@ class Wait:
     ended: float | None = None
     at: float = field(default_factory=time.time)  # `began`, by the wall clock
     is_for_room: bool = False
+    held_by: str = ""  # the tasks that had that room when it began
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +150,19 @@ class Task:
         if self.slot is None and len(self.demand.slots) > 1:
             return ANY
         return (self.slot or self.demand.slots[0]).devices[0]
+
+    @property
+    def devices(self) -> list[str]:
+        """All that it or its items have been given. Before that, those it will get, or else ANY."""
+        parts = (self, *self.body.items.values()) if self.body else (self,)
+        given = {
+            *self.usage.devices,
+            *(device for each in parts if each.slot for device in each.slot.devices),
+        }
+        slots = self.demand.slots
+        if not given and (self.spec.scatter or len(slots) == 1):
+            given = {device for slot in slots for device in slot.devices}
+        return sorted(given, key=lambda device: (len(device), device)) or [ANY]
 
     @property
     def chooses_later(self) -> bool:

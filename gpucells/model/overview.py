@@ -52,11 +52,11 @@ class DeviceView:
     """
 
     info: DeviceInfo
-    label: str  # as in `TaskInfo.device` and `Holding.device`
+    label: str  # as within `TaskInfo.device` and `Holding.device`
     task_bytes: int | None
-    variable_bytes: int | None
+    variable_bytes: int | None  # all else that the kernel has allocated, and what workers keep for it
     cache_bytes: int | None
-    other_bytes: int | None  # CUDA itself, other processes, and what libraries keep for themselves
+    other_bytes: int | None  # CUDA itself, workers' caches, and other processes
     reserved_bytes: int  # what running tasks have reserved and not yet used
 
 

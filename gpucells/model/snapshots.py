@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+_MOST_NAMES = 4
+
 
 class State(enum.StrEnum):
     QUEUED = "queued"
@@ -35,14 +37,37 @@ class Transfer:
     at: float
 
 
+class Through(enum.StrEnum):
+    """How a variable keeps memory alive that is no part of its value."""
+
+    GRAPH = "autograd graph"
+    CLOSURE = "closure"
+    TRACEBACK = "traceback"
+    GLOBALS = "globals"
+
+
 @dataclass(frozen=True, slots=True)
 class Holding:
     """The GPU memory behind one variable. Storage that variables share counts for the first."""
 
-    name: str
+    name: str  # or a few words, for a holder that is no variable
     device: str
     nbytes: int
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # other names of the very same object
+    shared_with: tuple[str, ...] = ()  # other objects that hold some of this memory too
+    through: Through | None = None
+
+    def holder(self, quote: str = "", briefly: bool = False) -> str:
+        def quoted(names: tuple[str, ...]) -> list[str]:
+            shown = [name if " " in name else f"{quote}{name}{quote}" for name in names[:_MOST_NAMES]]
+            return shown + ["…"] * (len(names) > _MOST_NAMES)
+
+        text = " = ".join(quoted((self.name,) if briefly else (self.name, *self.aliases)))
+        if self.through:
+            text = f"the {self.through} of {text}"
+        if self.shared_with and not briefly:
+            text += f" (shared with {', '.join(quoted(self.shared_with))})"
+        return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +76,7 @@ class TaskInfo:
 
     name: str
     state: State
-    device: str
+    device: str  # several are joined by ", ". It is "any" until one has been chosen
     why: str
     waiting_for: str | None
     hint: str | None  # what would lift the present wait

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from gpucells.scheduler.entries import Entry, Phase
@@ -28,6 +28,7 @@ class Shortage:
     device: str = ""
     free: int = 0  # bytes
     at_once: int = 1  # how many such tasks fit together
+    ahead: int | None = field(default=None, compare=False)  # the task that goes first, if that is the reason
 
 
 class Capacity:
@@ -37,7 +38,7 @@ class Capacity:
         self._wanting: dict[tuple[int, int], set[str]] = {}
         self._memory_needs: defaultdict[str, Needs] = defaultdict(Needs)
         self._sms_needs: defaultdict[str, Needs] = defaultdict(Needs)
-        self._parallel = 0
+        self._running: dict[Entry, Slot] = {}  # those that hold their share
         self._free: defaultdict[str, Fraction] = defaultdict(lambda: Fraction(1))
         self._working: Counter[str] = Counter()  # tasks whose end would make room
         self._keeping: defaultdict[str, dict[Entry, Slot]] = defaultdict(dict)
@@ -96,7 +97,10 @@ class Capacity:
         assert entry.demand is not None and entry.slot is not None
         share, slot = entry.demand.share, entry.slot
         entry.holds_share = sign > 0
-        self._parallel += sign
+        if sign > 0:
+            self._running[entry] = slot
+        else:
+            del self._running[entry]
         for device in slot.devices:
             free = self._free[device]
             self._free[device] = free - share if sign > 0 else free + share
@@ -120,7 +124,7 @@ class Capacity:
                     return Resource.MEMORY, device
                 if slot.sms and slot.sms > self._free_sms(device):
                     return Resource.SMS, device
-        if self.most_parallel is not None and self._parallel >= self.most_parallel:
+        if self.most_parallel is not None and len(self._running) >= self.most_parallel:
             return Resource.PARALLEL, ""
         return None
 
@@ -145,7 +149,26 @@ class Capacity:
     def _free_sms(self, device: str) -> Fraction:
         return 1 - sum((slot.sms for slot in self._keeping[device].values()), Fraction(0))
 
-    def describe(self, entry: Entry, resource: Resource, device: str) -> Shortage:
+    def holders(self, resource: Resource, device: str) -> dict[int, int | Fraction]:
+        """How much each task has been given."""
+        running, keeping = self._running.items(), self._keeping[device].items()
+        match resource:
+            case Resource.SHARE:
+                there = (entry for entry, slot in running if device in slot.devices)
+                return {each.number: each.demand.share for each in there if each.demand and each.demand.share}
+            case Resource.MEMORY:
+                return {entry.number: slot.memory for entry, slot in keeping if slot.memory}
+            case Resource.SMS:
+                return {entry.number: slot.sms for entry, slot in keeping if slot.sms}
+            case Resource.PARALLEL:
+                return {entry.number: 1 for entry, _ in running}
+        return {}
+
+    def earlier_in_need(self, entry: Entry, device: str) -> int | None:
+        needs = self._memory_needs if any(slot.memory for slot in entry.slots) else self._sms_needs
+        return needs[device].neediest_before(entry.rank)
+
+    def describe(self, entry: Entry, lacking: list[tuple[Resource, str]]) -> list[Shortage]:
         assert entry.demand is not None
         share, spent = entry.demand.share, self.measured.spent
         fitting = 0
@@ -157,4 +180,6 @@ class Capacity:
                 counts.append((self.measured.available.get(first, 0) + in_use) // slot.memory)
             fitting += min(counts, default=self.most_parallel or 1)
         at_once = max(1, min(fitting, self.most_parallel or fitting))
-        return Shortage(resource, device, max(0, self._free_memory(device)), at_once)
+        return [
+            Shortage(kind, device, max(0, self._free_memory(device)), at_once) for kind, device in lacking
+        ]

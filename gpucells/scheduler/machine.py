@@ -7,8 +7,9 @@ run once the running ones have ended, and there is no deadlock.
 from __future__ import annotations
 
 from collections import OrderedDict
+from fractions import Fraction
 
-from gpucells.scheduler.capacity import Capacity, Shortage
+from gpucells.scheduler.capacity import Capacity, Resource, Shortage
 from gpucells.scheduler.entries import Entry, Phase
 from gpucells.scheduler.messages import (
     AskToStop,
@@ -60,6 +61,18 @@ class Scheduler:
     def wants_memory(self) -> bool:
         """Whether some task is yet to be admitted against a measurement."""
         return self._capacity.is_wanted
+
+    @property
+    def may_queue_for_memory(self) -> bool:
+        return bool(self._queue) and self.wants_memory
+
+    def shortages(self, task: int) -> list[Shortage]:
+        """Why it queues at this moment, for each place where it could run. Empty if it does not."""
+        entry = self._entries.get(task)
+        return self._queue.shortages(entry) if entry else []
+
+    def holders(self, resource: Resource, device: str) -> dict[int, int | Fraction]:
+        return self._capacity.holders(resource, device)
 
     def newly_queued(self) -> list[tuple[int, Shortage]]:
         """Tasks that have come to wait for room, or for another kind of it, since this was last asked."""

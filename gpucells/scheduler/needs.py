@@ -36,6 +36,17 @@ class Needs:
             need = max(need, self._largest.get(node, 0))
         return need
 
+    def neediest_before(self, rank: tuple[int, int]) -> int | None:
+        """The task that has that need. For an item, its map."""
+        if not (need := self.largest_before(rank)):
+            return None
+        node = _leaf(rank)
+        while self._largest.get(node := node // (node & -node) - 1) != need:
+            pass
+        while node < _leaf((0, 0)):
+            node = 2 * node + (self._largest.get(2 * node) != need)
+        return node >> _BITS & LAST
+
 
 def _leaf(rank: tuple[int, int]) -> int:
     return (1 << _BITS | rank[0]) << _BITS | rank[1]

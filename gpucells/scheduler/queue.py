@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpucells.scheduler.capacity import Capacity, Resource, Shortage
 from gpucells.scheduler.entries import Entry
@@ -48,6 +48,7 @@ class Queue:
         self._kinds: dict[Hashable, list[_Line]] = {}  # in the order of their heads
         self._line_of: dict[int, _Line] = {}
         self._lone: Entry | None = None  # came to an empty queue, and needs no line if it fits
+        self._kept_for: dict[str, int] = {}  # devices, each for a task that has been passed often enough
 
     def __bool__(self) -> bool:
         return bool(self._lines or self._lone)
@@ -111,7 +112,25 @@ class Queue:
         lacks = line.lacks or self._choose(entry, set(line.devices))[1]
         if lacks is None:
             return None
-        return self._capacity.describe(entry, *lacks) if entry.demand else Shortage(lacks[0])
+        return self._capacity.describe(entry, [lacks])[0] if entry.demand else Shortage(lacks[0])
+
+    def shortages(self, entry: Entry) -> list[Shortage]:
+        """What keeps it from each of its slots at this moment."""
+        if entry.number not in self._line_of:
+            return []
+        if not (entry.demand and self._has_thread(entry)):
+            return [Shortage(Resource.THREAD)]
+        lacking = (
+            self._capacity.lacks(entry, slot) or (Resource.QUEUE_ORDER, slot.devices[0])
+            for slot in entry.slots
+        )
+        found = self._capacity.describe(entry, list(dict.fromkeys(lacking)))
+        return [replace(each, ahead=self._ahead(entry, each)) for each in found]
+
+    def _ahead(self, entry: Entry, shortage: Shortage) -> int | None:
+        if shortage.resource is Resource.EARLIER:
+            return self._capacity.earlier_in_need(entry, shortage.device)
+        return self._kept_for.get(shortage.device) if shortage.resource is Resource.QUEUE_ORDER else None
 
     def pop(self) -> tuple[Entry, Slot | None] | None:
         """The next task that may run, and where."""
@@ -125,6 +144,7 @@ class Queue:
             (line for kind in self._kinds.values() for line in kind[:LOOKAHEAD]), key=_Line.urgency
         )
         closed: set[str] = set()
+        self._kept_for = {}
         for line in lines:
             head = line.entries[0]
             slot, lacks = self._choose(head, closed)
@@ -136,6 +156,7 @@ class Queue:
                 self.news.append(head)
             line.lacks, line.shut_out = lacks, not closed.isdisjoint(line.devices)
             if head.passed >= PATIENCE and self._gains_by_closing(*lacks):
+                self._kept_for |= dict.fromkeys(line.devices - closed, head.number)
                 closed |= line.devices
         return None
 

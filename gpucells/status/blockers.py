@@ -10,17 +10,16 @@ from gpucells.core import advice, reasons
 from gpucells.core.task import Blocker, Task, Wait
 from gpucells.model.claims import Cause, Conflict
 from gpucells.model.snapshots import State
+from gpucells.status.queued import Reason
 
 _MOST_LISTED = 12  # conflicts
 _MOST_NAMED = 6  # tasks for each
 
 
-def present_wait(task: Task) -> Wait | None:
-    """A map waits when all of its items do."""
+def waiting_part(task: Task) -> Task:
+    """A map waits when all of its items do, and then the first stands for it."""
     items = task.body.items.values() if task.body else ()
-    if items and all(item.current_wait for item in items):
-        return next(iter(items)).current_wait
-    return task.current_wait
+    return next(iter(items)) if items and all(item.current_wait for item in items) else task
 
 
 def is_noticeable(seconds: float, task: Task) -> bool:
@@ -29,7 +28,7 @@ def is_noticeable(seconds: float, task: Task) -> bool:
 
 def _waits(task: Task) -> list[tuple[str, Wait]]:
     waits = [*(("it", wait) for wait in task.waits), *task.item_waits]
-    if (present := present_wait(task)) and present is not task.current_wait:
+    if (present := waiting_part(task).current_wait) and present is not task.current_wait:
         waits.append(("its next item", present))
     return waits
 
@@ -42,7 +41,8 @@ def _blockers(task: Task) -> list[Blocker]:
     return sorted(found, key=lambda each: (each.line or 0, each.cell.number))
 
 
-def story(task: Task) -> Iterator[str]:
+def story(task: Task, queued: Reason | None) -> Iterator[str]:
+    """`queued` is its present wait for room, as things stand."""
     waits, given = _waits(task), {""}
     alike: dict[tuple[str, str, int | None], list[Wait]] = {}
     for who, wait in waits:  # in a queue, it is woken again and again
@@ -50,10 +50,16 @@ def story(task: Task) -> Iterator[str]:
     for (who, *_), same in alike.items():
         seconds, wait = sum((each.ended or time.monotonic()) - each.began for each in same), same[-1]
         verb = "waited" if wait.ended else "has been waiting"
-        yield f"{_place(wait.line)}, {who} {verb} {seconds:.2f} s for {wait.what}."
-        if wait.hint not in given:
-            given.add(wait.hint)
-            yield f"  To avoid it: {wait.hint}."
+        now = None if wait.ended else queued
+        what, hint = (now.what, now.hint) if now else (wait.what, wait.hint)
+        yield f"{_place(wait.line)}, {who} {verb} {seconds:.2f} s for {what}."
+        if now:
+            yield from now.details
+        elif wait.held_by:
+            yield f"  At first that was held by {wait.held_by}."
+        if hint not in given:
+            given.add(hint)
+            yield f"  To avoid it: {hint}."
     if task.usage.item_waits > 1:
         yield f"{task.usage.item_waits} items waited in all."
     if not waits and task.state is not State.QUEUED:
@@ -102,19 +108,12 @@ def _what(blocker: Blocker) -> str:
     return reasons.waiting_for(blocker.conflict, blocker.cell.name)
 
 
-def _listed(words: list[str], most: int | None) -> str:
-    words = list(dict.fromkeys(words))
-    if most and len(words) > most:
-        words[most:] = [f"{len(words) - most} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
 def _tasks(blockers: list[Blocker]) -> str:
-    return _listed([reasons.label(each.cell.name) for each in blockers], _MOST_NAMED)
+    return reasons.listed([reasons.label(each.cell.name) for each in blockers], _MOST_NAMED)
 
 
 def _subjects(blockers: list[Blocker], most: int | None) -> str:
-    return _listed([reasons.briefly(each.conflict, each.cell.name) for each in blockers], most)
+    return reasons.listed([reasons.briefly(each.conflict, each.cell.name) for each in blockers], most)
 
 
 def way_out(task: Task) -> Iterator[str]:
@@ -133,10 +132,9 @@ def way_out(task: Task) -> Iterator[str]:
     if (lifted or is_slowed) and advice.could_use_worker(task):
         left = [each for each in left if not each.is_lifted_in_worker]
         states = [f"`{each.conflict.subject}`" for each in lifted if each.conflict.cause is Cause.STATE]
+        own = reasons.listed(states, _MOST_NAMED) if states else ""
         options["--backend process"] = "runs it in a worker" + (
-            f" with its own {_listed(states, _MOST_NAMED)}, which may lack what earlier tasks set there"
-            if states
-            else ""
+            f" with its own {own}, which may lack what earlier tasks set there" if own else ""
         )
     if reasons.LOWER_SHARE in for_room and not (spec.fans_out or "--gpus" in spec.line):
         for_room.remove(reasons.LOWER_SHARE)

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpucells.core import advice, reasons
+from gpucells.core.reasons import place
 from gpucells.core.task import Task
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, WORKER_BACKENDS
 from gpucells.model.units import size_option, size_text
 from gpucells.status import blockers
+from gpucells.status.queued import Queued, Reason
 
 _ROUTES = {
     "peer": "directly",
@@ -23,15 +25,21 @@ _ROUTES = {
 _ENOUGH_POLLS = 5
 
 
-def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
-    wait = blockers.present_wait(task)
+def snapshot(task: Task, queued: Queued, with_why: bool = True) -> TaskInfo:
+    """Under the core's lock."""
+    waiting = blockers.waiting_part(task)
+    wait, reason, what, hint = waiting.current_wait, None, None, None
+    if wait:
+        reason = queued.reason(waiting, with_why) if wait.is_for_room else None
+        what, hint = (reason.line, reason.hint) if reason else (wait.what, wait.hint)
+        what += f" (line {wait.line})" if wait.line else ""
     return TaskInfo(
         name=task.spec.name,
         state=task.state,
-        device=task.device,
-        why="\n".join(_story(task)) if with_why else "",
-        waiting_for=wait.what + (f" (line {wait.line})" if wait.line else "") if wait else None,
-        hint=(wait.hint or None) if wait else None,
+        device=", ".join(task.devices),
+        why="\n".join(_story(task, reason)) if with_why else "",
+        waiting_for=what,
+        hint=hint or None,
         error=task.error,
         attempts=task.attempts,
         cached=task.cached,
@@ -53,13 +61,13 @@ def _peak(task: Task) -> int | None:
     return max(peaks if task.usage.peak is None else [*peaks, task.usage.peak], default=None)
 
 
-def _story(task: Task) -> Iterator[str]:
+def _story(task: Task, queued: Reason | None) -> Iterator[str]:
     headline = f"T{reasons.label(task.spec.name)[1:]}: {task.state}"
     if task.started_at is not None:
         elapsed = (task.ended_at or time.time()) - task.started_at
-        places = ", ".join(map(_place, sorted(task.usage.devices) or [task.device]))
+        places = ", ".join(map(place, task.devices))
         if task.state.finished and not task.demand.share and task.usage.touched_gpu is False:
-            places = _place(CPU)
+            places = place(CPU)
         headline += f", {elapsed:.2f} s"
         if (
             task.default_gpu is not None or not task.foreground
@@ -69,7 +77,7 @@ def _story(task: Task) -> Iterator[str]:
     yield headline + "."
     if task.error:
         yield task.error
-    yield from blockers.story(task)
+    yield from blockers.story(task, queued)
     yield from _copies(task)
     yield from _memory(task)
     if task.state.finished and task.attempts and not task.cached:
@@ -84,17 +92,13 @@ def _used_workers(task: Task) -> bool:
     return by_choice or any(map(needs_worker, task.usage.devices))
 
 
-def _place(device: str) -> str:
-    return "the CPU" if device == CPU else device
-
-
 def _copies(task: Task) -> Iterator[str]:
     sizes: Counter[tuple[str, str, str, str]] = Counter()
     for each in task.transfers:
         sizes[each.name, each.source, each.target, each.route] += each.nbytes
     for (name, source, target, route), size in sizes.items():
         way = "" if CPU in (source, target) and route == "host" else f", {_ROUTES[route]}"
-        yield f"It copied {size_text(size)} of `{name}` from {_place(source)} to {_place(target)}{way}."
+        yield f"It copied {size_text(size)} of `{name}` from {place(source)} to {place(target)}{way}."
     if not sizes and task.state is State.DONE:
         yield "No input was copied."
 

@@ -12,9 +12,9 @@ from gpucells.status.markup import Markup, clipped, heading, join, key, note, pe
 
 _MEANINGS = {
     "tasks": "Allocated by running tasks",
-    "variables": "Held by the notebook's variables",
+    "variables": "Held by the notebook's variables, and by other objects in the kernel",
     "cache": "Freed, and kept by the allocator for reuse",
-    "other": "Other processes, and CUDA itself",
+    "other": "CUDA itself, workers' caches, and other processes",
     "reserved": "Reserved by running tasks, and not yet used",
 }
 _LEAST_SPARE = 0.08  # less than this of a MIG GPU is overhead, not room for another slice

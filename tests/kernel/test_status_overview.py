@@ -237,7 +237,7 @@ class TestOnGpus:
         )
         release(kernel, "a")
         assert until_split(kernel, 0, tasks=0, variables=196)["reserved_bytes"] == 0
-        largest = [(each["name"], each["device"], each["aliases"]) for each in now(kernel)["variables"]]
+        largest = [(each["name"], each["device"], each["shared_with"]) for each in now(kernel)["variables"]]
         assert largest[:3] == [("x", "cuda:0", ["alias"]), ("own", "cuda:0", []), ("far", "cuda:1", [])]
 
     def test_rows_are_streams_threads_or_the_notebook(self, kernel):

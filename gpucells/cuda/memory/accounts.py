@@ -52,9 +52,13 @@ class Account:
     def current(self) -> int:
         return max(self._before_gap, self._held(self.total, self._sizes))
 
-    def without_workspaces(self) -> dict[int, int]:
-        suspects = {size: address for address, size in self.own.items() if size in self._workspaces}
-        return {address: size for address, size in self.own.items() if suspects.get(size) != address}
+    @property
+    def assumed(self) -> int:
+        """The part of `current` that it may have freed while entries of the log were lost."""
+        return self.current - self._held(self.total, self._sizes)
+
+    def assume_less(self, nbytes: int) -> None:
+        self._before_gap -= nbytes
 
     def _held(self, total: int, sizes: Counter[int]) -> int:
         return total - sum(size for size in self._workspaces if sizes[size] > 0)
@@ -68,6 +72,8 @@ class Account:
         for event in log:
             if event["action"] == "alloc":
                 self._left.allocated.pop(event["addr"], None)
+                if event["addr"] in self.own:  # a snapshot has already shown it
+                    changes.append(-self.own[event["addr"]])
                 self.own[event["addr"]] = event["size"]
                 changes.append(event["size"])
             elif event["action"] == "free_requested" and event["addr"] in self.own:

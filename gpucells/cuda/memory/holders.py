@@ -1,21 +1,16 @@
-"""Who holds a GPU's memory."""
+"""The report on who held a GPU's memory when a task ran out."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpucells.cuda.memory import readings
+from gpucells.cuda.memory import cupy_pool, holdings, readings
 from gpucells.cuda.memory.budget import Budget
 from gpucells.cuda.memory.meters import Meter
-from gpucells.model.devices import gpu_label, needs_worker
-from gpucells.model.objects import Inspector
+from gpucells.model.devices import gpu_index, gpu_label, needs_worker
 from gpucells.model.snapshots import Holding
 from gpucells.model.units import size_option, size_text
 
-_HISTORY = re.compile(r"_+|_i+\d*|_[idoh]h|In|Out")
-_RESULT = re.compile(r"_(\d+)")
 _LISTED = 8
 
 
@@ -34,28 +29,6 @@ class DeviceState(NamedTuple):
     copied_by_workers: int  # the part of that which is also somewhere else
 
 
-def variables(namespace: dict[str, Any], inspector: Inspector) -> list[Holding]:
-    """The notebook's variables that hold GPU memory, largest first."""
-    return readings.holdings(_named(namespace), inspector)
-
-
-def shown_name(name: object) -> str | None:
-    """None for IPython's own records, and for a key that is no name."""
-    if not isinstance(name, str) or _HISTORY.fullmatch(name):
-        return None
-    return f"Out[{found[1]}]" if (found := _RESULT.fullmatch(name)) else name
-
-
-def _named(namespace: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    results = []
-    for name, value in namespace.copy().items():
-        if (shown := shown_name(name)) == name:
-            yield name, value
-        elif shown:
-            results.append((shown, value))
-    yield from results  # last, so that they are blamed only for what nothing else holds
-
-
 def explain_out_of_memory(
     error: BaseException, task: int, meter: Meter, state: DeviceState, budget: Budget
 ) -> tuple[str, int]:
@@ -68,7 +41,11 @@ def explain_out_of_memory(
     others.sort(key=lambda pair: -pair[0])
     held = [("this task", own)]
     held += _few([(other.label, size) for size, other in others], "tasks")
-    held += _few([(_names(v), v.nbytes) for v in state.variables if v.device == device], "variables")
+    variables = [each for each in state.variables if each.device == device]
+    held += _few([(each.holder("`"), each.nbytes) for each in variables], "variables")
+    named = sum(each.nbytes for each in variables) - (state.kept_by_workers - state.copied_by_workers)
+    if (rest := _apart_from_tasks(device, budget) - named) >= holdings.WORTH_LISTING:
+        held.append((holdings.UNNAMED, rest))
     if dropped := budget.dropped_for(task):
         held.append(("copies of earlier tasks' inputs, which have now been dropped", dropped))
     if copies := state.copied_by_workers:
@@ -100,9 +77,12 @@ def short_of_memory(error: BaseException, placed_on: str) -> str:
     return placed_on if index is None or is_renumbered else gpu_label(index)
 
 
-def _names(holding: Holding) -> str:
-    aliases = ", ".join(f"`{name}`" for name in holding.aliases[:3])
-    return f"`{holding.name}`" + (f" (also {aliases})" if aliases else "")
+def _apart_from_tasks(device: str, budget: Budget) -> int:
+    """What the kernel has allocated there, other than for running tasks."""
+    if (index := gpu_index(device)) is None or not (pool := (budget.meters.pools() or {}).get(index)):
+        return 0
+    in_use, _ = cupy_pool.figures(index) or (0, 0)
+    return pool.others + in_use - sum(budget.meters.cupy_blocks()[index].values())
 
 
 def _few(holders: list[tuple[str, int]], kind: str) -> list[tuple[str, int]]:

@@ -30,9 +30,15 @@ class Pool:
     tasks: dict[int, int] = field(default_factory=dict)  # what running tasks allocated: sizes by address
     others: int = 0  # the rest of what is allocated
     cache: int = 0
+    unseen: int = 0  # what running tasks have beyond that, while the log has a gap
 
     def __add__(self, other: Pool) -> Pool:
-        return Pool(self.tasks | other.tasks, self.others + other.others, self.cache + other.cache)
+        return Pool(
+            self.tasks | other.tasks,
+            self.others + other.others,
+            self.cache + other.cache,
+            self.unseen + other.unseen,
+        )
 
 
 class Meter:
@@ -57,12 +63,18 @@ class Meter:
     def current(self) -> int:
         return max(self.torch_on(index) for index, _ in self.accounts) + self._cupy_current + self._in_worker
 
+    @property
+    def first_gpu(self) -> int:
+        """CuPy's memory all counts there."""
+        return next(iter(self.accounts))[0]
+
     def torch_on(self, index: int) -> int:
         return sum(each.current for key, each in self.accounts.items() if key[0] == index)
 
     def current_on(self, device: str) -> int:
         held = [each.current for (index, _), each in self.accounts.items() if gpu_label(index) == device]
-        return (sum(held) + self._cupy_current if held else 0) + self.in_worker_on(device)
+        cupy = self._cupy_current if gpu_label(self.first_gpu) == device else 0
+        return sum(held) + cupy + self.in_worker_on(device)
 
     def in_worker_on(self, device: str) -> int:
         return self._in_worker if device == self._worker_device else 0
@@ -105,6 +117,7 @@ class Meters:
         self._log: allocator.Log | None = None  # from the first task on, if the allocator has one
         self._totals: dict[int, allocator.Totals] = {}
         self._unowned: defaultdict[StreamKey, Blocks] = defaultdict(Blocks)  # by no running task
+        self._apart_from_tasks: dict[int, int] = {}  # by device, when that was last known
         self._operations = 0  # up to the last reading of the log
         self._gap = True  # the log lacks entries from just after that
         self._stale = True  # there has been a gap since the last snapshot
@@ -134,14 +147,19 @@ class Meters:
             # lock with the GIL held, and so stall every task.
             if not self._open:
                 self._totals = allocator.totals()
-            owned: defaultdict[int, dict[int, int]] = defaultdict(dict)
-            for meter in self._open:
-                for key, account in meter.accounts.items():
-                    owned[key[0]] |= account.without_workspaces()
-            return {
-                device: Pool(owned[device], max(0, each.requested - sum(owned[device].values())), each.cache)
-                for device, each in self._totals.items()
-            }
+            pools = {}
+            for device, totals in self._totals.items():
+                accounts = self._accounts_on(device)
+                own = {address: size for each in accounts for address, size in each.own.items()}
+                rest = max(0, totals.requested - sum(own.values()))
+                others = (
+                    min(rest, self._apart_from_tasks.get(device, rest)) if self._stale and accounts else rest
+                )
+                pools[device] = Pool(own, others, totals.cache, rest - others)
+            return pools
+
+    def _accounts_on(self, index: int) -> list[Account]:
+        return [each for meter in self._open for key, each in meter.accounts.items() if key[0] == index]
 
     def others_on(self, index: int, apart_from: Meter) -> int:
         """torch's memory in the other running tasks, by a new sample."""
@@ -154,7 +172,7 @@ class Meters:
         found: defaultdict[int, dict[int, int]] = defaultdict(dict)
         with self._lock:
             for meter in self._open:
-                found[next(iter(meter.accounts))[0]] |= meter.cupy_blocks()
+                found[meter.first_gpu] |= meter.cupy_blocks()
         return found
 
     def start(self) -> None:
@@ -211,6 +229,18 @@ class Meters:
             self._gap = reading.emptied and _operations(allocator.totals()) != operations
         else:
             self._apply(Reading(defaultdict(list), True, None), whole=True)
+        for index, each in totals.items():
+            self._fit(index, each.requested)
+
+    def _fit(self, index: int, allocated: int) -> None:
+        """After a gap, tasks that took turns with one block may each be assumed to have it still."""
+        accounts = self._accounts_on(index)
+        if not (self._stale and accounts):
+            self._apart_from_tasks[index] = max(0, allocated - sum(each.total for each in accounts))
+        elif assumed := sum(each.assumed for each in accounts):
+            excess = sum(each.current for each in accounts) + self._apart_from_tasks.get(index, 0) - allocated
+            for each in accounts if excess > 0 else ():
+                each.assume_less(each.assumed * min(excess, assumed) // assumed)
 
     def _read(self, log: allocator.Log, operations: int, exact: bool) -> Reading:
         needs_snapshot = self._stale or self._gap or not log.may_hold(operations)
