@@ -28,7 +28,7 @@ class BackwardPassRuns(Exception):
 def kept_by(roots: Iterable[Any], seen: set[Any]) -> list[object]:
     """The leaves and saved tensors behind these nodes. Those in `seen` are left out, and the rest added."""
     pending, kept, saved = list(roots), [], []
-    names_of = functools.cache(lambda cls: [name for name in dir(cls) if name.startswith("_raw_saved_")])
+    names_of: Any = functools.cache(lambda cls: [name for name in dir(cls) if name.startswith("_raw_saved_")])
     while pending and len(seen) < _MOST_NODES:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
@@ -71,7 +71,7 @@ def _take_between_passes(lazily: Iterator[object], found: list[object]) -> bool:
     except RuntimeError:
         return False
     finally:
-        innermost = checked = None  # one of them is this frame
+        innermost, checked = [], None  # one of them is this frame
         if collects:
             gc.enable()
     raise BackwardPassRuns
