@@ -8,7 +8,6 @@ from gpucells.cuda.memory import cupy_pool, holdings, readings
 from gpucells.cuda.memory.budget import Budget
 from gpucells.cuda.memory.meters import Meter
 from gpucells.model.devices import gpu_index, gpu_label, needs_worker
-from gpucells.model.snapshots import Holding
 from gpucells.model.units import size_option, size_text
 
 _LISTED = 8
@@ -24,7 +23,7 @@ class DeviceState(NamedTuple):
     device: str
     total: int
     others: list[OtherTask]
-    variables: list[Holding]
+    variables: list[holdings.Piece]
     kept_by_workers: int
     copied_by_workers: int  # the part of that which is also somewhere else
 
@@ -41,9 +40,9 @@ def explain_out_of_memory(
     others.sort(key=lambda pair: -pair[0])
     held = [("this task", own)]
     held += _few([(other.label, size) for size, other in others], "tasks")
-    variables = [each for each in state.variables if each.device == device]
+    variables = [each for each in holdings.apportion(state.variables) if each.device == device]
     held += _few([(each.holder("`"), each.nbytes) for each in variables], "variables")
-    named = sum(each.nbytes for each in variables) - (state.kept_by_workers - state.copied_by_workers)
+    named = sum(size for block, size, _ in state.variables if block.device == device and block.start > 0)
     if (rest := _apart_from_tasks(device, budget) - named) >= holdings.WORTH_LISTING:
         held.append((holdings.UNNAMED, rest))
     if dropped := budget.dropped_for(task):

@@ -44,10 +44,9 @@ def shown_name(name: object) -> str | None:
     return f"Out[{found[1]}]" if (found := _RESULT.fullmatch(name)) else name
 
 
-def of_variables(namespace: dict[str, Any]) -> list[Holding]:
-    """Largest first."""
+def of_variables(namespace: dict[str, Any]) -> list[Piece]:
     inspector = LiveInspector(namespace)
-    return apportion(without_overlaps(filter(None, (find(namespace, k, inspector) for k in keys(namespace)))))
+    return list(without_overlaps(filter(None, (find(namespace, key, inspector) for key in keys(namespace)))))
 
 
 def keys(namespace: dict[str, Any]) -> list[str]:
@@ -83,6 +82,7 @@ def without_overlaps(found: Iterable[Found]) -> Iterator[Piece]:
 
 
 def apportion(pieces: Iterable[Piece]) -> list[Holding]:
+    """Largest first."""
     sizes: Counter[tuple[str, str, Through | None]] = Counter()
     others: defaultdict[object, dict[str, bool]] = defaultdict(dict)  # and whether each is the same object
     for block, size, each in pieces:
