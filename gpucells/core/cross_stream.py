@@ -8,7 +8,7 @@ from typing import Any
 
 from gpucells.analysis.objects.survey import LiveInspector
 from gpucells.cuda import accumulators, native
-from gpucells.cuda.memory import holders
+from gpucells.cuda.memory import holdings
 from gpucells.model.claims import Claims
 from gpucells.model.objects import Buffer
 from gpucells.tensors import buffers
@@ -44,12 +44,12 @@ def leave_old_streams(
     if not parameters:
         return None
     variables = [pair for values in (*own, namespace.copy()) for pair in values.items()]
-    variables.sort(key=lambda pair: holders.shown_name(pair[0]) != pair[0])
+    variables.sort(key=lambda pair: holdings.shown_name(pair[0]) != pair[0])
     try:
         name = accumulators.renew(parameters, variables, LiveInspector(namespace))
     except RuntimeError:  # another thread changed what was being walked
         return None
     return name and (
-        f"`{holders.shown_name(name) or name}` keeps an autograd graph that may still be used, so gradients "
+        f"`{holdings.shown_name(name) or name}` keeps an autograd graph that may still be used, so gradients "
         "are added up on the stream where that was made, behind whatever runs there. Delete or detach it."
     )

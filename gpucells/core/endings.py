@@ -10,7 +10,7 @@ from gpucells.core import reasons
 from gpucells.core.failures import Failure
 from gpucells.core.state import Core
 from gpucells.core.task import Body, Ending, Task
-from gpucells.cuda.memory import holders, readings
+from gpucells.cuda.memory import holders, holdings, readings
 from gpucells.cuda.memory.meters import Meter
 from gpucells.model.errors import DeviceLost, TaskCancelled, WorkerDied, describe
 from gpucells.model.faults import internal_error, survive
@@ -55,7 +55,7 @@ def _add_holders(core: Core, task: Task, meter: Meter, error: BaseException) -> 
             if other is not task and other.body and other.body.meter
         ]
     try:
-        variables = holders.variables(core.namespace, core.notebook.inspector)
+        variables = holdings.of_variables(core.namespace)
         in_workers = core.backend.bytes_on(device), core.backend.copies_on(device)
         state = holders.DeviceState(device, core.placement.total(device), others, variables, *in_workers)
         report, needed = holders.explain_out_of_memory(error, task.number, meter, state, core.budget)

@@ -79,6 +79,9 @@ class Backend:
         """All that it keeps there between tasks."""
         return 0
 
+    def workers_on(self, device: str) -> int:
+        return 0
+
     def copies_on(self, device: str) -> int:
         """The part of that which is also somewhere else."""
         return 0

@@ -16,7 +16,6 @@ from gpucells.model.overview import Overview
 from gpucells.model.snapshots import TaskInfo
 from gpucells.patching.patches import Patches
 from gpucells.rng.feature import Randomness
-from gpucells.status import explain
 from gpucells.status.overview import OverviewBuilder
 from gpucells.workers.kernel_side.feature import InWorkers
 
@@ -39,10 +38,10 @@ class FullRuntime(Runtime):
         self.overviews = OverviewBuilder(self)
 
     def snapshot(self, task: Task, with_why: bool = True) -> TaskInfo:
-        return self.core.atomically(lambda: explain.snapshot(task, with_why))
+        return self.overviews.snapshots(lambda: [task], with_why)[0]
 
     def snapshots(self) -> tuple[TaskInfo, ...]:
-        return self.core.atomically(lambda: tuple(map(explain.snapshot, self.core.history.runs.values())))
+        return self.overviews.snapshots(self.core.history.runs.values, with_why=True)
 
     def overview(self) -> Overview:
         """Safe on any thread that does not hold the core's lock."""

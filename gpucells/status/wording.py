@@ -76,7 +76,7 @@ def remark(run: RunView) -> str:
 
 
 def variable_names(holding: Holding) -> str:
-    return plain(" = ".join([holding.name, *holding.aliases]), LONGEST_TEXT)
+    return plain(holding.holder(), LONGEST_TEXT)
 
 
 @dataclass(frozen=True, slots=True)

@@ -198,7 +198,7 @@ class TestOutOfMemory:
         kernel.run("data = block(500)\nview = data[100:]\nelsewhere = block(50, 'cuda:1')")
         hold(kernel, "hog", body="x = block(2000)\ngate('hog')\ndel x")
         error = failure(kernel, "a", body="y = block(100)\nblock(1900)")
-        for line in ("this task: 100 MiB", "task 'hog': 2 GiB", "`data` (also `view`): 500 MiB"):
+        for line in ("this task: 100 MiB", "task 'hog': 2 GiB", "`data` (shared with `view`): 500 MiB"):
             assert f"\n  {line}\n" in error
         assert "CUDA itself and other processes: 256 MiB" in error
         hint = re.search(r"Add `--mem (\d+)MiB`, and it will wait its turn", error)[1]
@@ -230,7 +230,7 @@ class TestOutOfMemory:
     def test_storage_shared_with_cupy_is_counted_once(self, kernel, with_cupy):
         kernel.run("whole = block(600)\npart = cupy.asarray(whole[1 << 20 :])\nown = {'k': array(40)}")
         error = failure(kernel, "a", body="array(3800)")
-        assert "`whole` (also `part`): 600 MiB" in error
+        assert "`whole` (shared with `part`): 600 MiB" in error
         assert "`own`: 40 MiB" in error
         assert "needs at least 3.7 GiB" in error
 

@@ -105,6 +105,15 @@ def test_a_runner_is_sent_no_comm():
         kernel.close()
 
 
+def test_a_queued_run_names_who_holds_its_share_now(kernel, connected):
+    for name in "abc":
+        kernel.run(f"%%gputask {name} --gpus 1\ngate({name!r})")
+    for holder in "ab":
+        held = f"held by task '{holder}' (1)"
+        kernel.until(lambda held=held: held in (connected.runs.get("c", {}).get("waitingFor") or ""), held)
+        kernel.gates.open(holder)
+
+
 def test_the_marker_outlasts_a_front_end_that_closes_it_but_not_unloading(kernel, connected):
     (marker,) = connected.markers()
     connected.post("comm_close", {"comm_id": marker, "data": {}})

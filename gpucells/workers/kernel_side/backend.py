@@ -38,6 +38,9 @@ class WorkerBackend(Backend):
     def bytes_on(self, device: str) -> int:
         return self.directory.bytes_on(device)
 
+    def workers_on(self, device: str) -> int:
+        return self.workers.count(device)
+
     def copies_on(self, device: str) -> int:
         return self.directory.copies_on(device)
 

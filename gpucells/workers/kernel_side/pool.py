@@ -222,6 +222,10 @@ class Workers:
             if is_spare and not self._is_needed(worker):
                 worker.end("was no longer needed")
 
+    def count(self, device: str) -> int:
+        with self._lock:
+            return sum(each.site.device == device and not each.death for each in self._all)
+
     def _usable(self, site: Site) -> list[Worker]:
         there = (each for each in self._all if each.site == site)
         return [each for each in there if not (each.holds_backups or each.is_spent or each.death)]
