@@ -108,7 +108,7 @@ def release_workspaces(core: Core, task: Task) -> bool:
 def _free_caches(core: Core, task: Task, index: int) -> bool:
     assert task.slot is not None
     for_worker = task.in_worker and core.budget.free_caches_for_worker(index)
-    return core.budget.free_caches(index, task.slot.memory, _promised(core, index)) or for_worker
+    return core.budget.free_caches(index, task.slot.memory, promised(core, index)) or for_worker
 
 
 def _trim_if_alone(core: Core, task: Task, index: int) -> bool:
@@ -145,7 +145,8 @@ def _take_thread_row(core: Core, task: Task) -> None:
         core.thread_rows.add(row)
 
 
-def _promised(core: Core, index: int) -> int:
+def promised(core: Core, index: int) -> int:
+    """What the tasks there have reserved and not yet used."""
     device = gpu_label(index)
     with core.lock:
         return sum(

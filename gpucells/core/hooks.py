@@ -36,6 +36,9 @@ class Feature:
         """Under the lock: the earlier tasks that it foresees a wait for, each with the line."""
         return ()
 
+    def short_of_memory(self) -> None:
+        """Under the lock, again and again while some task has yet to get the memory that it reserves."""
+
     def start(self, task: Task, cleanup: ExitStack) -> None:
         """On its thread, before it has a device. `cleanup` is closed before its variables are published."""
 
@@ -46,6 +49,9 @@ class Feature:
     def attempt(self, task: Task, proceed: Proceed) -> None:
         """Around one attempt in the kernel, or in its place."""
         proceed()
+
+    def before_use(self, task: Task, claims: Claims) -> None:
+        """It has waited for these, and its code or a feature is about to touch them. It may wait."""
 
     def before_statement(self, task: Task | None, steps: Sequence[Claims]) -> None:
         """In the kernel, once nothing is in its way. The last claims are its own. None is a plain cell."""
@@ -74,6 +80,9 @@ class Backend:
     def devices(self, spec: TaskSpec) -> list[str]:
         """For a backend that has devices of its own."""
         raise BadRequest(f"There is no backend '{spec.backend}'.")
+
+    def drop_copies(self, claims: Claims) -> None:
+        """Of what these claims change."""
 
     def bytes_on(self, device: str) -> int:
         """All that it keeps there between tasks."""

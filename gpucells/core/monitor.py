@@ -60,6 +60,8 @@ class Monitor:
         with core.lock:
             if may_call_cuda and core.scheduler.wants_memory:  # a plain cell may have freed some
                 core.remeasure()
+                for feature in core.features:
+                    feature.short_of_memory()
 
     def _enforce(self, tasks: list[Task]) -> None:
         with self._core.lock:

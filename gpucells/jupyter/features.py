@@ -16,6 +16,7 @@ from gpucells.model.overview import Overview
 from gpucells.model.snapshots import TaskInfo
 from gpucells.patching.patches import Patches
 from gpucells.rng.feature import Randomness
+from gpucells.spill.feature import Spill
 from gpucells.status import explain
 from gpucells.status.overview import OverviewBuilder
 from gpucells.workers.kernel_side.feature import InWorkers
@@ -26,6 +27,7 @@ class FullRuntime(Runtime):
         super().__init__(namespace, to_python, patches)
         core = self.core
         self.randomness, self.edits, self.turns = Randomness(core), Edits(core), TurnTaking(core)
+        self.spill = Spill(core)
         # Outermost first: a cached map is stored whole, and a task in a worker takes no turns at this GIL.
         core.features += [
             self.randomness,
@@ -33,10 +35,15 @@ class FullRuntime(Runtime):
             Checkpoints(core),
             Cache(core, self.randomness),
             Fanout(core, self.randomness),
+            self.spill,
             InWorkers(core, self.randomness, self.turns),
             self.turns,
         ]
         self.overviews = OverviewBuilder(self)
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self.spill.is_active
 
     def snapshot(self, task: Task, with_why: bool = True) -> TaskInfo:
         return self.core.atomically(lambda: explain.snapshot(task, with_why))

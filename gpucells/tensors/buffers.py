@@ -63,8 +63,10 @@ def memory_of(thing: Any) -> tuple[object, int, int] | None:
     """Return what owns a buffer's memory, its address and its size, or None if it has no single block."""
     try:
         if is_tensor(thing):
-            storage = thing.untyped_storage()
-            return storage, storage.data_ptr(), storage.nbytes()
+            with without_overrides():  # looking must not bring back what is elsewhere
+                storage = thing.untyped_storage()
+            size = storage.nbytes()  # none while it is spilled, when asking for its address is an error
+            return storage, storage.data_ptr() if size else 0, size
         if is_array(thing, "cupy"):
             block = thing.data.mem
             return block, block.ptr, block.size or thing.data.ptr - block.ptr + thing.nbytes
@@ -94,7 +96,7 @@ def contents(thing: Any) -> list[object]:
         if thing.layout is sys.modules["torch"].sparse_coo:
             found += [thing._indices(), thing._values()]
         if thing.grad_fn is not None:
-            found += _leaves(thing.grad_fn)
+            found += leaves(thing.grad_fn)
         elif (gradient := gradient_of(thing)) is not None:
             found.append(gradient)
         return found + list((thing._backward_hooks or {}).values())
@@ -103,7 +105,7 @@ def contents(thing: Any) -> list[object]:
     return [thing.obj] if isinstance(thing, memoryview) else []
 
 
-def _leaves(root: Any) -> Iterator[object]:
+def leaves(root: Any) -> Iterator[object]:
     """The tensors whose gradients a backward pass from this node would change."""
     seen, pending = {root}, [root]
     while pending:

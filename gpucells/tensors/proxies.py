@@ -24,7 +24,7 @@ _SEVERED = (
     "This tensor has come from another process, and its autograd graph has not. Compute it in the cell that "
     "calls `backward`, use `--backend thread`, or `.detach()` it."
 )
-_NEED_NO_VALUES = frozenset(
+NEED_NO_VALUES = frozenset(
     """shape dtype device ndim nbytes itemsize layout requires_grad grad_fn is_leaf is_cuda is_cpu is_sparse
     _version size dim numel element_size get_device is_floating_point is_inference __len__ __hash__""".split()
 )
@@ -191,16 +191,16 @@ def in_region(region: Region) -> Iterator[RemoteMemory]:
     return filter(None, map(remote_of, buffers.in_region(region))) if _promises else iter(())
 
 
-def _among(arguments: object) -> Iterator[object]:
+def among(arguments: object) -> Iterator[object]:
     if isinstance(arguments, list | tuple | dict):
         for each in arguments.values() if isinstance(arguments, dict) else arguments:
-            yield from _among(each)
+            yield from among(each)
     else:
         yield arguments
 
 
 def _fill_in(arguments: object) -> None:
-    for remote in filter(None, map(remote_of, _among(arguments))):
+    for remote in filter(None, map(remote_of, among(arguments))):
         remote.fetch()
 
 
@@ -225,11 +225,11 @@ def _former_class(cls: type) -> type:
 @functools.cache
 def _proxy_class(cls: type) -> type:
     def call(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(getattr(function, "__self__", function), "__name__", None) in _NEED_NO_VALUES:
+        if getattr(getattr(function, "__self__", function), "__name__", None) in NEED_NO_VALUES:
             with buffers.without_overrides():
                 return function(*args, **(kwargs or {}))
         _fill_in((args, kwargs))
-        if any(type(each) is absent for each in _among((args, kwargs))):  # made behind torch's back
+        if any(type(each) is absent for each in among((args, kwargs))):  # made behind torch's back
             raise RuntimeError("This tensor was made from one that was still in a worker. Make it again.")
         return function(*args, **(kwargs or {}))
 

@@ -11,7 +11,7 @@ from gpucells.cuda.memory.copies import Replicas
 from gpucells.cuda.memory.meters import Meter, Meters
 from gpucells.cuda.streams import Stream
 from gpucells.model.context import current_task
-from gpucells.model.devices import gpu_index
+from gpucells.model.devices import gpu_index, gpu_label
 from gpucells.patching.patches import Patches
 from gpucells.scheduler.messages import Measured, Slot
 
@@ -37,6 +37,11 @@ class Budget:
         self.meters.sample()
         spent = {task: meter.current for task, meter in meters.items()}
         return Measured({device: self._available(device) for device in self.devices}, spent)
+
+    def room(self, index: int) -> int:
+        """What is free or can be given back, by a new sample."""
+        self.meters.sample()
+        return self._available(gpu_label(index))
 
     def _available(self, device: str) -> int:
         index = gpu_index(device)

@@ -52,6 +52,14 @@ def _expanded(line: str, variables: Callable[[str], dict[str, Any]], magic: str)
     return "".join(parts)
 
 
+def _kept_results(shell: Any) -> list[object]:
+    """Cells' results, once for each reference that IPython has outside the notebook's variables."""
+    latest = getattr(shell.last_execution_result, "result", None)
+    recent = [getattr(shell.displayhook, "_" * age) for age in (1, 2, 3)]
+    hidden = [value for name, value in shell.user_ns_hidden.copy().items() if name.startswith("_")]
+    return [latest, *recent, *hidden]
+
+
 def _line_magic(method: Callable[[GPUCells, argparse.Namespace], None]) -> Any:
     """The method gets its parsed options."""
     parser = options.BY_MAGIC[method.__name__]
@@ -102,6 +110,12 @@ class GPUCells(Magics):
         False, help="Whether a task is an error where there is no GPU, instead of using the CPU."
     ).tag(config=True)
 
+    spill = Bool(
+        False,
+        help="Whether idle variables' GPU tensors move to the host when a task's --mem needs the room. They "
+        "come back before a cell uses them.",
+    ).tag(config=True)
+
     assume_safe = List(
         Unicode(),
         help="Modules and packages whose calls only read their arguments, draw no random numbers, touch no "
@@ -141,6 +155,11 @@ class GPUCells(Magics):
     @observe("rng")
     def _on_rng(self, change: Any) -> None:
         self._runtime.randomness.set_exact(change.new == "exact")
+
+    @observe("spill")
+    def _on_spill(self, change: Any) -> None:
+        self._runtime.spill.evictor.results = functools.partial(_kept_results, self._session.shell)
+        self._runtime.spill.switch(change.new)
 
     @observe("max_parallel")
     def _on_max_parallel(self, change: Any) -> None:
