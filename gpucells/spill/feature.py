@@ -87,7 +87,7 @@ class Spill(Feature):
         core = self._core
         queued = (task for task in core.live.values() if (wait := task.current_wait) and wait.is_for_room)
         for task in sorted(queued, key=lambda task: (-task.demand.priority, task.cell.order)):
-            if (lack := core.scheduler.shortage(task.number)) and lack.resource is Resource.MEMORY:
+            if any(lack.resource is Resource.MEMORY for lack in core.scheduler.shortages(task.number)):
                 return task
         return None
 
