@@ -95,8 +95,9 @@ def can_guard(tensor: Any) -> bool:
 
 
 def guard(tensor: Any) -> None:
-    if type(tensor) not in _originals:
-        tensor.__class__ = _guarded_class(type(tensor))
+    cls: type = type(tensor)
+    if cls not in _originals:
+        tensor.__class__ = _guarded_class(cls)
 
 
 def settle(tensor: Any) -> None:
