@@ -117,6 +117,10 @@ class Core:
         with self.locked_and_traced(traced):
             return step()
 
+    def without_analysis(self) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile no cell is traced, and no task publishes. Not under the lock."""
+        return self._tracing
+
     def unfinished_tasks(self) -> list[Task]:
         with self.lock:
             return list(self.unfinished.values())

@@ -146,6 +146,8 @@ class TaskWaiter(Waiter):
             claimed = [touch for touch in wanted.uses if touch in cell.needs.total.uses]
         if self._body.streams or self._task.foreground:
             self._follow_on_the_gpu(obstacles, wanted)
+        for feature in self._core.features:
+            feature.before_use(self._task, wanted)
         self._watch(Claims(uses=claimed))
 
     def whole(self, name: str) -> Claims:
@@ -236,6 +238,8 @@ class TaskWaiter(Waiter):
             if self._task.state is State.QUEUED:
                 self._task.begin()
                 self._core.changed()
+        for feature in self._core.features:
+            feature.before_use(self._task, wanted)
         return obstacles, wanted
 
     def _obstacles(self, wanted: Claims, publishing: set[str]) -> list[Obstacle]:

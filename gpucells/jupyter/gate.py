@@ -40,6 +40,10 @@ class VariableLost(errors.VariableLost, InputRejected):
     pass
 
 
+class CannotPlace(errors.CannotPlace, InputRejected):
+    pass
+
+
 class Interrupted(errors.GPUCellsError, InputRejected):
     pass
 
@@ -222,6 +226,8 @@ def _refusing() -> Iterator[None]:
         raise TaskFailed(str(failure)) from None
     except errors.VariableLost as loss:
         raise VariableLost(f"This cell did not run: {loss}") from None
+    except errors.CannotPlace as refusal:
+        raise CannotPlace(f"This cell did not run: {refusal}") from None
     except KeyboardInterrupt:
         raise Interrupted(
             "This cell was stopped while it waited, and did not run. The tasks go on."

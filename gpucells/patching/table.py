@@ -481,6 +481,17 @@ OUT_OF_MEMORY = Row(
     fallback="A plain cell that runs out frees no other cache",
     undo="Never, as torch cannot remove it",
 )
+SPILLING = Row(
+    "Moving a storage's bytes to the host and back, once all of its holders are known",
+    needs={
+        "torch": "Tensor._base UntypedStorage._cdata UntypedStorage._swap_data_ptr_",
+        "torch._C": "_has_Standard_Deleter _set_storage_data_ptr_access_error_msg _storage_Use_Count",
+    },
+    also="Gives the tensors a subclass meanwhile",
+    fallback="`GPUCells.spill` moves nothing",
+    undo="When they come back",
+    versions="torch>=2.14",
+)
 STREAM_WORKSPACES = Row(
     "Releasing one stream's cuBLAS workspaces",
     needs={"<libtorch>": "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st"},

@@ -120,7 +120,7 @@ class OverviewBuilder:
 
     def _runs(self) -> tuple[RunView, ...]:
         unfinished, known = self._core.unfinished.values(), self._finished
-        self._finished = {task.number: known.get(task.number) or _run(task) for task in self._core.finished}
+        self._finished = {task.number: _renewed(known.get(task.number), task) for task in self._core.finished}
         begun = (task for task in unfinished if task.state is not State.QUEUED)
         queued = (task for task in unfinished if task.state is State.QUEUED)
         shown = map(_run, itertools.islice(itertools.chain(begun, queued), MOST_UNFINISHED))
@@ -167,6 +167,11 @@ def _unmetered(placed: list[Task], cuda_in_use: bool) -> set[str]:
     if cuda_in_use and any(task.foreground and task.default_gpu is None for task in running):
         found.add(ANY)
     return found
+
+
+def _renewed(known: RunView | None, task: Task) -> RunView:
+    """A finished task still gains transfers, when what was moved for it comes back."""
+    return known if known and len(known.task.transfers) == len(task.transfers) else _run(task)
 
 
 def _run(task: Task) -> RunView:

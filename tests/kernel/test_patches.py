@@ -228,6 +228,7 @@ WITHOUT = {
     "GRADIENT_WARNING": "assert torch._C._warn_on_accumulate_grad_stream_mismatch()",
     "ALLOCATOR_LOG": f"{ALLOCATE}; assert not torch._C._cuda_isHistoryEnabled()",
     "OUT_OF_MEMORY": "probes.readings.when_torch_runs_out(probes.before().left)",
+    "SPILLING": "for on in (True, False): get_ipython().magics_manager.registry['GPUCells'].spill = on",
     "STREAM_WORKSPACES": "assert not probes.workspaces.are_released_by_stream()",
     "ALL_WORKSPACES": "probes.workspaces.release_all()",
     "FIGURES": PLOT,

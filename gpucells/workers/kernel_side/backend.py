@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpucells.core.hooks import Backend
 from gpucells.core.state import Core
+from gpucells.model.claims import Claims
 from gpucells.model.errors import BadRequest
 from gpucells.model.spec import RAY, TaskSpec
 from gpucells.workers.kernel_side.accelerators import Accelerators
@@ -34,6 +35,9 @@ class WorkerBackend(Backend):
     @property
     def holds_results(self) -> bool:
         return bool(self.directory)
+
+    def drop_copies(self, claims: Claims) -> None:
+        self.directory.drop_changed(claims)
 
     def bytes_on(self, device: str) -> int:
         return self.directory.bytes_on(device)
