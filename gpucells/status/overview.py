@@ -68,7 +68,13 @@ class OverviewBuilder:
     def _runs(self) -> tuple[RunView, ...]:
         unfinished, known = self._core.unfinished.values(), self._finished
         run = functools.partial(_run, queued=self._queued)
-        self._finished = {task.number: known.get(task.number) or run(task) for task in self._core.finished}
+
+        def finished(task: Task) -> RunView:
+            """It still gains transfers, when what was moved for it comes back."""
+            view = known.get(task.number)
+            return view if view and len(view.task.transfers) == len(task.transfers) else run(task)
+
+        self._finished = {task.number: finished(task) for task in self._core.finished}
         begun = (task for task in unfinished if task.state is not State.QUEUED)
         queued = (task for task in unfinished if task.state is State.QUEUED)
         shown = map(run, itertools.islice(itertools.chain(begun, queued), MOST_UNFINISHED))
