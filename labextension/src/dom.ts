@@ -18,9 +18,23 @@ export function setText(node: HTMLElement, text: string): void {
   }
 }
 
+/** The text, with a place for a line to break after each underscore. */
+export function breakable(text: string): (Node | string)[] {
+  return text.split(/(?<=_)/).flatMap(piece => [piece, document.createElement('wbr')]);
+}
+
+/** The first click of a double click may move things, and the second would land on something else. */
+export function onSingleClick(node: HTMLElement, action: (event: MouseEvent) => void): void {
+  node.addEventListener('click', event => {
+    if (event.detail < 2) {
+      action(event);
+    }
+  });
+}
+
 export function button(name: string, label: string, action: () => void): HTMLButtonElement {
   const node = element('button', name, label);
   node.type = 'button';
-  node.addEventListener('click', action);
+  onSingleClick(node, action);
   return node;
 }

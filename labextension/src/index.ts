@@ -4,8 +4,8 @@ import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { LabIcon } from '@jupyterlab/ui-components';
 
 import { Badges } from './badges';
-import { isTask, MAGIC } from './format';
 import { Link } from './link';
+import { makeTasks, plainCells } from './maketask';
 import { Sidebar } from './sidebar';
 
 const icon = new LabIcon({
@@ -44,18 +44,10 @@ function activate(
   app.shell.add(sidebar, 'right', { rank: 500 });
   restorer?.add(sidebar, sidebar.id);
 
-  const plainCells = () => {
-    const notebook = notebooks.currentWidget?.content;
-    const chosen = notebook?.widgets.filter(cell => notebook.isSelectedOrActive(cell)) ?? [];
-    return chosen
-      .filter(({ model }) => model.type === 'code' && model.getMetadata('editable') !== false)
-      .map(({ model }) => model.sharedModel)
-      .filter(cell => !isTask(cell.getSource()));
-  };
   app.commands.addCommand('gpucells:make-task', {
     label: 'Make Cell a GPU Task',
-    isEnabled: () => plainCells().length > 0,
-    execute: () => plainCells().forEach(cell => cell.updateSource(0, 0, `${MAGIC}\n`))
+    isEnabled: () => plainCells(notebooks.currentWidget?.content).length > 0,
+    execute: () => notebooks.currentWidget && makeTasks(linkOf(notebooks.currentWidget))
   });
   app.commands.addCommand('gpucells:cancel-all', {
     label: 'Cancel All GPU Tasks',

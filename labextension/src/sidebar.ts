@@ -2,7 +2,7 @@ import { NotebookPanel } from '@jupyterlab/notebook';
 import { Widget } from '@lumino/widgets';
 
 import { deviceViews } from './devices';
-import { button, element, setText } from './dom';
+import { button, element, onSingleClick, setText } from './dom';
 import { Link } from './link';
 import { RunView } from './runview';
 import { isFinished, Run } from './schema';
@@ -112,7 +112,7 @@ export class Sidebar extends Widget {
     const name = element('button', 'name'); // so that the keyboard reaches it
     name.title = 'Go to its cell';
     const row = new RunView(link, 'row', name);
-    row.node.addEventListener('click', ({ target }) => {
+    onSingleClick(row.node, ({ target }) => {
       if (!(target as Element).closest('.gpucells-cancel')) {
         this.reveal(link.panel);
         void jumpTo(link.panel, link.runs.get(number)?.cell ?? null);
