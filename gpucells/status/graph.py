@@ -76,7 +76,7 @@ def graph(overview: Overview) -> Markup:
 
 
 def _name(run: RunView) -> str:
-    return f"{wording.SYMBOLS[wording.state(run)]} {wording.plain(run.task.name, _LONGEST)}"
+    return f"{wording.SYMBOLS[wording.state(run)]} {wording.shortened(run.task.name, _LONGEST)}"
 
 
 def _arrange(slots: list[_Slot]) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from markupsafe import Markup as Markup
@@ -48,6 +49,12 @@ def percent(part: float, whole: float) -> str:
 def clipped(classes: str, text: str) -> Markup:
     """One line that may be cut short, with the rest in its tooltip."""
     return tag("span", f"clip {classes}", text, title=text or None)
+
+
+def task_name(text: str) -> Markup:
+    """A line may break after each underscore."""
+    pieces = (join(piece) for piece in re.split(r"(?<=_)", text))
+    return tag("span", "name", Markup("<wbr/>").join(pieces), title=text)
 
 
 def note(text: str) -> Markup:

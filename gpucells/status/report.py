@@ -60,9 +60,8 @@ def _devices(overview: Overview) -> Iterator[str]:
 
 
 def _device(device: DeviceView) -> Iterator[str]:
-    name = device.info.profile or device.info.name or "unknown model"
     figures = f"{wording.memory_in_use(device)}, {wording.utilization(device)}"
-    yield f"{wording.place(device.label)}  {name}  {figures}"
+    yield "  ".join(filter(None, [*wording.titles(device), figures]))
     if reason := wording.why_unreachable(device):
         yield f"  unreachable: {reason}"
         return

@@ -13,7 +13,8 @@ STYLESHEET = """
   --gc-faint: color-mix(in srgb, var(--gc-ink) 6%, var(--gc-paper));
   --gc-rule: color-mix(in srgb, var(--gc-ink) 14%, var(--gc-paper));
   --gc-grey: color-mix(in srgb, var(--gc-ink) 45%, var(--gc-paper));
-  max-width: 1000px; min-width: 600px; padding: 0 16px 12px; box-sizing: border-box;
+  container: gc-dash / inline-size; width: 100%; max-width: 1000px; min-width: 280px;
+  padding: 0 16px 12px; box-sizing: border-box; overflow-wrap: anywhere;
   color: var(--gc-ink); background: var(--gc-paper); border: 1px solid var(--gc-rule); border-radius: 6px;
   font: 12px/18px var(--jp-ui-font-family, var(--vscode-font-family, system-ui, sans-serif));
   font-variant-numeric: tabular-nums;
@@ -27,10 +28,13 @@ STYLESHEET = """
 .gc-muted, .gc-note { color: var(--gc-muted); }
 .gc-code { font-family: var(--gc-code); color: var(--gc-ink); }
 .gc-clip { display: block; min-width: 0; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
+.gc-dash :is(.gc-title, .gc-slice, .gc-variable) .gc-clip, .gc-clip.gc-note { white-space: normal; }
 .gc-number { text-align: right; white-space: nowrap; }
-.gc-heading { display: flex; justify-content: space-between; margin: 14px 0 6px; color: var(--gc-muted); }
+.gc-heading {
+  display: flex; flex-wrap: wrap; justify-content: space-between; margin: 14px 0 6px; color: var(--gc-muted);
+}
 .gc-heading b { font-size: 10.5px; letter-spacing: .06em; text-transform: uppercase; }
-.gc-keys { display: flex; gap: 14px; }
+.gc-keys { display: flex; flex-wrap: wrap; gap: 0 14px; }
 .gc-key { display: inline-flex; align-items: center; gap: 5px; white-space: nowrap; color: var(--gc-muted); }
 .gc-swatch { flex: none; width: 14px; height: 11px; border-radius: 2px; }
 
@@ -47,7 +51,7 @@ STYLESHEET = """
 .gc-dash .gc-unknown { background: repeating-linear-gradient(45deg, var(--gc-rule) 0 1px, #0000 1px 6px); }
 
 .gc-device { display: grid; grid-template-columns: minmax(0, 1fr) 132px; gap: 16px; margin-bottom: 10px; }
-.gc-title { display: flex; gap: 8px; white-space: nowrap; }
+.gc-title { display: flex; flex-wrap: wrap; gap: 0 8px; }
 .gc-figures { margin-left: auto; }
 .gc-bar {
   display: flex; height: 16px; margin: 3px 0 4px; border-radius: 3px; overflow: hidden;
@@ -67,8 +71,8 @@ STYLESHEET = """
 .gc-area { fill: var(--gc-blue); opacity: .2; }
 .gc-level { fill: none; stroke: var(--gc-blue); stroke-width: 1.3; vector-effect: non-scaling-stroke; }
 .gc-mig { margin-bottom: 10px; }
-.gc-slices { display: flex; gap: 4px; margin-top: 3px; }
-.gc-slice { min-width: 0; overflow: hidden; border: 1px solid var(--gc-grey); border-radius: 4px; }
+.gc-slices { display: flex; flex-wrap: wrap; gap: 4px; margin-top: 3px; }
+.gc-slice { min-width: 104px; border: 1px solid var(--gc-grey); border-radius: 4px; }
 .gc-slice > div { margin: 4px 7px; }
 .gc-slice .gc-bar { height: 11px; margin: 2px 0; }
 .gc-unreachable, .gc-spare { border-style: dashed; color: var(--gc-muted); }
@@ -76,11 +80,11 @@ STYLESHEET = """
 .gc-spare > div { margin: 0; }
 
 .gc-task {
-  display: grid; grid-template-columns: 124px 80px 88px 72px 60px minmax(0, 1fr); column-gap: 8px;
-  align-items: center; height: 24px; border-bottom: 1px solid var(--gc-faint);
+  display: grid; grid-template-columns: 160px 80px 120px 72px 60px minmax(0, 1fr); column-gap: 8px;
+  padding: 3px 0 2px; border-bottom: 1px solid var(--gc-faint);
 }
-.gc-task > :last-child { padding-left: 14px; }
-.gc-columns { height: 20px; color: var(--gc-muted); border-color: var(--gc-rule); }
+.gc-remark { padding-left: 14px; }
+.gc-columns { padding: 0; color: var(--gc-muted); border-color: var(--gc-rule); }
 .gc-symbol { display: inline-block; width: 16px; color: var(--gc-state); }
 .gc-is-queued, .gc-is-cancelled, .gc-is-skipped { --gc-state: var(--gc-grey); }
 .gc-is-running, .gc-is-waiting, .gc-is-stopping { --gc-state: var(--gc-blue); }
@@ -96,13 +100,13 @@ STYLESHEET = """
 }
 .gc-dash .gc-row > button:hover:enabled { border-color: var(--gc-red); box-shadow: none; }
 
-.gc-stream { display: grid; grid-template-columns: 124px minmax(0, 1fr); gap: 8px; margin-bottom: 3px; }
+.gc-stream { display: grid; grid-template-columns: 160px minmax(0, 1fr); gap: 8px; margin-top: 3px; }
 .gc-track, .gc-axis { position: relative; height: 18px; }
 .gc-track { border-radius: 3px; background: color-mix(in srgb, var(--gc-ink) 3%, var(--gc-paper)); }
 .gc-span { position: absolute; height: 18px; min-width: 2px; border-radius: 3px; overflow: hidden; }
-.gc-span .gc-clip { margin: 0 3px 0 9px; font-size: 11px; line-height: 16px; }
+.gc-label { display: flex; gap: 4px; margin: 0 3px 0 9px; font-size: 11px; line-height: 16px; }
 .gc-span { container-type: inline-size; }
-@container (max-width: 36px) { .gc-span .gc-clip { display: none; } }
+@container (max-width: 36px) { .gc-label { display: none; } }
 .gc-caption { pointer-events: none; padding-top: 1px; }
 .gc-run {
   --gc-tint: var(--gc-state, var(--gc-blue));
@@ -121,7 +125,7 @@ STYLESHEET = """
 
 .gc-dash .gc-pair { flex-wrap: wrap; column-gap: 28px; }
 .gc-dash .gc-pair > :first-child { flex: 3 1 auto; }
-.gc-dash .gc-pair > :last-child { flex: 1 0 290px; }
+.gc-dash .gc-pair > :last-child { flex: 1 1 290px; }
 .gc-graph { overflow: auto; max-height: 320px; }
 .gc-graph svg { display: block; max-width: none; }
 .gc-graph text { font: 11px var(--gc-code); fill: var(--gc-ink); }
@@ -131,8 +135,31 @@ STYLESHEET = """
 .gc-node rect { stroke: var(--gc-state); fill: color-mix(in srgb, var(--gc-state) 12%, var(--gc-paper)); }
 .gc-node.gc-is-queued rect { stroke-dasharray: 3 2; fill: var(--gc-paper); }
 .gc-variable {
-  display: grid; grid-template-columns: minmax(0, 1fr) 48px 1fr 60px; gap: 8px; align-items: center;
-  height: 20px;
+  display: grid; grid-template-columns: minmax(0, 3fr) 104px 1fr 60px; gap: 8px; align-items: center;
+  min-height: 20px;
 }
 .gc-gauge > i { display: block; height: 8px; min-width: 2px; border-radius: 2px; }
+
+@container gc-dash (max-width: 860px) {
+  .gc-dash .gc-task { grid-template-columns: minmax(0, 1fr) 80px 112px 72px 60px; padding-right: 70px; }
+  .gc-slice { min-width: 140px; }
+  .gc-remark { grid-column: 1 / -1; margin-right: -70px; }
+  .gc-remark:empty, .gc-columns .gc-remark { display: none; }
+}
+@container gc-dash (max-width: 600px) {
+  .gc-dash .gc-task { grid-template-columns: 80px minmax(0, 1fr) 72px 60px; padding-right: 0; }
+  .gc-task > :first-child { grid-column: 1 / -1; padding-right: 70px; }
+  .gc-columns > :first-child { display: none; }
+  .gc-remark { margin: 0; padding: 0; }
+  .gc-stream { grid-template-columns: 112px minmax(0, 1fr); }
+  .gc-tick:nth-child(even) { display: none; }
+}
+@container gc-dash (max-width: 440px) {
+  .gc-device { grid-template-columns: minmax(0, 1fr) 72px; }
+  .gc-figures { margin: 0; }
+  .gc-size { min-width: 0; margin-right: 10px; }
+  .gc-dash .gc-task { display: flex; flex-wrap: wrap; column-gap: 12px; }
+  .gc-task > :first-child, .gc-remark { width: 100%; }
+  .gc-dash .gc-columns { display: none; }
+}
 """

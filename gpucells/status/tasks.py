@@ -6,14 +6,21 @@ import re
 
 from gpucells.model.overview import Overview, RunView
 from gpucells.status import wording
-from gpucells.status.markup import Markup, clipped, heading, join, note, tag
+from gpucells.status.markup import Markup, heading, join, note, tag, task_name
 from gpucells.status.text import NO_TASKS
 
 
 def header(overview: Overview) -> Markup:
     if not overview.runs:
         return join(heading("Tasks"), note(NO_TASKS))
-    titles = ("name", ""), ("state", ""), ("device", ""), ("ran", "number"), ("peak", "number"), ("note", "")
+    titles = (
+        ("name", ""),
+        ("state", ""),
+        ("device", ""),
+        ("ran", "number"),
+        ("peak", "number"),
+        ("note", "remark"),
+    )
     columns = (tag("span", classes, title) for title, classes in titles)
     return join(heading("Tasks"), tag("div", "task columns", columns))
 
@@ -22,18 +29,16 @@ def row(run: RunView, now: float) -> Markup:
     state, remark, hint = wording.state(run), wording.remark(run), run.task.hint
     pieces = re.split(r"`([^`]+)`", remark)
     words = (tag("span", "code", piece) if at % 2 else piece for at, piece in enumerate(pieces))
-    tooltip = f"{remark}. To avoid it: {hint}" if hint else remark
+    tooltip = f"{remark}. To avoid it: {hint}" if hint else None
     return tag(
         "div",
         "task",
-        clipped("name", run.task.name),
-        tag(
-            "span", "clip", tag("i", f"symbol is-{state}", wording.SYMBOLS[state], aria_hidden="true"), state
-        ),
-        tag("span", "clip muted", wording.place(run.task.device), title=run.task.device),
+        task_name(run.task.name),
+        tag("span", "", tag("i", f"symbol is-{state}", wording.SYMBOLS[state], aria_hidden="true"), state),
+        tag("span", "muted", wording.place(run.task.device), title=run.task.device),
         tag("span", "number", wording.ran(run, now)),
         tag("span", "number", wording.peak(run)),
-        tag("span", "clip muted", words, title=tooltip or None),
+        tag("span", "remark muted", words, title=tooltip),
     )
 
 

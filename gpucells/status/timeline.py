@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from gpucells.model import slice_names
 from gpucells.model.overview import Overview, RunView
 from gpucells.model.snapshots import State
 from gpucells.model.units import size_text
@@ -124,12 +125,14 @@ def in_rows(intervals: Iterable[T]) -> list[list[T]]:
 
 
 def _row(label: Markup, marks: list[Markup]) -> Markup:
-    return tag("div", "stream", tag("span", "clip", label), tag("div", "track", marks))
+    return tag("div", "stream", tag("span", "", label), tag("div", "track", marks))
 
 
-def _label(run: RunView) -> str:
-    state = wording.state(run)
-    return f"{wording.SYMBOLS[state]} {run.task.name}" if run.task.state.finished else run.task.name
+def _label(run: RunView, with_ending: bool = True) -> Markup:
+    """A name that does not fit loses its beginning, since the names of a sweep differ at the end."""
+    ended = with_ending and run.task.state.finished
+    symbol = tag("i", "", wording.SYMBOLS[wording.state(run)]) if ended else None
+    return tag("div", "label", symbol, tag("span", "clip", tag("bdi", "", run.task.name), dir="rtl"))
 
 
 def _queued(stretch: _Stretch, axis: _Axis) -> Markup:
@@ -138,8 +141,8 @@ def _queued(stretch: _Stretch, axis: _Axis) -> Markup:
     title = f"{run.task.name} queued for {duration(stretch.ended - stretch.began)}"
     title += f", waiting for {reason}" if reason else ""
     where = axis.between(stretch.began, stretch.ended)
-    label = _label(run) if run.task.started_at is None else run.task.name
-    return tag("div", "span wait", tag("span", "clip", label), style=where, title=title)
+    label = _label(run, with_ending=run.task.started_at is None)
+    return tag("div", "span wait", label, style=where, title=slice_names.in_text(title))
 
 
 def _running(stretch: _Stretch, axis: _Axis) -> Markup:
@@ -147,7 +150,12 @@ def _running(stretch: _Stretch, axis: _Axis) -> Markup:
     where = axis.between(stretch.began, stretch.ended)
     title = f"{run.task.name}: {state}, {duration(stretch.ended - stretch.began)}"
     pauses = [
-        tag("div", "span wait", style=axis.between(began, ended), title=f"waiting for {pause.reason}")
+        tag(
+            "div",
+            "span wait",
+            style=axis.between(began, ended),
+            title=slice_names.in_text(f"waiting for {pause.reason}"),
+        )
         for pause in run.pauses[-_MOST_MARKS:]
         if (began := max(pause.began, stretch.began)) < (ended := min(pause.ended or math.inf, stretch.ended))
     ]
@@ -156,14 +164,16 @@ def _running(stretch: _Stretch, axis: _Axis) -> Markup:
             "i",
             "copy",
             style=axis.at(each.at),
-            title=f"{each.name}: {size_text(each.nbytes)} from {each.source} to {each.target} ({each.route})",
+            title=slice_names.in_text(
+                f"{each.name}: {size_text(each.nbytes)} from {each.source} to {each.target} ({each.route})"
+            ),
         )
         for each in run.task.transfers[-_MOST_MARKS:]
     ]
     return join(
         tag("div", f"span run is-{state}", style=where, title=title),
         pauses,
-        tag("div", "span caption", tag("span", "clip", _label(run)), style=where),
+        tag("div", "span caption", _label(run), style=where),
         copies,
     )
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
+from gpucells.model import slice_names
 from gpucells.model.overview import DeviceView, Overview, RunView
 from gpucells.model.snapshots import Holding, State
 from gpucells.model.units import size_text
-from gpucells.status.text import duration
+from gpucells.status.text import STOPPING, duration, items_done
 
 MOST_UNFINISHED = 20  # rows
 MOST_FINISHED = 8
@@ -38,14 +40,28 @@ def plain(text: str, longest: int | None = None) -> str:
     return "".join(each if each.isprintable() else " " if each.isspace() else "\ufffd" for each in text)
 
 
+def shortened(name: str, longest: int) -> str:
+    """Cut in the middle, since the names of a sweep differ at the end."""
+    head = (longest - 1) // 3
+    return plain(name if len(name) <= longest else f"{name[:head]}…{name[head + 1 - longest :]}")
+
+
 def state(run: RunView) -> str:
     """Tells a task that waits part-way from one that computes."""
     return "waiting" if run.task.state is State.RUNNING and run.task.waiting_for else str(run.task.state)
 
 
 def place(label: str) -> str:
-    """A UUID is cut to its first group."""
-    return label[:12] if label.startswith(("GPU-", "MIG-")) else label
+    """Of one device or several. A UUID that names no slice is cut to its first group."""
+    return re.sub(r"\b((?:GPU|MIG)-\w{8})[\w-]+", r"\1", slice_names.in_text(label))
+
+
+def titles(device: DeviceView) -> tuple[str, str]:
+    """What it is called, and what else tells it from the others."""
+    info = device.info
+    if info.profile or info.parent:
+        return slice_names.name_of(info), "" if info.index is None else device.label
+    return place(device.label), info.name or "unknown model"
 
 
 def ran(run: RunView, now: float) -> str:
@@ -59,13 +75,14 @@ def peak(run: RunView) -> str:
 
 def remark(run: RunView) -> str:
     task, parts = run.task, []
+    if task.progress:
+        parts.append(items_done(*task.progress))
     if task.waiting_for:
         parts.append(f"waiting for {task.waiting_for}")
+    elif task.state is State.STOPPING:
+        parts.append(STOPPING)
     if task.error and task.state is not State.CANCELLED:
         parts.append(task.error)
-    if task.progress:
-        done, total = task.progress
-        parts.append(f"{done:,} of {total:,} items" if total else f"{done:,} items")
     if task.attempts > 1:
         parts.append(f"attempt {task.attempts}")
     if run.reserved_bytes and task.state is State.RUNNING:
@@ -136,5 +153,5 @@ def running_on(device: DeviceView, overview: Overview) -> list[str]:
     return [
         run.task.name
         for run in overview.runs
-        if run.task.state in (State.RUNNING, State.STOPPING) and run.task.device == device.label
+        if run.task.state in (State.RUNNING, State.STOPPING) and device.label in run.task.device.split(", ")
     ]

@@ -1,7 +1,7 @@
 /** GPUs and their MIG slices, as the sidebar draws them. */
 
-import { element } from './dom';
-import { size, usage } from './format';
+import { breakable, element } from './dom';
+import { labelsOf, size, sliceName, usage } from './format';
 import { Device, PARTS, Run } from './schema';
 
 function bar(device: Device): HTMLElement {
@@ -24,13 +24,11 @@ function bar(device: Device): HTMLElement {
 }
 
 function line(name: string, left: string, right: string): HTMLElement {
-  const detail = element('span', 'detail', right);
-  detail.title = right;
-  return element('div', name, element('span', 'label', left), detail);
+  return element('div', name, element('span', 'label', left), element('span', 'detail', right));
 }
 
 function tenants(device: Device, runs: Run[]): string {
-  const here = runs.filter(run => run.device === device.label && run.state !== 'queued');
+  const here = runs.filter(run => labelsOf(run).includes(device.label) && run.state !== 'queued');
   return here.length ? `runs ${here.map(run => run.name).join(', ')}` : '';
 }
 
@@ -38,7 +36,7 @@ function body(device: Device, runs: Run[]): HTMLElement[] {
   const busy = device.utilization === null ? 'load unknown' : `${device.utilization}% busy`;
   const nodes = [bar(device), line('figures', usage(device), busy)];
   const remark = device.unreachable ? `⊘ unreachable: ${device.unreachable}` : tenants(device, runs);
-  return remark ? [...nodes, element('div', 'remark', remark)] : nodes;
+  return remark ? [...nodes, element('div', 'remark', ...breakable(remark))] : nodes;
 }
 
 /** The slices side by side, each as wide as its share of the memory. */
@@ -53,9 +51,9 @@ function strip(slices: Device[]): HTMLElement {
   return node;
 }
 
-function sliceView(slice: Device, runs: Run[]): HTMLElement {
+function sliceView(slice: Device, devices: Device[], runs: Run[]): HTMLElement {
   const label = slice.label.startsWith('cuda:') ? slice.label : '';
-  return element('div', 'slice', line('title', slice.profile ?? 'profile unknown', label), ...body(slice, runs));
+  return element('div', 'slice', line('title', sliceName(slice, devices), label), ...body(slice, runs));
 }
 
 function legend(): HTMLElement {
@@ -77,7 +75,7 @@ export function deviceViews(devices: Device[], unfinished: Run[]): HTMLElement[]
     const label = gpu.label.startsWith('cuda:') ? gpu.label : gpu.partitioned ? 'MIG' : 'GPU';
     const title = line('title', label, gpu.name ?? 'name unknown');
     const rest = slices.length
-      ? [strip(slices), ...slices.map(slice => sliceView(slice, unfinished))]
+      ? [strip(slices), ...slices.map(slice => sliceView(slice, devices, unfinished))]
       : body(gpu, unfinished);
     return element('div', 'device', title, ...rest);
   });

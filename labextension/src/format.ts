@@ -53,32 +53,52 @@ export function memory(run: Run): string {
   return run.bytes ? size(run.bytes) : '';
 }
 
-export function place(label: string, devices: Device[]): string {
-  const profile = devices.find(device => device.label === label)?.profile;
-  return label === 'cpu' ? 'CPU' : profile ? `MIG ${profile}` : label;
+/** As "2g.10gb #1", or "2g.10gb #0:1" where several GPUs are partitioned. gpucells/model/slice_names.py agrees. */
+export function sliceName(slice: Device, devices: Device[]): string {
+  const gpus = devices.filter(device => !device.parent);
+  const number = gpus.findIndex(gpu => slice.parent && gpu.uuid === slice.parent);
+  if (number < 0) {
+    return slice.profile ?? 'profile unknown';
+  }
+  const index = devices.filter(device => device.parent === slice.parent).indexOf(slice);
+  const several = gpus.filter(gpu => gpu.partitioned).length > 1;
+  return `${slice.profile ?? 'slice'} #${several ? `${number}:` : ''}${index}`;
 }
 
-export function facts(run: Run, devices: Device[], now: number): string {
+export function labelsOf(run: Run): string[] {
+  return run.device.split(', ');
+}
+
+function place(label: string, devices: Device[]): string {
+  const slice = devices.find(device => device.label === label && (device.profile ?? device.parent));
+  return label === 'cpu' ? 'CPU' : slice ? `MIG ${sliceName(slice, devices)}` : label;
+}
+
+export function facts(run: Run, devices: Device[], now: number): string[] {
   const [done, total] = run.progress ?? [];
   return [
-    place(run.device, devices),
+    labelsOf(run)
+      .map(label => place(label, devices))
+      .join(', '),
     elapsed(run, now),
     memory(run),
-    done === undefined ? '' : total ? `${done} of ${total}` : `${done} done`,
+    done === undefined ? '' : `${done.toLocaleString()} ${total ? `of ${total.toLocaleString()}` : 'done'}`,
     run.attempts > 1 ? `attempt ${run.attempts}` : ''
-  ]
-    .filter(Boolean)
-    .join(' · ');
+  ].filter(Boolean);
 }
 
 export function note(run: Run): string {
   if (run.state === 'stopping') {
-    return 'stops at its next Python instruction';
+    return 'stops at its next Python instruction; if it caught the interrupt, cancel again';
   }
   if (run.waitingFor) {
     return `waiting for ${run.waitingFor.replaceAll('`', '')}`;
   }
   return run.state === 'cancelled' ? '' : (run.error ?? '');
+}
+
+export function hint(run: Run): string {
+  return run.hint && run.state !== 'stopping' ? `To avoid it: ${run.hint.replaceAll('`', '')}` : '';
 }
 
 export function usage({ usedBytes, totalBytes }: Device): string {

@@ -1,5 +1,5 @@
-import { button, element, setText } from './dom';
-import { facts, note, stateOf, SYMBOLS } from './format';
+import { breakable, button, element, setText } from './dom';
+import { facts, hint, note, stateOf, SYMBOLS } from './format';
 import { Link } from './link';
 import { isFinished, Run } from './schema';
 
@@ -16,12 +16,13 @@ export class RunView {
 
   constructor(
     private readonly link: Link,
-    kind: 'badge' | 'row',
+    private readonly kind: 'badge' | 'row',
     private readonly name: HTMLElement = element('span', 'name')
   ) {
     this.symbol.ariaHidden = 'true';
     const pill = element('span', 'pill', this.symbol, this.state);
-    this.node = element('div', kind, pill, name, this.facts, this.progress, this.note, this.cancel);
+    // Cancel comes early so that a badge's text can flow around it.
+    this.node = element('div', kind, pill, this.cancel, name, this.facts, this.progress, this.note);
   }
 
   show(run: Run): void {
@@ -31,15 +32,24 @@ export class RunView {
     this.node.dataset.state = state;
     setText(this.symbol, SYMBOLS[state]);
     setText(this.state, state);
-    setText(this.name, run.name);
-    setText(this.facts, facts(run, this.link.devices, this.link.now));
-    this.facts.title = this.facts.textContent;
-    setText(this.note, note(run));
-    this.note.title = note(run) + (run.hint ? `. To avoid it: ${run.hint}` : '');
+    if (this.name.textContent !== run.name) {
+      this.name.replaceChildren(...breakable(run.name));
+    }
+    this.showFacts(facts(run, this.link.devices, this.link.now));
+    const story = [note(run), hint(run)].filter(Boolean).join('. ');
+    setText(this.note, this.kind === 'badge' ? story : note(run));
+    this.note.title = this.note.textContent === story ? '' : story;
     this.progress.hidden = !total || isFinished(run);
     this.progress.value = total ? done / total : 0;
     this.cancel.hidden = isFinished(run);
-    this.cancel.disabled = run.state === 'stopping';
     this.cancel.ariaLabel = `Cancel ${run.name}`;
+  }
+
+  /** Each has an element, so that a line breaks between two and not inside one. */
+  private showFacts(all: string[]): void {
+    if (this.facts.textContent !== all.join(' · ')) {
+      const pieces = all.map((fact, at) => element('span', 'fact', at < all.length - 1 ? `${fact} ·` : fact));
+      this.facts.replaceChildren(...pieces.flatMap(piece => [' ', piece]).slice(1));
+    }
   }
 }

@@ -66,7 +66,7 @@ def test_mig_slices_are_in_proportion_and_show_their_tasks(lab):
     notebook.run_all()
     slices = notebook.cell(1).locator(".gc-slice:not(.gc-spare)")
 
-    expect(slices.locator("b")).to_have_text(["1g.5gb", "2g.10gb", "3g.20gb"])
+    expect(slices.locator("b")).to_have_text(["1g.5gb #0", "2g.10gb #1", "3g.20gb #2"])
     expect(slices).to_contain_text(["small", "no tasks", "large"])
     widths = notebook.evaluate("[...document.querySelectorAll('.gc-slice')].map(each => each.offsetWidth)")
     assert [round(width / widths[0]) for width in widths[:3]] == [1, 2, 4]
