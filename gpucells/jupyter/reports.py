@@ -14,7 +14,7 @@ from typing import Any
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request, send
 from gpucells.jupyter.session import Session
-from gpucells.model import forks
+from gpucells.model import forks, slice_names
 from gpucells.model.faults import start_thread, survive
 
 _EVERY = 0.1  # seconds
@@ -73,10 +73,11 @@ class _Reporter:
             pause = _EVERY + (time.thread_time() - began) * 10  # a long queue must not crowd out the tasks
 
     def _describe(self, task: Task) -> dict[str, Any]:
+        info = self._runtime.snapshot(task)
         return {
             "key": f"{self._load} {task.number}",
             "cell_id": task.cell_id,
-            "task": dataclasses.asdict(self._runtime.snapshot(task)),
+            "task": dataclasses.asdict(info) | {"device": slice_names.in_text(info.device)},
             "pauses": [
                 (wait.at, None if wait.ended is None else wait.at + wait.ended - wait.began, wait.what)
                 for wait in (task.waits if task.state.finished else task.waits[-1:])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from gpucells.core import advice, reasons
 from gpucells.core.task import Task
+from gpucells.model import slice_names
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, WORKER_BACKENDS
@@ -29,8 +30,10 @@ def snapshot(task: Task, with_why: bool = True) -> TaskInfo:
         name=task.spec.name,
         state=task.state,
         device=task.device,
-        why="\n".join(_story(task)) if with_why else "",
-        waiting_for=wait.what + (f" (line {wait.line})" if wait.line else "") if wait else None,
+        why=slice_names.in_text("\n".join(_story(task))) if with_why else "",
+        waiting_for=slice_names.in_text(wait.what) + (f" (line {wait.line})" if wait.line else "")
+        if wait
+        else None,
         hint=(wait.hint or None) if wait else None,
         error=task.error,
         attempts=task.attempts,

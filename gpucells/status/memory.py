@@ -8,7 +8,7 @@ from gpucells.model.overview import DeviceView, Overview
 from gpucells.model.units import size_text
 from gpucells.status import wording
 from gpucells.status.history import History, chart
-from gpucells.status.markup import Markup, clipped, heading, join, key, note, percent, tag
+from gpucells.status.markup import Markup, clipped, heading, join, key, note, percent, tag, task_name
 
 _MEANINGS = {
     "tasks": "Allocated by running tasks",
@@ -35,8 +35,7 @@ def devices(overview: Overview, history: History) -> Markup:
 def _gpu(device: DeviceView, history: History) -> Markup:
     reason = wording.why_unreachable(device)
     title = _title(
-        wording.place(device.label),
-        device.info.profile or device.info.name or "unknown model",
+        *wording.titles(device),
         f"{wording.utilization(device)} · {wording.memory_in_use(device)}",
     )
     legend = clipped("note", f"⊘ unreachable: {reason}") if reason else _legend(device)
@@ -103,15 +102,13 @@ def _flex(nbytes: int) -> str:
 
 def _slice(device: DeviceView, size: int, overview: Overview) -> Markup:
     reason = wording.why_unreachable(device)
-    label = "" if reason else wording.place(device.label)
-    title = tag(
-        "div", "title", tag("b", "", device.info.profile or "profile unknown"), clipped("muted", label)
-    )
+    name, label = wording.titles(device)
+    title = tag("div", "title", tag("b", "", name), clipped("muted", label))
     if reason:
         tasks = tag("span", "clip muted", "⊘ unreachable", title=reason)
     else:
         names = wording.running_on(device, overview)
-        tasks = clipped("name", ", ".join(names)) if names else clipped("muted", "no tasks")
+        tasks = task_name(", ".join(names)) if names else clipped("muted", "no tasks")
     body = tag("div", "", title, _bar(device), clipped("muted", wording.memory_in_use(device)), tasks)
     return tag(
         "div", "slice unreachable" if reason else "slice", body, style=_flex(size), title=device.info.uuid

@@ -125,7 +125,7 @@ class TestMemory:
         assert list(map(words, slices)) == [
             "2g.10gb cuda:0 8 GiB of 10 GiB t1",
             "1g.5gb use of 5 GiB unknown ⊘ unreachable",
-            "3g.20gb MIG-b 8 GiB of 20 GiB t3",
+            "3g.20gb 8 GiB of 20 GiB t3",
             "not in a slice 5 GiB",
         ]
         assert "unreachable: it is hidden" in report(seen)

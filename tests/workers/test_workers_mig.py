@@ -165,7 +165,7 @@ class TestData:
 
 
 def test_the_dashboard_shows_a_slice_with_its_tasks_and_variables(kernel):
-    name = uuid(kernel, "3g.20gb")[:12]
+    name = "MIG 3g.20gb #2"
     finish(kernel, "make", "--mig 3g.20gb", "x = block(30)")
     hold(kernel, "train", "--mig 3g.20gb --mem 100MiB", "y = block(20)")
 
@@ -179,7 +179,7 @@ def test_the_dashboard_shows_a_slice_with_its_tasks_and_variables(kernel):
 def test_the_story_of_a_task_on_a_slice(kernel):
     kernel.run("x = filled(1)")
     finish(kernel, "a", "--mig 3g.20gb", "y = x.clone()\nbusy(0.1)")
-    story, name = why(kernel, "a"), uuid(kernel, "3g.20gb")
+    story, name = why(kernel, "a"), "MIG 3g.20gb #2"
 
     assert f" s in a worker on {name}." in story
     assert f"It copied 4 MiB of `x` from cuda:0 to a worker on {name}, through host memory." in story

@@ -8,7 +8,7 @@ from dataclasses import replace
 from gpucells.cuda.devices.nvml import Driver, Found, Nvml
 from gpucells.cuda.devices.ordinals import enumerated, merge
 from gpucells.cuda.devices.visibility import permitted
-from gpucells.model import forks
+from gpucells.model import forks, slice_names
 from gpucells.model.devices import DeviceInfo
 
 _PARTITIONED = "it is in MIG mode, so use its slices"
@@ -43,6 +43,7 @@ class Inventory:
             found, cuda, setting = self._nvml.scan(), self._cuda, self._setting
         order = permitted(setting, found)
         devices = merge(found, cuda, order)
+        slice_names.learn(devices)
         hidden = _hidden(found, devices, order)
         why = f"CUDA_VISIBLE_DEVICES='{setting}' does not permit it"
         return tuple(

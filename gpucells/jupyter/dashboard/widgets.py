@@ -9,11 +9,11 @@ import ipywidgets
 from IPython.display import display
 
 from gpucells.jupyter.client import Request
+from gpucells.jupyter.dashboard.clicks import without_double_clicks
 from gpucells.jupyter.dashboard.viewers import Viewers
 from gpucells.jupyter.session import Session
 from gpucells.model import forks
 from gpucells.model.overview import Overview, RunView
-from gpucells.model.snapshots import State
 from gpucells.patching.patches import Patches
 from gpucells.status import graph, history, memory, tasks, timeline, wording
 from gpucells.status.style import STYLESHEET
@@ -41,7 +41,6 @@ class _Row:
 
     def show(self, run: RunView, now: float) -> None:
         self._cells.value = tasks.row(run, now)
-        self._button.disabled = run.task.state is State.STOPPING
 
     def close(self) -> None:
         _close(self.box, self._cells, self._button)
@@ -65,6 +64,7 @@ class Dashboard:
         self._history: history.History = {}
         self._rows: dict[int, _Row] = {}
         self._retired: list[_Row] = []
+        self._cancel = without_double_clicks(session.shell, session.runtime.cancel_run)
         self._layout = layout = ipywidgets.Layout()
         panels = [ipywidgets.HTML(layout=layout) for _ in range(7)]
         style, self._devices, self._header, self._finished, self._timeline, self._graph, self._variables = (
@@ -124,7 +124,7 @@ class Dashboard:
         earlier, self._rows = self._rows, {}
         for run in runs:
             known = earlier.pop(run.number, None)
-            row = known or _Row(run, self._session.runtime.cancel_run, self._layout)
+            row = known or _Row(run, self._cancel, self._layout)
             row.show(run, now)
             self._rows[run.number] = row
         self._unfinished.children = tuple(row.box for row in self._rows.values())

@@ -222,7 +222,7 @@ class GPUCells(Magics):
 
     @_line_magic
     def gputasks(self, given: argparse.Namespace) -> None:
-        print(text.task_table(self._runtime.snapshots()))
+        print(text.task_table(self._runtime.snapshots(), narrow=True))
 
     @_line_magic
     def gpudash(self, given: argparse.Namespace) -> None:
