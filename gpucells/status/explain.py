@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from gpucells.core import advice, reasons
 from gpucells.core.reasons import place
 from gpucells.core.task import Task
+from gpucells.model import slice_names
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, WORKER_BACKENDS
@@ -37,8 +38,8 @@ def snapshot(task: Task, queued: Queued, with_why: bool = True) -> TaskInfo:
         name=task.spec.name,
         state=task.state,
         device=", ".join(task.devices),
-        why="\n".join(_story(task, reason)) if with_why else "",
-        waiting_for=what,
+        why=slice_names.in_text("\n".join(_story(task, reason))) if with_why else "",
+        waiting_for=what and slice_names.in_text(what),
         hint=hint or None,
         error=task.error,
         attempts=task.attempts,
