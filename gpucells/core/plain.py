@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gpucells.core import backstop, cross_stream, reasons
+from gpucells.core import backstop, cross_stream, reasons, risks
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.state import Core
 from gpucells.core.waits import Waiter
@@ -29,6 +30,8 @@ class PlainCell:
         self._core = core
         self._dependencies = core.dependencies
         self._aside: set[str] = set()
+        self._in_the_way: list[Obstacle] = []  # while it waits: every conflict
+        self._overtaken: set[int] = set()  # the tasks that the user has told it not to wait for
         self._cleanup = contextlib.ExitStack()
         with core.lock:
             self.cell = Cell(
@@ -63,7 +66,8 @@ class PlainCell:
             assert cell.needs is not None
             cell.started = True
             core.budget.replicas.drop_changed(cell.claims)
-            backstop.note_files(core, cell, cell.needs.total)
+            if not self._overtaken:
+                backstop.note_files(core, cell, cell.needs.total)
             running = [other.claims for other in dependencies.open.values() if not other.exited]
             doubtful = cell.needs.doubtful - cell.needs.total.reads
             # Whether the cell binds a name shows in nothing but its being there afterwards.
@@ -79,10 +83,27 @@ class PlainCell:
         for feature in core.features:
             feature.before_statement(None, [cell.needs.total])
         if core.live:
-            cell.keep_watch(cell.needs.total, core.notebook.inspector)
+            if not self._overtaken:  # or it would fail both cells for the very change that was accepted
+                cell.keep_watch(cell.needs.total, core.notebook.inspector)
             for feature in core.features:
                 feature.plain_cell(self._cleanup)
         return set() if self._as_written else through_gate
+
+    def risks(self) -> list[str]:
+        """Of `run_now`. There are none to take unless the cell waits, and could do without."""
+        with self._core.lock:
+            found = [each for each in self._in_the_way if not each.cell.exited]
+        if not all(risks.can_be_taken(conflict) for _, conflict in found):
+            return []
+        found.sort(key=lambda each: not risks.disturbs(each.conflict))
+        return list(dict.fromkeys(risks.describe(conflict, other.name) for other, conflict in found))
+
+    def run_now(self) -> None:
+        """From any thread: stop waiting for the tasks that are in the way."""
+        with self._core.lock:
+            for number in {other.number for other, _ in self._in_the_way} if self.risks() else ():
+                self._overtaken.add(number)
+                self._core.nudge(number)
 
     def forget(self, name: str) -> None:
         """The cell has bound this name, and is about to delete it or has just done so."""
@@ -113,7 +134,14 @@ class PlainCell:
         with Waiter(core).until_clear(self._obstacles, cell, self._miss_certain_reads) as obstacles:
             fences = [fence for other, _ in obstacles if (fence := other.fence)]
             is_first, is_alone = not cell.started, len(obstacles) == len(core.unfinished)
+            overtaken = self._overtake()
             yield
+        if overtaken:
+            print(
+                f"gpucells: This cell did not wait for {' or '.join(overtaken)}, so the results may differ "
+                "from top to bottom.",
+                file=sys.stderr,
+            )
         if core.cuda.started:
             if is_first and is_alone:
                 core.cuda.current.use_default()
@@ -121,6 +149,19 @@ class PlainCell:
                 core.cuda.current.use_common()
             with contextlib.suppress(DeviceLost):  # the cell's own GPU work will say so
                 self._follow_on_the_gpu(obstacles, fences)
+
+    def _overtake(self) -> list[str]:
+        """Under the lock, as the cell goes ahead. Return the tasks that are still in its way."""
+        found, self._in_the_way = self._in_the_way, []
+        for other, conflict in found:
+            if risks.disturbs(conflict):
+                other.is_disturbed = True
+                self._core.live[other.number].note(
+                    f"A later cell was told to run now: {risks.describe(conflict, other.name)}.".replace(
+                        "this cell", "that cell"
+                    )
+                )
+        return list(dict.fromkeys(reasons.label(other.name) for other, _ in found))
 
     def _miss_certain_reads(self) -> None:
         """A name that it also reads for certain stays in the namespace, so no fetch will report a miss."""
@@ -143,6 +184,17 @@ class PlainCell:
                 "Run that task again, or run this cell again to use what the task left."
             )
         obstacles = dependencies.obstacles(cell, wanted, wanted.binds, private=False)
+        self._in_the_way = [
+            Obstacle(other, each)
+            for other, _ in obstacles
+            if not other.exited
+            for conflict in dependencies.between(cell, wanted, wanted.binds, other, private=False)
+            for each in risks.with_its_effects(conflict, wanted)
+        ]
+        if all(risks.can_be_taken(conflict) for _, conflict in self._in_the_way):
+            obstacles = [
+                each for each in obstacles if each.cell.exited or each.cell.number not in self._overtaken
+            ]
         if not all(other.exited for other, _ in obstacles):
             cell.invalidate()  # the objects may be other ones after the wait
         return obstacles
@@ -183,6 +235,9 @@ class PlainCell:
         self.settle_names()
         with core.lock:
             del core.plain_cells[cell.number]
+            self._in_the_way = []
+            for number in self._overtaken & core.live.keys():  # it may have changed what their traces rest on
+                core.live[number].cell.invalidate()
             core.sweep()
             others_running = bool(core.unfinished)
         if others_running:

@@ -20,6 +20,7 @@ from IPython.core.error import InputRejected
 from gpucells.analysis import rewrite
 from gpucells.core.plain import PlainCell, look_up
 from gpucells.core.task import Task
+from gpucells.jupyter.client import Request
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.interrupts import stop_deferred
 from gpucells.jupyter.status_lines import StatusLines
@@ -71,6 +72,7 @@ class Gate:
         self._runtime = runtime
         self._status_lines = status_lines
         self._running = _Running()
+        self.plain_cells: dict[PlainCell, str | None] = {}  # of every thread, with the front end's ids
         visit_trees(shell, patches, self.visit)
         patches.listen(shell.events, "pre_execute", self._before)
         patches.listen(shell.events, "post_execute", self._after)
@@ -99,6 +101,7 @@ class Gate:
         cell, level.cell = level.cell, None
         if cell:
             with stop_deferred():
+                self.plain_cells.pop(cell, None)
                 try:
                     cell.check()
                 except errors.HiddenChange as failure:
@@ -152,11 +155,13 @@ class Gate:
         while True:
             reloads = edits.reloads
             plain = level.cell = new()
+            self.plain_cells[plain] = Request.current(self._shell).cell_id
             names = plain.begin()
             if not (due := edits.due(plain.cell, plain.cell.claims)) and edits.reloads == reloads:
                 return names
             with stop_deferred():
                 level.cell = None
+                del self.plain_cells[plain]
                 plain.end()
             edits.catch_up_plain(due)
 

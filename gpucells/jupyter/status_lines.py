@@ -1,4 +1,8 @@
-"""Status lines: displays that are emptied at the end, so that nothing of them is saved."""
+"""Status lines: displays that are emptied at the end, so that nothing of them is saved.
+
+Nothing can empty one that was saved before then, or whose kernel has died. So each says when it was true,
+and has metadata by which the JupyterLab extension leaves it out of a save, and replaces it at a restart.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from gpucells.core import reasons
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request, send
 from gpucells.jupyter.features import FullRuntime
@@ -25,8 +30,14 @@ _JOB = "update a status line"
 _STYLE = "color: var(--jp-content-font-color2, gray); font-family: var(--jp-code-font-family, monospace)"
 
 
+def clock_time() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z")
+
+
 class Line:
-    def __init__(self, shell: Any, request: Request) -> None:
+    def __init__(self, shell: Any, request: Request, subject: str) -> None:
+        """`subject` is what has not finished for as long as the line is there."""
+        self._subject = subject
         self._shell = shell
         self._request = request
         self._transient = {"display_id": uuid.uuid4().hex}
@@ -39,10 +50,11 @@ class Line:
                 self.empty()
                 self._transient = {"display_id": uuid.uuid4().hex}
             marked = ' class="gpucells-status"' if badged else ""
-            markup = f'<div{marked} style="{_STYLE}">{html.escape(line)}</div>'
+            dated = f"{line} (as of {clock_time()})"
+            markup = f'<div{marked} style="{_STYLE}">{html.escape(dated)}</div>'
             kind = "display_data" if self._shown is None else "update_display_data"
             self._shown = line  # first, so that it is emptied even if Stop lands in the sending
-            self._send(kind, {"text/plain": line, "text/html": markup})
+            self._send(kind, {"text/plain": dated, "text/html": markup})
 
     def empty(self) -> None:
         if self._shown is not None:
@@ -50,14 +62,16 @@ class Line:
             self._shown = None
 
     def _send(self, kind: str, data: dict[str, str]) -> None:
-        send(self._shell, self._request, kind, {"data": data, "metadata": {}, "transient": self._transient})
+        metadata = {"gpucells": {"unfinished": self._subject}} if data else {}
+        content = {"data": data, "metadata": metadata, "transient": self._transient}
+        send(self._shell, self._request, kind, content)
 
 
 def wait_with_notice(shell: Any, event: threading.Event, what: str, hint: str | None = None) -> None:
     if event.wait(NOTICE_AFTER):
         return
     request, notice = Request.current(shell), "W" + text.waiting_line(what, hint)[1:]
-    line = Line(shell, request)
+    line = Line(shell, request, "this cell")
     try:
         if request.shows_status:
             line.show(notice)
@@ -76,6 +90,7 @@ class StatusLines:
         self._shell = shell
         self._runtime = runtime
         self._lines: dict[Task, tuple[Line, TaskOutput]] = {}
+        self._earlier: set[Task] = set()  # those whose line is below a later run of their cell
         self._lock = forks.lock()
         self._changed = threading.Event()
         self._watching = False
@@ -89,12 +104,28 @@ class StatusLines:
 
     def add(self, task: Task, output: TaskOutput) -> None:
         self.on_add(task, output)
-        line = Line(self._shell, output.request)
-        line.show(text.status_line(self._runtime.snapshot(task, with_why=False)), badged=True)
+        line = Line(self._shell, output.request, reasons.label(task.spec.name))
+        line.show(self._status(task), badged=True)
         with self._lock:
+            self._take_over(task, output)
             self._lines[task] = line, output
             if not self._watching:
                 self._watching = survive(_JOB, lambda: start_thread("gpucells status", self._watch))
+
+    def _take_over(self, task: Task, output: TaskOutput) -> None:
+        """Running a cell again has wiped the lines of its earlier runs, which go on."""
+        for earlier, (line, place) in list(self._lines.items()) if task.cell_id else ():
+            if earlier.cell_id == task.cell_id and place.header != output.header:
+                line.empty()
+                subject = f"an earlier run of {reasons.label(earlier.spec.name)}"
+                self._lines[earlier] = Line(self._shell, output.request, subject), output
+                self._earlier.add(earlier)
+
+    def _status(self, task: Task) -> str:
+        status = text.status_line(self._runtime.snapshot(task, with_why=False))
+        if task in self._earlier:
+            return f"An earlier run of this cell goes on, and %gpudash can cancel it. {status}"
+        return status
 
     def offer(self, message: str, seconds: float) -> None:
         """Add a message to every line for a while. Safe in a signal handler."""
@@ -112,22 +143,24 @@ class StatusLines:
                 if not lines:
                     self._watching = False
                     return
+            # After `clear_output(wait=True)`, a new display would wipe the cell too soon.
+            cleared = {output for _, (_, output) in lines if output.cleared}
+            for output in cleared:
+                output.cleared = None
             for task, (line, output) in lines:
-                survive(_JOB, functools.partial(self._update, task, line, output))
+                survive(_JOB, functools.partial(self._update, task, line, output in cleared))
             time.sleep((time.monotonic() - began) * 10)  # a long queue must not crowd out the tasks
 
-    def _update(self, task: Task, line: Line, output: TaskOutput) -> None:
+    def _update(self, task: Task, line: Line, anew: bool) -> None:
         message, until = self._offer
-        status = text.status_line(self._runtime.snapshot(task, with_why=False))
+        status = self._status(task)
         with self._lock:
-            if task in self._lines and not task.state.finished:
-                # After `clear_output(wait=True)`, a new display would wipe the cell too soon.
-                if anew := bool(output.cleared):
-                    output.cleared = None
+            if task in self._lines and self._lines[task][0] is line and not task.state.finished:
                 offering = time.monotonic() < until
                 line.show(f"{status}. {message}" if offering else status, anew, badged=not offering)
 
     def clear_finished(self) -> None:
         with self._lock:
             for task in [task for task in self._lines if task.state.finished]:
+                self._earlier.discard(task)
                 self._lines.pop(task)[0].empty()

@@ -1,15 +1,17 @@
 import { Cell, CodeCell } from '@jupyterlab/cells';
-import { PanelLayout, Widget } from '@lumino/widgets';
+import { PanelLayout } from '@lumino/widgets';
 
+import '../style/cells.css';
+import { CellView } from './cellview';
 import { Link } from './link';
-import { RunView } from './runview';
 import { isFinished, Run } from './schema';
+import { hasStatusLine } from './statuslines';
 
 const BADGED = 'gpucells-badged';
 
-/** A badge between each task cell's source and its output. Badges are no part of the document. */
+/** Badges between a cell's source and its output, for its runs or its wait. They are no part of the document. */
 export class Badges {
-  private readonly shown = new Map<Cell, { view: RunView; widget: Widget }>();
+  private readonly shown = new Map<Cell, CellView>();
   private readonly awaited = new WeakSet<Cell>();
 
   constructor(private readonly link: Link) {
@@ -21,29 +23,37 @@ export class Badges {
     if (this.link.panel.isDisposed) {
       return;
     }
-    const newest = new Map<string | null, Run>();
-    for (const run of this.link.runs.values()) {
-      if ((run.current || !isFinished(run)) && run.number > (newest.get(run.cell)?.number ?? -1)) {
-        newest.set(run.cell, run);
+    for (const cell of this.shown.keys()) {
+      if (cell.isDisposed) {
+        this.remove(cell);
       }
     }
-    for (const [cell, { widget }] of this.shown) {
-      if (cell.isDisposed || !newest.has(cell.model.id)) {
-        widget.dispose();
-        cell.removeClass(BADGED);
-        this.shown.delete(cell);
-      }
-    }
+    const byCell = this.runsByCell();
     for (const cell of this.link.panel.content.widgets) {
-      const run = newest.get(cell.model.id);
-      if (run && cell instanceof CodeCell) {
-        if (cell.isPlaceholder()) {
-          this.updateOnceRendered(cell);
-        } else {
-          (this.shown.get(cell)?.view ?? this.add(cell)).show(run);
-        }
+      const runs = byCell.get(cell.model.id) ?? [];
+      // Only beside the line that says so, which a brief wait does not get.
+      const waiting = this.link.waiting.find(each => each.cell === cell.model.id && hasStatusLine(cell.model));
+      if (!(cell instanceof CodeCell) || !(runs.length || waiting)) {
+        this.remove(cell);
+      } else if (cell.isPlaceholder()) {
+        this.updateOnceRendered(cell);
+      } else {
+        (this.shown.get(cell) ?? this.add(cell)).display(runs, waiting);
+        cell.toggleClass(BADGED, runs.length > 0);
       }
     }
+  }
+
+  /** Every unfinished run, and the last of those that the cell submitted when it last ran. */
+  private runsByCell(): Map<string | null, Run[]> {
+    const byCell = new Map<string | null, Run[]>();
+    for (const run of [...this.link.runs.values()].sort((one, other) => other.number - one.number)) {
+      const later = byCell.get(run.cell);
+      if (!isFinished(run) || (run.current && !later)) {
+        byCell.set(run.cell, [run, ...(later ?? [])]);
+      }
+    }
+    return byCell;
   }
 
   /** A cell that has not been on screen yet has no layout to hold a badge. */
@@ -54,14 +64,19 @@ export class Badges {
     }
   }
 
-  private add(cell: CodeCell): RunView {
-    const view = new RunView(this.link, 'badge');
-    const widget = new Widget({ node: view.node });
+  private add(cell: CodeCell): CellView {
+    const view = new CellView(this.link);
     const layout = cell.layout as PanelLayout;
     const input = layout.widgets.findIndex(each => each.hasClass('jp-Cell-inputWrapper'));
-    layout.insertWidget(input + 1, widget);
-    cell.addClass(BADGED);
-    this.shown.set(cell, { view, widget });
+    layout.insertWidget(input + 1, view);
+    this.shown.set(cell, view);
     return view;
+  }
+
+  private remove(cell: Cell): void {
+    this.shown.get(cell)?.dispose();
+    if (this.shown.delete(cell)) {
+      cell.removeClass(BADGED);
+    }
   }
 }

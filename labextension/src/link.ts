@@ -5,9 +5,12 @@ import { Signal } from '@lumino/signaling';
 import { Channel } from './channel';
 import { isTask, versionProblem } from './format';
 import { Replayer } from './replay';
-import { Device, isFinished, Message, Request, Run, StateMessage, TARGET, VERSION } from './schema';
+import { Device, isFinished, Message, Request, Run, StateMessage, TARGET, VERSION, Waiting } from './schema';
+import { keepOutOfSaves, markUnfinished } from './statuslines';
+import { disconnectDashboards, restoreWidgets } from './widgets';
 
 const RENEW_MS = 10_000; // a third of the kernel's lease
+const STOPPED = 'the kernel stopped or restarted';
 
 /** What one notebook knows of its kernel's tasks, across restarts and changes of kernel. */
 export class Link {
@@ -15,6 +18,7 @@ export class Link {
   readonly refused = new Signal<this, string>(this);
   readonly runs = new Map<number, Run>();
   devices: Device[] = [];
+  waiting: Waiting[] = [];
   omitted = 0;
   /** The kernel's time at its latest message, which comes every second while anyone watches. */
   now = 0;
@@ -31,7 +35,8 @@ export class Link {
   private readonly listeners = new AbortController();
 
   constructor(readonly panel: NotebookPanel) {
-    this.replayer = new Replayer(panel);
+    this.replayer = new Replayer(panel, cell => this.send({ type: 'hello', cell }));
+    keepOutOfSaves(panel);
     const { signal } = this.listeners;
     document.addEventListener('visibilitychange', () => this.watchIfLooking(), { signal });
     window.addEventListener('pagehide', () => this.reset(true), { signal });
@@ -66,6 +71,7 @@ export class Link {
   private attach(): void {
     this.reset(true);
     if (this.kernel) {
+      this.showLoss(STOPPED);
       Signal.disconnectBetween(this.kernel, this);
     }
     const kernel = (this.kernel = this.panel.sessionContext.session?.kernel ?? null);
@@ -80,6 +86,14 @@ export class Link {
   private onStatus(_: unknown, status: Kernel.Status): void {
     if (status === 'restarting' || status === 'autorestarting' || status === 'dead') {
       this.reset(false);
+      this.showLoss(STOPPED);
+    }
+  }
+
+  private showLoss(event: string): void {
+    if (!this.panel.isDisposed) {
+      markUnfinished(this.panel, event);
+      disconnectDashboards(this.panel);
     }
   }
 
@@ -103,6 +117,9 @@ export class Link {
     // Other notebooks' kernels are spared the subshell.
     const marker = await channel.findMarker(cells.some(cell => isTask(cell.sharedModel.getSource())));
     if (this.channel === channel && this.marker === before) {
+      if (before && marker !== before) {
+        this.showLoss('this page lost touch with the kernel');
+      }
       this.follow(marker ?? null);
     }
   }
@@ -119,6 +136,7 @@ export class Link {
       this.runs.clear();
       this.replayer.clear();
       this.devices = [];
+      this.waiting = [];
       this.omitted = 0;
       this.connected = false;
       this.problem = null;
@@ -138,6 +156,9 @@ export class Link {
       this.follow(null);
     } else if (KernelMessage.isCommMsgMsg(message) && message.content.comm_id === this.marker) {
       this.receive(message.content.data as unknown as Message);
+    } else if ((message.header.msg_type as string) === 'shutdown_reply' && this.marker) {
+      this.reset(false); // the only news of a restart that another page or program asked for
+      this.showLoss(STOPPED);
     } else {
       this.replayer.hear(message);
     }
@@ -151,6 +172,8 @@ export class Link {
     } else if (message.page === this.channel?.page) {
       if (message.type === 'replay') {
         this.replayer.restore(message);
+      } else if (message.type === 'widgets') {
+        restoreWidgets(this.panel, message);
       } else {
         this.refuse(message.message);
       }
@@ -176,7 +199,9 @@ export class Link {
     state.gone.forEach(number => this.runs.delete(number));
     state.runs.forEach(run => this.runs.set(run.number, run));
     this.devices = state.devices;
+    this.waiting = state.waiting ?? [];
     this.omitted = state.omitted;
+    this.replayer.noteUnfinished(this.unfinished);
     this.now = state.at;
     this.watchIfLooking();
     this.changed.emit();

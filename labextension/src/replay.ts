@@ -1,9 +1,10 @@
-import { CodeCell } from '@jupyterlab/cells';
+import { CodeCell, ICellModel } from '@jupyterlab/cells';
 import { IOutput } from '@jupyterlab/nbformat';
 import { NotebookPanel } from '@jupyterlab/notebook';
 import { KernelMessage } from '@jupyterlab/services';
 
-import { ReplayMessage } from './schema';
+import { ReplayMessage, Run } from './schema';
+import { emptyStatusLines, hasStatusLine, stopListening } from './statuslines';
 
 const OUTPUTS = ['stream', 'display_data', 'execute_result', 'error'];
 
@@ -13,6 +14,7 @@ interface Content {
   comm_id?: string;
   data?: { method?: string; state?: { msg_id?: string } };
   metadata?: object;
+  execution_state?: string;
 }
 
 /** Does for a cell what JupyterLab would, had this page sent the cell's request. */
@@ -23,8 +25,15 @@ class AdoptedCell {
   /** Output widgets that are catching the cell's output, to show it themselves. */
   caughtBy = new Set<string>();
 
-  constructor(private readonly cell: CodeCell) {
+  constructor(
+    private readonly cell: CodeCell,
+    private readonly count: number,
+    private answered: boolean
+  ) {
     this.future = cell.outputArea.future;
+    stopListening(cell);
+    cell.model.executionCount = answered ? count : null;
+    cell.model.executionState = answered ? 'idle' : 'running';
     cell.model.trusted = true; // it comes from the kernel, like that of a cell just run
     cell.model.outputs.clear();
   }
@@ -34,9 +43,20 @@ class AdoptedCell {
     return this.cell.isDisposed || this.cell.outputArea.future !== this.future;
   }
 
+  /** The kernel is no longer busy with the cell, though its tasks may go on. */
+  answer(count: number | null): void {
+    if (!this.answered && !this.isLost) {
+      this.answered = true;
+      this.cell.model.executionCount = count;
+      this.cell.model.executionState = 'idle';
+    }
+  }
+
   apply(kind: string, content: Content): void {
     const { outputs } = this.cell.model;
-    if (kind === 'comm_msg') {
+    if (kind === 'status' && content.execution_state === 'idle') {
+      this.answer(this.count);
+    } else if (kind === 'comm_msg') {
       const catching = content.data?.method === 'update' ? content.data.state?.msg_id : undefined;
       if (catching !== undefined && content.comm_id) {
         this.caughtBy[catching ? 'add' : 'delete'](content.comm_id);
@@ -74,26 +94,54 @@ class AdoptedCell {
   }
 }
 
-/** Puts back the output of tasks that were submitted before this page was loaded, and keeps it coming. */
+/**
+ * Puts back a cell's output and keeps it coming, where JupyterLab has lost track: if the cell was run before
+ * this page was loaded, or has been moved, or cut and put back.
+ */
 export class Replayer {
   private readonly adopted = new Map<string, AdoptedCell>();
+  /** The ids of cells that had an unfinished task when they were last in the notebook. */
+  private readonly unfinished = new Set<string>();
+  private readonly asked = new Set<string>();
 
-  constructor(private readonly panel: NotebookPanel) {}
+  constructor(
+    private readonly panel: NotebookPanel,
+    private readonly ask: (cell: string) => void
+  ) {
+    panel.model?.cells.changed.connect((_, { newValues }) => {
+      const added = [...newValues];
+      queueMicrotask(() => added.forEach(cell => this.onAdded(cell))); // once JupyterLab has restored what it can
+    });
+  }
 
   clear(): void {
+    this.adopted.forEach(adopted => adopted.answer(null));
     this.adopted.clear();
+    this.unfinished.clear();
+    this.asked.clear();
+  }
+
+  noteUnfinished(runs: Run[]): void {
+    for (const cell of this.panel.model?.cells ?? []) {
+      this.unfinished.delete(cell.id);
+    }
+    runs.forEach(run => run.current && run.cell && this.unfinished.add(run.cell));
   }
 
   restore(replay: ReplayMessage): void {
     const cell = this.panel.content.widgets.find(each => each.model.id === replay.cell);
-    if (!(cell instanceof CodeCell) || this.wasSavedSince(replay.endedAt)) {
+    const asked = this.asked.delete(replay.cell);
+    if (!(cell instanceof CodeCell) || !(asked || this.isMissed(cell, replay))) {
       return;
     }
-    if (cell.outputArea.future && !cell.outputArea.future.isDisposed) {
-      return; // this page ran it, and JupyterLab is listening
+    const { future } = cell.outputArea;
+    if (future && !future.isDisposed) {
+      // This page ran it. After a move JupyterLab still adds output, but no longer updates displays.
+      if (!asked || future.msg.header.msg_id !== replay.request || replay.dropped) {
+        return;
+      }
     }
-    const adopted = new AdoptedCell(cell);
-    cell.model.executionCount = replay.count;
+    const adopted = new AdoptedCell(cell, replay.count, replay.answered ?? true);
     replay.messages.forEach(([kind, content]) => adopted.apply(kind, content));
     adopted.caughtBy = new Set(replay.caughtBy);
     this.adopted.set(replay.request, adopted);
@@ -115,6 +163,21 @@ export class Replayer {
         adopted.apply(message.header.msg_type, content);
       }
     }
+  }
+
+  /** Nothing would update a status line that comes with a cell, be it from a file, a copy or an undo. */
+  private onAdded(cell: ICellModel): void {
+    if (!cell.isDisposed && (hasStatusLine(cell) || this.unfinished.has(cell.id))) {
+      emptyStatusLines(cell);
+      this.asked.add(cell.id);
+      this.ask(cell.id);
+    }
+  }
+
+  /** The output of a plain cell that has ended is not put below other code than made it. */
+  private isMissed(cell: CodeCell, { endedAt, source }: ReplayMessage): boolean {
+    const isEdited = endedAt !== null && (source ?? null) !== null && source !== cell.model.sharedModel.getSource();
+    return !isEdited && !this.wasSavedSince(endedAt);
   }
 
   /** Then the file has the task's output, or the user has removed it on purpose. */

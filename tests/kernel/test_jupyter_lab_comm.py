@@ -1,5 +1,6 @@
 """The kernel's side of the JupyterLab extension, spoken to as a page speaks to it."""
 
+import re
 import uuid
 
 import pytest
@@ -148,6 +149,81 @@ def test_cancel_over_a_subshell_reaches_a_waiting_kernel_and_leaves_it_busy(kern
     assert "cancelled" in kernel.wait(waiting).error
     statuses = [each for each in connected.messages if each["msg_type"] == "status"]
     assert not [each for each in statuses if each["parent_header"]["msg_id"].startswith("gpucells-")]
+
+
+class TestRunNow:
+    def offer(self, extension, source):
+        """The waiting cell, and what the page is told of it."""
+        self.subshell = extension.create_subshell()
+        extension.messages.clear()
+        extension.send("watch", self.subshell)
+        cell = extension.kernel.send(source, cell_id="plain")
+        extension.kernel.until(lambda: any(each["waiting"] for each in extension.heard("state")), "an offer")
+        (offer,) = extension.heard("state")[-1]["waiting"]
+        return cell, offer
+
+    def test_a_reader_sees_the_change_under_way_and_neither_cell_fails(self, kernel, connected):
+        kernel.run("seen, x = [], 'old'")
+        kernel.run("%%gputask a\ngate(); seen.append(1); meet(); gate('end'); x = 'new'")
+        cell, offer = self.offer(connected, "meet(); list(seen), x")
+        assert offer["risks"] == [
+            "`x` may be old or missing, since task 'a' has yet to set it",
+            "this cell may see `seen` part-way through a change by task 'a'",
+        ]
+
+        connected.send("runNow", self.subshell, number=offer["number"])
+        kernel.until(lambda: "did not wait for task 'a'" in cell.stderr, "the cell to go ahead")
+        kernel.gates.open()
+
+        assert (kernel.wait(cell).result, cell.error) == ("([1], 'old')", "")
+        later = kernel.send("x")
+        kernel.until(lambda: "Waiting" in later.text, "the next cell to wait as ever")
+        kernel.gates.open("end")
+        assert kernel.wait(later).result == "'new'"
+
+    def test_a_task_whose_input_is_changed_ends_well_says_so_and_is_not_cached(self, kernel, connected):
+        kernel.run("data = [1]")
+        task = kernel.run("%%gputask a --cache\nfirst = data[0]; gate(); total = sum(data)")
+        kernel.until_reached()
+        cell, offer = self.offer(connected, "data.append(2)")
+        assert offer["risks"] == [
+            "this cell may change `data` while task 'a' uses it, and its result may change"
+        ]
+
+        connected.send("runNow", self.subshell, number=offer["number"])
+        kernel.wait(cell)
+        kernel.gates.open()
+        kernel.run("%gpuwait")
+
+        assert kernel.look("total") == 3
+        assert "not stored, because a later cell was told to run now" in task.stderr
+        why = kernel.run("%gpuwhy a").stdout
+        assert "told to run now: that cell may change `data`" in " ".join(why.split())
+        assert "--writes" not in why
+
+    def test_a_late_click_does_nothing_to_the_next_cell(self, kernel, connected):
+        kernel.run("%%gputask a\ngate(); x = 1")
+        cell, late = self.offer(connected, "x")
+        kernel.interrupt()
+        kernel.wait(cell)
+        kernel.until(lambda: not connected.heard("state")[-1]["waiting"], "the offer to go")
+        cell, _ = self.offer(connected, "x")
+
+        connected.send("runNow", self.subshell, number=late["number"])
+        connected.send("nonsense", self.subshell)
+        kernel.until(lambda: connected.heard("refused"), "the click to have been handled")
+        kernel.gates.open()
+
+        assert kernel.wait(cell).text == "1"
+
+
+def test_without_the_extension_lines_are_dated_and_an_earlier_run_keeps_one(kernel):
+    kernel.run("%%gputask a\ngate()", cell_id="one")
+    again = kernel.run("%%gputask a\npass", cell_id="one")
+    line = r"An earlier run of this cell .* a: running on CPU.* \(as of \d{4}-\d\d-\d\d \d\d:\d\d:\d\d.*\)"
+    kernel.until(lambda: re.fullmatch(line, "\n".join(again.texts)), "only the earlier run's line")
+    kernel.gates.open()
+    kernel.until(lambda: not again.displays, "the line to go")
 
 
 def test_a_request_does_not_divert_what_a_plain_cells_thread_prints(kernel, connected):

@@ -9,6 +9,7 @@ import ipywidgets
 from IPython.display import display
 
 from gpucells.jupyter.client import Request
+from gpucells.jupyter.dashboard import heartbeat
 from gpucells.jupyter.dashboard.viewers import Viewers
 from gpucells.jupyter.session import Session
 from gpucells.model import forks
@@ -70,14 +71,18 @@ class Dashboard:
         style, self._devices, self._header, self._finished, self._timeline, self._graph, self._variables = (
             panels
         )
-        style.value = f"<style>{STYLESHEET}</style>"
+        style.value = f"<style>{STYLESHEET}{heartbeat.STYLESHEET}</style>"
+        self._heartbeat = heartbeat.Heartbeat(layout)
         self._unfinished = ipywidgets.VBox(layout=layout)
         pair = ipywidgets.HBox([self._graph, self._variables], layout=layout, _dom_classes=["gc-pair"])
         self.root = _Root(layout=layout, _dom_classes=["gc-dash"])
         self._viewers = Viewers(session.shell, self.root, self._patches, self.set_live)
         table = self._header, self._unfinished, self._finished
-        self.root.children = (style, self._viewers.holder, self._devices, *table, self._timeline, pair)
-        self._patches.on_undo(lambda: _close(self.root, pair, self._unfinished, *panels))
+        shown = self._devices, *table, self._timeline, pair, self._heartbeat.widget
+        self.root.children = (style, self._viewers.holder, *shown)
+        self._patches.on_undo(
+            lambda: _close(self.root, pair, self._unfinished, self._heartbeat.widget, *panels)
+        )
         self._draw(session.runtime.overview())
 
     def set_live(self, live: bool) -> None:
@@ -107,6 +112,7 @@ class Dashboard:
                 self._draw(overview)
 
     def _draw(self, overview: Overview) -> None:
+        self._heartbeat.beat()
         listing = wording.listing(overview)
         self._history = history.extended(self._history, overview)
         self._devices.value = memory.devices(overview, self._history)

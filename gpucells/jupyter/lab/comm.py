@@ -7,7 +7,10 @@ it, where they would queue behind a waiting cell, and runs the hooks of a cell a
 
 from __future__ import annotations
 
+import math
 import threading
+import time
+from datetime import datetime
 from typing import Any
 
 from gpucells.core.task import Task
@@ -16,17 +19,20 @@ from gpucells.jupyter.client import Request
 from gpucells.jupyter.lab import schema
 from gpucells.jupyter.lab.leases import Leases
 from gpucells.jupyter.lab.recorder import Recorder, request_id
-from gpucells.jupyter.lab.replay import MOST_CELLS
+from gpucells.jupyter.lab.replay import MOST_CELLS, Replay
+from gpucells.jupyter.lab.widget_states import widget_states
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.jupyter.session import Session
 from gpucells.model import forks
 from gpucells.model.context import current_task
+from gpucells.model.faults import survive
 from gpucells.model.overview import Overview
 from gpucells.patching.patches import Patches
 
 LEASE = 30.0  # seconds of sampling that a page's request buys
 NUDGE = 3.0  # seconds of sampling after a submit, from which pages learn that there is something to see
 GRACE = 10.0  # seconds for a page to answer the marker. Run All does not wait for that
+QUEUED = 0.5  # seconds after one cell within which the next is taken to have been queued behind it
 
 
 class LabLink:
@@ -34,14 +40,19 @@ class LabLink:
         self._shell = shell = session.shell
         self._kernel = shell.kernel
         self._runtime = session.runtime
+        self._gate = session.gate
         self._leases = Leases(session.sampler, self._publish, self._can_hear)
         self._lock = forks.lock()
         self._marker: Any = None
         self._connected = False
         self._recorder = Recorder(shell.kernel.session)
-        self._current: dict[str, int] = {}  # the run whose output each cell shows
+        self._current: dict[str, int] = {}  # the first of the runs whose output each cell shows
         self._sent: dict[int, dict[str, Any]] | None = None
-        self._in_cell = self._on_subshell = False
+        self._running: dict[str, object] = {}  # by request: IPython's record of its outermost cell
+        self._beside_tasks: str | None = None  # the latest request that ran, or was queued, while tasks did
+        self._queue_lasts_until = 0.0
+        self._latest_page: tuple[str, datetime] | None = None  # and when it said hello, by its own clock
+        self._on_subshell = False
         session.status_lines.on_add = self._on_submit
         session.patches.on_undo(self._close)
         session.patches.listen(shell.events, "pre_run_cell", self._before_cell)
@@ -80,26 +91,43 @@ class LabLink:
 
     # Cells
 
-    def _before_cell(self, _: object) -> None:
-        if current_task():
-            return
-        self._in_cell = True
+    def _before_cell(self, info: Any) -> None:
         request = Request.current(self._shell)
+        key = request_id(request.header)
+        if current_task() or self._running.setdefault(key, info) is not info:
+            return
         self._open_marker(request)
-        if request.cell_id and self._current.pop(request.cell_id, None) is not None:
-            self._recorder.forget(request.cell_id)
+        if not (cell_id := request.cell_id):
+            return
+        self._recorder.forget(cell_id)
+        if self._current.pop(cell_id, None) is not None:
             self._nudge()
+        heir = self._heir_of(request)
+        if heir or self._runtime.tasks_run or time.monotonic() < self._queue_lasts_until:
+            self._beside_tasks = key
+            self._recorder.begin(key, Replay(cell_id, self._shell.displayhook.prompt_count, info.raw_cell))
+        if heir:
+            self._replay(heir, cell_id)
 
-    def _after_cell(self, _: object) -> None:
-        if not current_task():
-            self._in_cell = False
+    def _after_cell(self, result: Any) -> None:
+        key = request_id(Request.current(self._shell).header)
+        if not current_task() and (result is None or self._running.get(key, result.info) is result.info):
+            self._running.pop(key, None)
+            self._recorder.answer(key)
+            if key == self._beside_tasks:
+                self._queue_lasts_until = time.monotonic() + QUEUED
+
+    def _heir_of(self, request: Request) -> str | None:
+        """The page that was loaded after this request was sent, as by a reload during Run All."""
+        latest, sent = self._latest_page, request.header.get("date")
+        return latest[0] if latest and isinstance(sent, datetime) and sent < latest[1] else None
 
     def _on_submit(self, task: Task, output: TaskOutput) -> None:
         if cell_id := output.request.cell_id:
-            self._current[cell_id] = task.number
+            self._current.setdefault(cell_id, task.number)
             if len(self._current) > MOST_CELLS:
                 del self._current[next(iter(self._current))]
-            self._recorder.begin(request_id(output.header), cell_id, task)
+            self._recorder.begin(request_id(output.header), Replay(cell_id, task.spec.count, ""), task)
         self._nudge()
 
     def _nudge(self) -> None:
@@ -108,7 +136,7 @@ class LabLink:
 
     def _can_hear(self) -> bool:
         """Without a subshell, a page's renewals queue behind the running cell."""
-        return self._on_subshell or not self._in_cell
+        return self._on_subshell or not self._running
 
     # Requests
 
@@ -129,7 +157,11 @@ class LabLink:
         self._on_subshell = subshell is not None
         data = message["content"].get("data")
         match data:
+            case {"version": schema.VERSION, "type": "hello", "page": str(page), "cell": str(cell_id)}:
+                self._replay(page, cell_id)
             case {"version": schema.VERSION, "type": "hello", "page": str(page)}:
+                if isinstance(sent := message["header"].get("date"), datetime):
+                    self._latest_page = page, sent
                 self._greet(page)
                 self._leases.grant(page, LEASE, subshell)
             case {"version": schema.VERSION, "type": "watch", "page": str(page)}:
@@ -140,6 +172,10 @@ class LabLink:
                 self._runtime.cancel_run(number)
             case {"version": schema.VERSION, "type": "cancelAll"}:
                 self._runtime.cancel(self._runtime.unfinished())
+            case {"version": schema.VERSION, "type": "runNow", "number": int(number)}:
+                for plain in list(self._gate.plain_cells):
+                    if plain.cell.number == number:
+                        plain.run_now()
             case _:
                 self._refuse(data if isinstance(data, dict) else {})
 
@@ -155,16 +191,37 @@ class LabLink:
 
     def _greet(self, page: str) -> None:
         self._recorder.start()
-        with self._recorder.paused() as replays:
-            for request in replays.areas:
-                self._send("replay", page=page, **schema.replay(replays, request))
+        if self._running or self._runtime.tasks_run:
+            with self._recorder.paused():
+                survive("send widgets to a page", lambda: self._send_widgets(page))
+        self._replay(page)
         with self._lock:
             self._connected, self._sent = True, None
 
+    def _send_widgets(self, page: str) -> None:
+        if states := widget_states():
+            self._send("widgets", page=page, states=states)
+
+    def _replay(self, page: str, cell_id: str | None = None) -> None:
+        with self._recorder.paused() as replays:
+            for request, area in list(replays.areas.items()):
+                if cell_id in (None, area.cell_id):
+                    self._send("replay", page=page, **schema.replay(replays, request))
+
+    def _waiting(self) -> list[dict[str, Any]]:
+        """Without a subshell, a click on Run now would queue behind the cell that it is meant for."""
+        cells = self._gate.plain_cells.copy().items() if self._on_subshell else ()
+        return [
+            schema.waiting(plain.cell.number, cell_id, risks)
+            for plain, cell_id in cells
+            if cell_id and (risks := plain.risks())
+        ]
+
     def _publish(self, overview: Overview) -> None:
-        current = self._current
+        current, waiting = self._current, self._waiting()
         runs = {
-            run.number: schema.run(run, current.get(run.cell_id or "") == run.number) for run in overview.runs
+            run.number: schema.run(run, run.number >= current.get(run.cell_id or "", math.inf))
+            for run in overview.runs
         }
         with self._lock:
             before, self._sent = self._sent, runs
@@ -175,6 +232,7 @@ class LabLink:
                 runs=[run for number, run in runs.items() if not before or before.get(number) != run],
                 gone=[number for number in before or () if number not in runs],
                 omitted=overview.omitted,
+                waiting=waiting,
                 devices=[schema.device(device) for device in overview.devices],
             )
 

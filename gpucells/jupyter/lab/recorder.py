@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucells.core.task import Task
-from gpucells.jupyter.lab.replay import Replays
+from gpucells.jupyter.lab.replay import Replay, Replays
 from gpucells.jupyter.lab.schema import REQUEST_PREFIX
 from gpucells.model import forks, outputs
 from gpucells.patching.patches import Patches
@@ -48,10 +48,15 @@ class Recorder:
             self._replays = None
             self._patches.undo()
 
-    def begin(self, request: str, cell_id: str, task: Task) -> None:
+    def begin(self, request: str, replay: Replay, task: Task | None = None) -> None:
         with self._quiet:
             if self._replays:
-                self._replays.begin(request, cell_id, task)
+                self._replays.begin(request, replay, task)
+
+    def answer(self, request: str) -> None:
+        with self._quiet:
+            if self._replays:
+                self._replays.answer(request)
 
     def forget(self, cell_id: str) -> None:
         with self._quiet:

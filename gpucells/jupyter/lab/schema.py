@@ -12,6 +12,7 @@ VERSION = 1
 TARGET = "gpucells"
 REQUEST_PREFIX = "gpucells-"  # of the message ids of the extension's requests
 MOST_TEXT = 500  # characters of a name, reason or error
+MOST_RISKS = 6
 
 
 def _short(text: str | None) -> str | None:
@@ -56,13 +57,21 @@ def device(view: DeviceView) -> dict[str, Any]:
     }
 
 
+def waiting(number: int, cell_id: str, risks: list[str]) -> dict[str, Any]:
+    more = [f"and {len(risks) - MOST_RISKS} more"] * (len(risks) > MOST_RISKS)
+    return {"number": number, "cell": cell_id, "risks": [*map(_short, risks[:MOST_RISKS]), *more]}
+
+
 def replay(replays: Replays, request: str) -> dict[str, Any]:
     area = replays.areas[request]
     return {
         "request": request,
         "cell": area.cell_id,
-        "count": area.task.spec.count,
-        "endedAt": area.task.ended_at,
+        "count": area.count,
+        "source": None if area.tasks else area.source,
+        "answered": area.answered_at is not None,
+        "endedAt": area.ended_at,
+        "dropped": area.dropped,
         "caughtBy": replays.catchers(request),
         "messages": area.messages(),
     }

@@ -74,7 +74,11 @@ class Server:
 
     def environment(self, machine: Machine) -> dict[str, str]:
         inherited = machine.environment(self.folder).items()
-        return {name: value for name, value in inherited if not name.startswith("JUPYTER")} | {
+        # JUPYTER_PATH can put another build of the extension before the one that is installed.
+        kept = {
+            key: value for key, value in inherited if key == "JUPYTER_PATH" or not key.startswith("JUPYTER")
+        }
+        return kept | {
             "JUPYTER_CONFIG_DIR": str(self.folder / "config"),
             "JUPYTER_DATA_DIR": str(self.folder / "data"),
             "JUPYTER_RUNTIME_DIR": str(self.folder / "runtime"),
