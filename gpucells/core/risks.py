@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpucells.core import reasons
 from gpucells.model.claims import Cause, Claims, Conflict
 
-_DIFFERS = "and its result may change"
+_DIFFERS = "which may change that task's result"
 _RISKS = {
     Cause.SETS: "`{subject}` may be old or missing, since {task} has yet to set it",
     Cause.CHANGES: "this cell may see `{subject}` part-way through a change by {task}",

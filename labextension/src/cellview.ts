@@ -58,8 +58,8 @@ export class CellView extends Widget {
     }
     this.offerToReplace(runs);
     this.waiting = waiting;
-    const risks = waiting?.risks.join('; ').replaceAll('`', '');
-    this.runNow.show(risks ? `If it runs without waiting: ${risks}.` : '', true);
+    const risks = waiting?.risks.map(risk => `\n• ${risk}`).join('').replaceAll('`', '');
+    this.runNow.show(risks ? `If it runs without waiting:${risks}` : '', true);
   }
 
   private offerToReplace(runs: Run[]): void {

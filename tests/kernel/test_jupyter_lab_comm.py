@@ -187,7 +187,7 @@ class TestRunNow:
         kernel.until_reached()
         cell, offer = self.offer(connected, "data.append(2)")
         assert offer["risks"] == [
-            "this cell may change `data` while task 'a' uses it, and its result may change"
+            "this cell may change `data` while task 'a' uses it, which may change that task's result"
         ]
 
         connected.send("runNow", self.subshell, number=offer["number"])

@@ -48,7 +48,7 @@ class LabLink:
         self._recorder = Recorder(shell.kernel.session)
         self._current: dict[str, int] = {}  # the first of the runs whose output each cell shows
         self._sent: dict[int, dict[str, Any]] | None = None
-        self._running: dict[str, object] = {}  # by request: IPython's record of its outermost cell
+        self._running: dict[str, str] = {}  # the source, by request. Magics run other cells inside it
         self._beside_tasks: str | None = None  # the latest request that ran, or was queued, while tasks did
         self._queue_lasts_until = 0.0
         self._latest_page: tuple[str, datetime] | None = None  # and when it said hello, by its own clock
@@ -94,8 +94,9 @@ class LabLink:
     def _before_cell(self, info: Any) -> None:
         request = Request.current(self._shell)
         key = request_id(request.header)
-        if current_task() or self._running.setdefault(key, info) is not info:
+        if current_task() or key in self._running:
             return
+        self._running[key] = info.raw_cell
         self._open_marker(request)
         if not (cell_id := request.cell_id):
             return
@@ -111,7 +112,7 @@ class LabLink:
 
     def _after_cell(self, result: Any) -> None:
         key = request_id(Request.current(self._shell).header)
-        if not current_task() and (result is None or self._running.get(key, result.info) is result.info):
+        if not current_task() and (result is None or self._running.get(key) in (None, result.info.raw_cell)):
             self._running.pop(key, None)
             self._recorder.answer(key)
             if key == self._beside_tasks:
