@@ -204,6 +204,8 @@ class CachedRun:
         assert seen is not None
         if (output := self._output.recorded()) is None:
             raise Uncacheable("its output is too large")
+        if task.cell.is_disturbed:
+            raise Uncacheable("a later cell was told to run now, and may have changed them")
         self._check_inputs()
         values, kept = self._results()
         has_figures = any(kind.startswith("image/") for _, each in output for kind in each.get("data", ()))

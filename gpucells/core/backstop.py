@@ -25,6 +25,8 @@ def check(core: Core, cell: Cell, has_items: bool = False) -> tuple[str | None, 
     """At the cell's end. Return why it fails if it does, or else perhaps something to note."""
     _report_changed_files(core, cell)
     watch, cell.watch = cell.watch, None
+    if (cell.parent or cell).is_disturbed:
+        return cell.hidden_change, None
     changed = list(watch.changed(cell.claims.changes)) if watch else []
     if not (watch and watch.touches):
         return cell.hidden_change, None

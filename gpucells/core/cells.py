@@ -64,6 +64,7 @@ class Cell:
     stopping: bool = False
     exited: bool = False  # its Python has ended
     later_uses: LaterUses = field(default_factory=LaterUses)
+    is_disturbed: bool = False  # the user let a later cell run that may change what this one uses
     hidden_change: str | None = None  # why it must fail: something that it uses has been changed unseen
 
     # Set by the thread that runs it.

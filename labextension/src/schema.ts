@@ -44,6 +44,13 @@ export interface Device {
   parts: Record<(typeof PARTS)[number], number | null>;
 }
 
+/** A plain cell that could be told not to wait. */
+export interface Waiting {
+  number: number;
+  cell: string;
+  risks: string[];
+}
+
 export interface StateMessage {
   type: 'state';
   at: number;
@@ -53,6 +60,7 @@ export interface StateMessage {
   gone: number[];
   omitted: number;
   devices: Device[];
+  waiting?: Waiting[];
 }
 
 export interface ReplayMessage {
@@ -61,9 +69,21 @@ export interface ReplayMessage {
   request: string;
   cell: string;
   count: number;
+  /** Of a cell that has submitted no task. */
+  source?: string | null;
+  /** False while the kernel is busy with the cell itself. */
+  answered?: boolean;
   endedAt: number | null;
+  /** Whether its oldest output is missing. */
+  dropped?: boolean;
   caughtBy: string[];
   messages: [kind: string, content: object][];
+}
+
+export interface WidgetsMessage {
+  type: 'widgets';
+  page: string;
+  states: Record<string, { state: object; buffers?: { path: (string | number)[]; data: string }[] }>;
 }
 
 export interface RefusedMessage {
@@ -72,9 +92,13 @@ export interface RefusedMessage {
   message: string;
 }
 
-export type Message = { version: number } & (StateMessage | ReplayMessage | RefusedMessage);
+export type Message = { version: number } & (StateMessage | ReplayMessage | WidgetsMessage | RefusedMessage);
 
-export type Request = { type: 'hello' | 'watch' | 'leave' | 'cancelAll' } | { type: 'cancel'; run: number };
+export type Request =
+  | { type: 'hello'; cell?: string } // with a cell, only for its replay
+  | { type: 'watch' | 'leave' | 'cancelAll' }
+  | { type: 'cancel'; run: number }
+  | { type: 'runNow'; number: number };
 
 export function isFinished(run: Run): boolean {
   return run.state !== 'queued' && run.state !== 'running' && run.state !== 'stopping';
