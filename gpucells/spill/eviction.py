@@ -15,7 +15,7 @@ from typing import Any
 
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.cuda.memory import holders
+from gpucells.cuda.memory import holdings
 from gpucells.model import forks
 from gpucells.model.claims import Claims, Touch
 from gpucells.model.objects import Region
@@ -100,8 +100,10 @@ class Evictor:
         """The most recently used first, so that what they share counts as that."""
         core = self._core
         named = [*core.namespace.copy().items(), *core.dependencies.aside.copy().items()]
-        named.sort(key=lambda pair: (holders.shown_name(pair[0]) != pair[0], -self._last_use.get(pair[0], 0)))
-        yield from ((holders.shown_name(name) or "Out", value) for name, value in named)
+        named.sort(
+            key=lambda pair: (holdings.shown_name(pair[0]) != pair[0], -self._last_use.get(pair[0], 0))
+        )
+        yield from ((holdings.shown_name(name) or "Out", value) for name, value in named)
         yield from (("Out", value) for value in self.results())
 
     def _records(self) -> Iterator[object]:

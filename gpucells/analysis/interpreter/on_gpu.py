@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from gpucells.analysis import rules
 from gpucells.analysis.interpreter.arguments import Given
@@ -91,7 +92,7 @@ def is_on(model: Survey, device: object) -> bool:
     if type(device) not in (str, torch.device) or model.modules.unwalked:
         return False
     name = str(device)
-    parts = model.modules.objects.values()
+    parts: list[Any] = list(model.modules.objects.values())
     with buffers.without_overrides():
         places = {str(each.device) for each in parts if buffers.is_tensor(each)}
     if name == "cuda" and places == {"cuda:0"} and torch.cuda.device_count() == 1:
