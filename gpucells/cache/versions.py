@@ -7,6 +7,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable, Mapping
 
+from gpucells.analysis.libraries import names
 from gpucells.execute.file_access import stamp
 from gpucells.model.modules import is_installed
 
@@ -27,7 +28,8 @@ def loaded_packages() -> set[str]:
 
 def loaded(package: str) -> str | None:
     """After an upgrade, a running kernel still has the old one."""
-    version = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
+    module = sys.modules.get(package)
+    version = names.members(module).get("__version__") if names.is_module(module) else None  # it may be lazy
     return str(version) if isinstance(version, str) else None
 
 
