@@ -60,6 +60,7 @@ def _clean_libraries() -> None:
         # A test of a hold needs the block it frees to be the next one that the allocator hands out.
         gc.collect()
         torch.cuda.synchronize()
+        torch._C._cuda_clearCublasWorkspaces()  # they would show as the next test's memory
         torch.cuda.empty_cache()
         if cupy := sys.modules.get("cupy"):
             cupy.get_default_memory_pool().free_all_blocks()
