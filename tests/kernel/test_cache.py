@@ -486,7 +486,6 @@ def test_the_task_table_marks_a_hit(kernel):
     notes = []
     for _ in range(2):
         kernel.run("%%gputask marked --cache --wait\nmarked = 6 * 7")
-        rows = [row for row in kernel.run("%gputasks").stdout.splitlines() if row.startswith("marked")]
-        notes.append("restored from the cache" in rows[-1])
+        notes.append("restored from the cache" in kernel.run("%gputasks").stdout.rpartition("marked")[2])
 
     assert notes == [False, True]
