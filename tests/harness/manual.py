@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CPU, GPU, MIG, NOT_RUN = "on the CPU", "on a GPU", "on a MIG slice", "not run"
 
 _FENCE = re.compile(r"^(?:<!-- test: ([^\n]*) -->\n)? *```(\w*)\n(.*?)^ *```$", re.M | re.S)
+_LANGUAGES = "python", "text", "sh", "toml", "yaml", "pycon"  # the last is a transcript, and is not run
 _TIME = re.compile(r"\d+(\.\d+)? s\b")
 
 
@@ -35,7 +36,7 @@ def blocks(page: Path) -> list[Block]:
     for fence in _FENCE.finditer(text):
         mark, language, body = fence.groups()
         line = text.count("\n", 0, fence.start(3)) + 1
-        assert language in ("python", "text", "sh", "toml", "yaml"), f"{page.name}:{line}: which language?"
+        assert language in _LANGUAGES, f"{page.name}:{line}: which language?"
         if language == "python":
             section = text.count("\n##", 0, fence.start())
             found.append(Block(body, (mark or CPU).partition(",")[0], line, section))

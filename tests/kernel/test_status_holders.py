@@ -61,7 +61,7 @@ class TestQueues:
         line = "(1 GiB reserved, 300 MiB in use), `data` (900 MiB) and CUDA itself and other processes ("
         until_shown(kernel, cell, line)
         assert re.search(r"needs 2 GiB, 1\.[89] GiB free", cell.text)
-        assert line in kernel.run("%gputasks").text
+        assert line in " ".join(kernel.run("%gputasks").text.split())
         assert line in kernel.run("%gpudash --text").text
         assert "    task 'a': 1 GiB reserved, 300 MiB in use\n    `data`: 900 MiB\n" in why(kernel, "b")
 
