@@ -63,6 +63,7 @@ def is_shown(sample: str, output: str) -> bool:
 
 
 def _plain(text: str) -> str:
+    text = re.sub(r" \(as of [^)]*\)", "", text)
     text = re.sub(r"^For [\d.]+ s .*", "", text, flags=re.M)  # what %gpuwhy adds on a busy machine
     return " ".join(_TIME.sub("0 s", text).split())
 
