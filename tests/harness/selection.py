@@ -19,10 +19,10 @@ _CI = {
     "cuda/test_cuda_devices_inventory.py test_doctor_says_why_torch_cannot_use_a_gpu": 2,
     "e2e/test_packaging.py test_a_stale_bundle_that_cannot_be_built_again_is_left_out": 3,
     "e2e/test_tutorials.py": 0,  # they repeat the libraries' cases with real models
-    "kernel/test_cases.py -with-a-gpu": 8,
-    "workers/test_workers_cases.py [definitions-": 2,
-    "workers/test_workers_cases.py [notebooks-": 6,
-    "workers/test_workers_cases.py [same-results-": 3,
+    "kernel/test_cases.py -with-a-gpu": 16,
+    "workers/test_workers_cases.py [definitions-": 4,
+    "workers/test_workers_cases.py [notebooks-": 12,
+    "workers/test_workers_cases.py [same-results-": 6,
     "workers/test_workers_data.py test_dropping_a_variable_frees_it_in_the_worker": 2,
     "workers/test_workers_data.py test_no_worker_reads_a_stale_copy": 2,
     "": 1,
@@ -48,6 +48,8 @@ _ENDS = {
     "e2e/test_headless_run.py test_tasks_meet_and_each_output_is_in_its_own_cell": 1,
     "kernel/test_cases.py -with-a-gpu": 0,
     "kernel/test_cases.py [notebooks-": 0,
+    "kernel/test_cases.py [data-libraries-": 0,  # the ends lack these libraries
+    "kernel/test_cases.py [trainers-in-workers-": 0,
     "kernel/test_cases.py [versions-": 1,
     "kernel/test_cases.py [random-": 2,
     "kernel/test_cases.py": 4,
