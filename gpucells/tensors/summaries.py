@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import datetime
 import gc
+import io
 import itertools
 import sys
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -169,6 +170,8 @@ def _parts(thing: Any, most: int) -> list[Any]:
 
 
 def _members(thing: object) -> dict[str, Any]:
+    if issubclass(type(thing), io.StringIO | io.BytesIO):  # asking would change its pickle
+        return {}
     own = dict(attributes(thing))
     for table in ("_modules", "_parameters", "_buffers"):  # of a torch module
         if issubclass(type(own.get(table)), dict):

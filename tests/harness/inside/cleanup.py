@@ -12,6 +12,7 @@ import probe
 from IPython import get_ipython
 
 _SETTINGS = copy.deepcopy(get_ipython().config.GPUCells)
+_STORE = os.environ["GPUCELLS_CACHE_DIR"]
 _modules_at_freeze = 0
 
 
@@ -48,6 +49,7 @@ def clean(folder: str) -> None:
     shell.reset(new_session=False)
     shell.user_ns["__spec__"] = None  # a reset removes it, and multiprocessing needs it unless it forks
     os.chdir(folder)
+    os.environ["GPUCELLS_CACHE_DIR"] = _STORE
     _clean_libraries()
     probe.forget()
 

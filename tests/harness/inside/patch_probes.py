@@ -46,9 +46,11 @@ def import_libraries() -> set[str]:
     for name, row in table.ROWS.items():
         for root in (*row.replaces, *row.needs):
             if not root.startswith("<"):
-                if importlib.util.find_spec(root.partition(".")[0]):
+                try:
                     importlib.import_module(root)
-                else:
+                except ModuleNotFoundError as error:
+                    if "." in error.name:  # the library is there, and the row is wrong
+                        raise
                     absent.add(name)
     return absent
 
