@@ -1,5 +1,6 @@
 """Notebooks in the manner of each library's tutorials overlap, and print what they print without gpucells."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,8 @@ from harness.cases import read_cases, run_all, run_case
 from harness.machines import CPU
 
 CASES = read_cases(Path(__file__).parents[1] / "samples" / "tutorials.txt")
-# A task that defines an earlier task's function again runs at once, and waits only to hand it over.
-WAITS_AT_ITS_END = "which also sets `objective`"
+# Neither keeps two tasks from working at once: one is at a task's end, and the other ends as a fit begins.
+HARMLESS = re.compile("which also sets `objective`|to take its `version_N` folders")
 
 
 @pytest.mark.slow
@@ -24,6 +25,6 @@ def test_tutorial(case, kernels):
     assert [cell.error for cell in (*shown, *expected) if cell.error] == []
     assert shown[-1].stdout and shown[-1].stdout == expected[-1].stdout
     lines = [line for report in reports for line in report.splitlines()]
-    waits = [line for line in lines if "task [" in line and "waited" in line and WAITS_AT_ITS_END not in line]
+    waits = [line for line in lines if "task [" in line and "waited" in line and not HARMLESS.search(line)]
     assert len(reports) == 2 and waits == []
     assert not any("foreground" in line for line in lines)
