@@ -35,7 +35,7 @@ from gpucells.isolation.children import Children
 from gpucells.isolation.figures import Figures
 from gpucells.isolation.signals import Signals
 from gpucells.model import forks
-from gpucells.model.context import current_task
+from gpucells.model.context import Place, current_task
 from gpucells.model.errors import Interruption
 from gpucells.model.faults import internal_error, survive
 from gpucells.model.overview import MOST_FINISHED
@@ -197,7 +197,7 @@ class Core:
         context = current_task()
         return self.live.get(context.number) if context else None
 
-    def place(self) -> tuple[int, int]:
+    def place(self) -> Place:
         """Of the cell that this thread works for, among all. A plain cell follows every task."""
         task = self.caller()
         return (task.cell.order, task.number) if task else (self.dependencies.newest, sys.maxsize)

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.model.context import Place
 from gpucells.patching.patches import Patches
 
 # No result in this process depends on these, unless it asks for them, and such a cell is ordered.
 FOR_CHILDREN = ("PYTHONHASHSEED", "PL_GLOBAL_SEED", "PL_SEED_WORKERS", "TOKENIZERS_PARALLELISM")
-_values: dict[str, dict[tuple[int, int], str | None]] = {}  # that each cell gave them
+_values: dict[str, dict[Place, str | None]] = {}  # that each cell gave them
 
 
-def keep_order(patches: Patches, place: Callable[[], tuple[int, int]]) -> None:
+def keep_order(patches: Patches, place: Callable[[], Place]) -> None:
     """`place` is that of the current cell among all."""
     lock = forks.lock()
     patches.on_undo(_values.clear)
@@ -32,7 +33,7 @@ def keep_order(patches: Patches, place: Callable[[], tuple[int, int]]) -> None:
     patches.wrap(type(os.environ), "__setitem__", assign)
 
 
-def seen_from(place: tuple[int, int]) -> dict[str, str]:
+def seen_from(place: Place) -> dict[str, str]:
     """The environment without what later cells have set."""
     seen: dict[str, str | None] = dict(os.environ)
     for name, given in _values.copy().items():

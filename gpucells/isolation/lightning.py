@@ -9,11 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.model.context import Place
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.patching.rows import Row
-
-Place = tuple[int, int]
 
 
 def guard(patches: Patches, place: Callable[[], Place]) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpucells.model import forks
+from gpucells.model.context import Place
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
@@ -22,7 +23,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-Place = tuple[int, int]  # of a cell among all
 _REMEMBERED = 64  # cells, for each tokenizer
 
 

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 from gpucells.model import forks
 
+Place = tuple[int, int]  # of a cell among all
+
 
 class CellOutput(Protocol):
     """The cell that a task came from."""

@@ -8,11 +8,12 @@ from gpucells.analysis import rules
 from gpucells.analysis.interpreter import texts
 from gpucells.analysis.interpreter.items import Items
 from gpucells.analysis.libraries import names
+from gpucells.model.objects import Kind
 from gpucells.model.paths import WILDCARD
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, ANY_SORT, NOTHING, NUMBER, SHARED, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Module,
-    Value, constant, join, one, part_of,
+    Part, Value, constant, join, one, part_of,
 )  # fmt: skip
 
 _MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
@@ -62,7 +63,7 @@ class BuiltinCalls(Items):
         if name == "dataclasses.field":
             factory = arguments.get(None, "default_factory")
             return self.call(factory, Arguments()) if factory else arguments.get(None, "default")
-        if name == "builtins.next" and len(arguments.positional) == 1 and all(map(self.is_in_module, first)):
+        if name == "builtins.next" and len(arguments.positional) == 1 and all(map(self._is_in_module, first)):
             return first  # `next(model.parameters()).device`
         if name == "functools.singledispatch":
             return first
@@ -75,6 +76,10 @@ class BuiltinCalls(Items):
         if name in rules.SHALLOW_COPIES and all(map(self.classes_of, first)) and not arguments.spread:
             return one(self._shallow_copy(first, arguments))
         return None
+
+    def _is_in_module(self, atom: Atom) -> bool:
+        whole = atom.whole if isinstance(atom, Part) and not atom.attribute else None
+        return isinstance(whole, Live) and self.inspector.kind(whole.thing) is Kind.MODULE
 
     def _shallow_copy(self, original: Value, arguments: Arguments) -> Fresh:
         self.use(original)

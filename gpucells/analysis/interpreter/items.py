@@ -82,10 +82,6 @@ class Items(Members):
             self._add_missing_keys(atom.whole, key)
         return self._own_items(atom) | self._library_items(atom)
 
-    def is_in_module(self, atom: Atom) -> bool:
-        whole = atom.whole if isinstance(atom, Part) and not atom.attribute else None
-        return isinstance(whole, Live) and self.inspector.kind(whole.thing) is Kind.MODULE
-
     def _add_missing_keys(self, holder: Live, key: Hashable) -> None:
         """Reading from any `defaultdict` in there may add to it."""
         inside = self.survey(holder).containers

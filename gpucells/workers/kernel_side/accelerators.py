@@ -9,8 +9,7 @@ from gpucells.core.state import Core
 from gpucells.isolation import accelerate_state
 from gpucells.isolation.accelerate_state import State
 from gpucells.model import forks
-
-Place = tuple[int, int]
+from gpucells.model.context import Place
 
 
 class Accelerators:
