@@ -105,13 +105,13 @@ class Edits(Feature):
 
     def _undecided(self, cell: Cell) -> list[Obstacle]:
         """An input that is still being made, by code of an edited module, may turn out to hold more of it."""
-        earlier, bases, seen = self._edited_before(cell), [*cell.bases], set()
+        earlier, bases, seen = self._edited_before(cell), [*cell.basis.revisions], set()
         while bases:
             if (base := bases.pop()) not in seen and not base.exited:
                 if names := earlier & base.claims.modules:
                     return [Obstacle(base, Conflict(Cause.EDITED, min(names)))]
                 seen.add(base)
-                bases += base.bases
+                bases += base.basis.revisions
         return []
 
     def _reload(self, names: set[str]) -> None:

@@ -18,7 +18,11 @@ def order_reloads(shell: Any, core: Core, edits: Edits) -> None:
     def adopt() -> None:
         """Before each cell, and before autoreload's own hook: it may be loaded at any time."""
         magics = shell.magics_manager.registry.get("AutoreloadMagics")
-        if table.AUTORELOAD.holds(autoreload=magics) and "check" not in vars(reloader := magics._reloader):
+        if (
+            magics
+            and table.AUTORELOAD.holds(autoreload=magics)
+            and "check" not in vars(reloader := magics._reloader)
+        ):
             core.patches.set(
                 reloader, "check", functools.partial(_check, core, edits, reloader, reloader.check)
             )

@@ -15,7 +15,7 @@ from types import CodeType, CoroutineType, FrameType
 from typing import Any
 
 from gpucells.execute.namespace import ABSENT
-from gpucells.model import modules, tracebacks
+from gpucells.model import modules, other_threads, tracebacks
 
 
 class Scope(enum.Enum):
@@ -51,11 +51,7 @@ def find(thread: int, filename: str, name: str, scope: Scope) -> Any:
 
 def _stack(thread: int, filename: str) -> list[FrameType]:
     """From the cell's frame down."""
-    stack, frame = list[FrameType](), sys._current_frames().get(thread)
-    while frame is not None:
-        stack.append(frame)
-        frame = frame.f_back
-    stack.reverse()
+    stack = other_threads.read(other_threads.stacks([sys._current_frames().get(thread)]))[::-1]
     # A cell that is suspended in `await` is on no stack, but the runner holds its coroutine.
     held = (each for frame in stack if tracebacks.is_ours(frame) for each in variables(frame).values())
     for chain in itertools.chain([stack], map(_awaited, held)):
@@ -66,9 +62,9 @@ def _stack(thread: int, filename: str) -> list[FrameType]:
 
 def _awaited(thing: Any) -> list[FrameType]:
     chain = []
-    while type(thing) is CoroutineType and (frame := thing.cr_frame):
+    while type(thing) is CoroutineType and (frame := other_threads.call(getattr, thing, "cr_frame")):
         chain.append(frame)
-        thing = thing.cr_await
+        thing = other_threads.call(getattr, thing, "cr_await")
     return chain
 
 
@@ -82,7 +78,7 @@ if sys.version_info >= (3, 12):
 
     def _read(frame: FrameType, name: str) -> Any:
         try:
-            return _get(frame, name)
+            return other_threads.call(_get, frame, name)
         except NameError:
             return ABSENT
 

@@ -14,7 +14,7 @@ from gpucells.execute import frames
 from gpucells.execute.namespace import ABSENT
 from gpucells.model import tracebacks
 from gpucells.model.errors import describe
-from gpucells.tensors import summaries
+from gpucells.tensors import buffers, summaries
 
 _MOST_CHAINED = 20  # errors
 
@@ -105,7 +105,8 @@ class _Recorder:
                 frame.summaries[name] = summary
             if kept is not ABSENT:
                 frame.kept[name] = kept
-            elif is_cell and self._keep is not Keep.NOTHING:
+            # torch 2.11 frees a stream or event without clearing its weak references.
+            elif is_cell and self._keep is not Keep.NOTHING and not buffers.is_stream_or_event(type(value)):
                 with contextlib.suppress(TypeError):
                     frame.weak[name] = weakref.ref(value)
         return frame

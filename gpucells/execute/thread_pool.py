@@ -9,6 +9,7 @@ from queue import SimpleQueue
 
 from gpucells.model import forks
 from gpucells.model.faults import start_thread, survive
+from gpucells.model.free_threading import FREE_THREADED
 
 _MOST_IDLE = 128
 _Inbox = SimpleQueue[Callable[[], object] | None]
@@ -48,8 +49,17 @@ class ThreadPool:
             self.offer_this_thread()
             if self._here.busy is not None:
                 return
+            if FREE_THREADED and self._withdraw(inbox):
+                return
             if inbox.empty():
                 survive("prepare a thread to sleep", self._before_sleep)
+
+    def _withdraw(self, inbox: _Inbox) -> bool:
+        """On free-threaded Python, what a thread has made would not be freed while it sleeps."""
+        with self._lock:
+            if is_idle := inbox in self._idle:
+                self._idle.remove(inbox)
+            return is_idle
 
     def close(self) -> None:
         with self._lock:

@@ -10,7 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpucells.core.usage import Usage
 from gpucells.gil import clocks
@@ -19,6 +19,7 @@ from gpucells.gil.suspend import Suspender
 LOOK = 0.025  # seconds
 FIGHTING = 400  # sleeps a second, of one thread
 IDLE = 0.2  # of a core
+_AT_WORK = 0.002  # seconds on a core. Starting a cell takes less, and as many sleeps as a fight
 
 
 @dataclass(eq=False, slots=True)
@@ -29,10 +30,14 @@ class CellThread:
     clock: clocks.ThreadClock
     usage: Usage | None  # None for a plain cell
     is_stopping: Callable[[], object]
+    used_before: float = field(default_factory=time.thread_time)  # by its thread, on which this is made
     last_turn: float = 0.0
     excused_until: float = 0.0
     excused_for: float = LOOK
     queued: tuple[float, float] | None = None  # when it was last asked, and its seconds in line by then
+
+    def may_fight(self, now: float) -> bool:
+        return self.excused_until < now and self.clock.seconds() - self.used_before > _AT_WORK
 
     def share_queued(self) -> float:
         """How much of the time since the last call it was ready to run, and had no core."""
@@ -65,7 +70,7 @@ def cores_for(shares: Iterable[float]) -> int:
 def find_contenders(threads: list[CellThread]) -> tuple[list[CellThread], float]:
     """Those that fight, and the cores' worth of work that they get done side by side."""
     now = time.monotonic()
-    if len(threads := [each for each in threads if each.excused_until < now]) < 2:
+    if len(threads := [each for each in threads if each.may_fight(now)]) < 2:
         return [], 0.0
     before = list(map(_read, threads))
     cost = 1.5 * statistics.median(_cost_of_sleeping() for _ in range(9))  # waking a thread costs too

@@ -17,10 +17,10 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from types import CodeType
-from typing import Any
 
 from gpucells.model import forks
 from gpucells.model.errors import Interruption
+from gpucells.model.other_threads import python_api
 from gpucells.patching import table
 
 _LONGEST = 2.0  # seconds, after which it goes on even if nobody releases it
@@ -34,7 +34,7 @@ class Suspender:
         self.cancel_again: Callable[[], object] | None = None
         self.thread = threading.get_ident()
         self.applied = self.stopped = False
-        self.thread_state = _api("PyThreadState_Get", ctypes.c_void_p)()
+        self.thread_state = python_api("PyThreadState_Get", ctypes.c_void_p)()
         self._on_stop = on_stop
         self._wake: SimpleQueue[None] = SimpleQueue()
 
@@ -86,11 +86,6 @@ def can_suspend() -> bool:
     except ValueError:  # other tools have both ids
         return False
     return bool(asked)
-
-
-@functools.cache
-def _api(name: str, *types: Any) -> Any:
-    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
 
 
 if sys.version_info >= (3, 12):
@@ -171,8 +166,8 @@ else:
     def _arm(suspender: Suspender) -> None:
         if not _ThreadState.from_address(suspender.thread_state).tracer:  # a debugger's must stay
             pointer = ctypes.c_void_p
-            set_trace = _api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, ctypes.py_object)
-            is_true = ctypes.cast(_api("PyObject_IsTrue", ctypes.c_int), pointer)
+            set_trace = python_api("_PyEval_SetTrace", ctypes.c_int, pointer, pointer, ctypes.py_object)
+            is_true = ctypes.cast(python_api("PyObject_IsTrue", ctypes.c_int), pointer)
             _try_to_set(set_trace, suspender.thread_state, is_true, _Tracer(suspender))
 
     def _disarm(suspender: Suspender) -> None:

@@ -24,6 +24,7 @@ from gpucells.gil.contention import FIGHTING, IDLE, LOOK, CellThread, cores_for,
 from gpucells.gil.suspend import Suspender, can_suspend
 from gpucells.model import forks
 from gpucells.model.faults import start_thread, survive
+from gpucells.model.free_threading import has_gil
 from gpucells.rng.libraries.torch import is_drawing
 
 SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
@@ -148,7 +149,7 @@ class TurnTaking(Feature):
                     self._wake.put(None)
 
     def _watch(self) -> None:
-        can_hold, pause = getattr(sys, "_is_gil_enabled", lambda: True)() and can_suspend(), LOOK
+        pause = LOOK
         spin_limit = openmp.SpinLimit()  # which ends with this thread
         while True:
             with self._lock:
@@ -160,9 +161,11 @@ class TurnTaking(Feature):
             busy, sleep_rate = look(threads, pause)
             spin_limit.expect(len(self._workers) + cores_for(sorted(busy.values())[:-1]))
             self._tell_workers(cores_for(busy.values()))  # again and again, since one may yet load OpenMP
-            contenders, done = find_contenders([*busy]) if sleep_rate > 2 * FIGHTING else ([], 0.0)
+            contenders, done = (
+                find_contenders([*busy]) if sleep_rate > 2 * FIGHTING and has_gil() else ([], 0.0)
+            )
             pause = min(2 * pause, 4 * LOOK)
-            while len(contenders) > 1 and done < _WORTH_OVERLAP and can_hold:
+            while len(contenders) > 1 and done < _WORTH_OVERLAP and has_gil() and can_suspend():
                 spin_limit.expect(
                     len(self._workers) + cores_for([busy[each] for each in busy.keys() - contenders])
                 )
@@ -176,7 +179,7 @@ class TurnTaking(Feature):
             self._rotation = rotation = [each for each in contenders if each in self._threads]
         holder, end = None, time.monotonic() + _ROUND
         try:
-            while len(waiting := rotation.copy()) > 1 and (began := time.monotonic()) < end:
+            while len(waiting := rotation.copy()) > 1 and (began := time.monotonic()) < end and has_gil():
                 # Somebody is waiting for a plain cell, so it gets every other turn.
                 others = (each for each in waiting if each is not holder)
                 holder = min(others, key=lambda each: (each.usage is not None, each.last_turn))
@@ -188,7 +191,7 @@ class TurnTaking(Feature):
                     if each.usage:
                         each.usage.in_turns += now - began
                 is_noisy = clocks.sleeps_of_all_threads() - sleeps > 4 * FIGHTING * (now - began)
-                if is_noisy and any(each.excused_until < now for each in self._threads.copy() - {*waiting}):
+                if is_noisy and any(each.may_fight(now) for each in self._threads.copy() - {*waiting}):
                     return  # a newcomer may be fighting with whoever has the turn
         finally:
             with self._lock:

@@ -17,6 +17,7 @@ from jupyter_core.paths import jupyter_path
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.devices.nvml import Driver
+from gpucells.model import free_threading
 from gpucells.model.devices import DeviceInfo
 from gpucells.model.units import size_text
 
@@ -54,6 +55,8 @@ _DESCRIBE = (
     "checked against this release."
 )
 
+_ADD_KERNEL = "python -m ipykernel install --sys-prefix --name free-threaded --env PYTHON_GIL 0"
+
 Problem = tuple[str, str]  # the cause, and the fix
 
 
@@ -70,6 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     torch = _start_torch()
+    _import_as_training_does()
     with contextlib.closing(Inventory()) as inventory:
         print(
             report(torch, inventory.driver(), inventory.devices(), _extension_version(), catalog.problems())
@@ -90,6 +94,7 @@ def report(
         "\n".join(f"{name:<10} {version}" for name, version in _versions(torch, driver, extension).items()),
         *("\n".join(_describe(device, devices)) for device in devices),
         *(f"{cause}\n  Fix: {fix}" for cause, fix in problems),
+        _gil(),
         _verdict(torch, devices),
     ]
     return "\n\n".join(sections)
@@ -105,7 +110,7 @@ def installed(*distributions: str) -> str | None:
 
 def _start_torch() -> Torch:
     """Start CUDA, since only then do devices have their indices."""
-    with warnings.catch_warnings(action="ignore"):  # they repeat what the report says
+    with warnings.catch_warnings(record=True, action="default"):  # they repeat what the report says
         try:
             import torch
         except Exception as error:
@@ -115,6 +120,31 @@ def _start_torch() -> Torch:
         except Exception as error:
             return Torch(torch.__version__, torch.version.cuda, _first_line(error))
     return Torch(torch.__version__, torch.version.cuda)
+
+
+def _import_as_training_does() -> None:
+    """Any optimizer imports torch's compiler, and with it modules that may turn the GIL on."""
+    if free_threading.FREE_THREADED:
+        with warnings.catch_warnings(record=True, action="default"), contextlib.suppress(Exception):
+            import torch
+
+            torch.optim.SGD([torch.zeros(1)])
+
+
+def _gil() -> str:
+    if not free_threading.FREE_THREADED:
+        return (
+            "This Python has the GIL, so tasks that train small models take turns. Free-threaded Python runs "
+            "them in parallel. To try it, install gpucells in an environment from\n"
+            "  conda create --name free-threaded --channel conda-forge python-freethreading=3.14 pip\n"
+            f"and there run\n  {_ADD_KERNEL}"
+        )
+    if cause := free_threading.gil_turned_on_by():
+        return (
+            f"{cause} turns the GIL on, so tasks that train small models take turns.\n  Fix: Use a kernel "
+            f"that keeps it off. `{_ADD_KERNEL}` adds one."
+        )
+    return "The GIL is off, so tasks run Python in parallel."
 
 
 def _first_line(error: Exception) -> str:
@@ -134,7 +164,7 @@ def _versions(torch: Torch, driver: Driver, extension: str | None) -> dict[str, 
     supports = f" (up to CUDA {driver.cuda[0]}.{driver.cuda[1]})" if driver.cuda else ""
     return {
         "gpucells": installed("gpucells") or "unknown",
-        "Python": platform.python_version(),
+        "Python": platform.python_version() + " (free-threaded)" * free_threading.FREE_THREADED,
         "torch": f"{torch.version} ({build})" if torch.version else "unknown",
         "CuPy": installed(*_CUPY) or "not installed (optional)",
         "IPython": installed("ipython") or "not installed",

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucells.isolation.compiled import is_compiling_here, never_compiled
 from gpucells.model import forks
@@ -36,6 +36,12 @@ _GRAD_MODES = {
 class _Thread(threading.local):
     outermost: tuple[Any, int] | None = None  # the block that it is in, and torch's nesting there
     first_node: int | None = None  # if that block uses the cache: autograd's count of nodes at its start
+    has_entered = False  # since its last task ended, so it may well do so again
+
+
+class _Reservation(NamedTuple):
+    owner: Owner
+    ended: threading.Event
 
 
 class SharedCache:
@@ -47,16 +53,47 @@ class SharedCache:
         self._paused: Counter[Owner] = Counter()  # cells that wait for others, and so cannot hold them up
         self._is_stale = False  # it holds casts of a thread that has left
         self._emptied = threading.Event()  # replaced each time
+        self._reservation: _Reservation | None = None  # meanwhile no other cell enters
+        self._entering: set[int] = set()  # threads
+        self._wait: Wait = lambda event, _: event.wait()
         self._thread = _Thread()
 
     def is_held_here(self) -> bool:
         """Whether this thread may keep others waiting."""
         return threading.get_ident() in self._holders
 
-    def guard(self, patches: Patches, wait: Wait) -> None:
-        patches.when_imported("torch", lambda torch: self._guard(patches, torch, wait))
+    def holds_up(self, thread: int) -> bool:
+        return thread in self._entering
 
-    def _guard(self, patches: Patches, torch: Any, wait: Wait) -> None:
+    def reserve(self) -> None:
+        """Wait now, so that this cell can enter again and again without waiting, until `release`."""
+        thread, owner = self._thread, _owner()
+        if not thread.has_entered or thread.first_node is not None or not _is_of_a_cell():
+            return
+        with self._not_holding(sys.modules["torch"]):
+            while True:
+                with self._lock:
+                    if self._reservation is None:
+                        self._reservation = _Reservation(owner, threading.Event())
+                    if self._reservation.owner != owner:
+                        holder, event = self._reservation
+                    elif holding := self._holding():
+                        holder, event, self._is_stale = holding[0], self._emptied, True
+                    else:
+                        return
+                self._wait(event, holder)
+
+    def release(self) -> None:
+        with self._lock:
+            if (reservation := self._reservation) and reservation.owner == _owner():
+                self._reservation = None
+                reservation.ended.set()
+
+    def guard(self, patches: Patches, wait: Wait) -> None:
+        self._wait = wait
+        patches.when_imported("torch", lambda torch: self._guard(patches, torch))
+
+    def _guard(self, patches: Patches, torch: Any) -> None:
         enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
         @functools.wraps(enter)
@@ -70,7 +107,7 @@ class SharedCache:
             if (
                 uses_cache and not shares_model and thread.first_node is None and not is_compiling_here()
             ):  # it has no real weights
-                self._enter(torch, wait)
+                self._enter(torch)
             entered = enter(manager)
             if shares_model:
                 torch.set_autocast_cache_enabled(False)  # leaving puts it back
@@ -112,6 +149,7 @@ class SharedCache:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """While this cell waits for an earlier one, which may need the cache emptied in order to go on."""
+        self.release()
         if not self._holders:
             yield
             return
@@ -140,26 +178,35 @@ class SharedCache:
 
     def leave_open_blocks(self) -> None:
         """At the end of a task, whose thread will serve others."""
+        self._thread.has_entered = False
         if self._thread.outermost or self._thread.first_node is not None:
             torch = sys.modules["torch"]
             for _ in range(_depth(torch)):
                 torch.autocast_decrement_nesting()
             self._leave(torch)
 
-    def _enter(self, torch: Any, wait: Wait) -> None:
+    def _enter(self, torch: Any) -> None:
+        self._thread.has_entered = True
         if torch.is_grad_enabled():
             self.before_holding()
         with self._not_holding(torch):  # its cell's other threads may be waiting for this one
             while True:
                 with self._lock:
-                    if not self._is_stale:
+                    if self._reservation and self._reservation.owner != _owner() and _is_of_a_cell():
+                        holder, event = self._reservation
+                    elif self._is_stale:
+                        holder, event = next(iter(self._holding()), None), self._emptied
+                    else:
                         self._thread.first_node = torch.autograd._get_sequence_nr()
                         return self._update_hold(torch)
-                    emptied, holder = self._emptied, next(iter(self._holding()), None)
-                if current_task() or threading.current_thread() is threading.main_thread():
-                    wait(emptied, holder)
-                elif not emptied.wait(_PATIENCE):
-                    self._empty(torch)
+                try:
+                    self._entering.add(threading.get_ident())
+                    if _is_of_a_cell():
+                        self._wait(event, holder)
+                    elif not event.wait(_PATIENCE):
+                        self._empty(torch)
+                finally:
+                    self._entering.discard(threading.get_ident())
 
     def _has_recorded(self, torch: Any) -> bool:
         return self._thread.first_node not in (None, torch.autograd._get_sequence_nr())
@@ -209,6 +256,10 @@ class SharedCache:
 
 def _owner() -> Owner:
     return task.number if (task := current_task()) else None
+
+
+def _is_of_a_cell() -> bool:
+    return bool(current_task()) or threading.current_thread() is threading.main_thread()
 
 
 def _depth(torch: Any) -> int:

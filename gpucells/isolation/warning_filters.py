@@ -6,20 +6,20 @@ filters for good. So the earlier one hands on what it found instead.
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from typing import Any
 
 from gpucells.model import forks
-from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
 _FOUND = ("_filters", "_showwarning", "_showwarnmsg_impl")
+# As on free-threaded Python. Each cell then has its own filters, but `showwarning` is still the process's.
+_BY_CONTEXT = getattr(sys.flags, "context_aware_warnings", False)
 
 
 def mend_catch_warnings(patches: Patches) -> None:
-    if not table.WARNING_FILTERS.holds():
-        return
     catcher: Any = warnings.catch_warnings
     plain_enter, plain_exit = catcher.__enter__, catcher.__exit__
     lock = forks.rlock()
@@ -38,7 +38,8 @@ def mend_catch_warnings(patches: Patches) -> None:
             blocks.pop(self, None)
             if later:
                 vars(later[0]).update({name: vars(self)[name] for name in _FOUND if name in vars(self)})
-            else:
+                self._showwarning = warnings.showwarning
+            if _BY_CONTEXT or not later:
                 plain_exit(self, *error)
 
     patches.set(catcher, "__enter__", enter)

@@ -16,6 +16,7 @@ from gpucells.isolation.timers import keep_collecting
 from gpucells.jupyter import compat, prompts, shell_commands
 from gpucells.jupyter.dashboard.sampler import Sampler
 from gpucells.jupyter.debugging import Debugging
+from gpucells.jupyter.deferred_frees import DeferredFrees
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.gate import Gate
 from gpucells.jupyter.interrupts import cancel_on_second_stop
@@ -27,6 +28,7 @@ from gpucells.jupyter.status_lines import StatusLines, wait_with_notice
 from gpucells.jupyter.trees import visit_trees
 from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest
+from gpucells.model.free_threading import FREE_THREADED
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
 
@@ -67,6 +69,8 @@ class Session:
         self.runtime.core.features.append(TqdmBars(patches, has_cells))
         if has_cells:
             separate_live_displays(patches)
+        if has_cells and FREE_THREADED:
+            self.runtime.core.features.append(DeferredFrees(shell.kernel, lambda: self.runtime.tasks_run))
         shell_commands.make_cancellable(shell, patches)
         keep_collecting(patches, lambda: self.runtime.tasks_run)
         prompts.refuse_prompts(shell, patches)

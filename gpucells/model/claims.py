@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from gpucells.model import paths
 from gpucells.model.objects import Region
+
+HIDDEN_GRAPH = "CUDA graph, which hides what it reads and writes"  # the end of several reasons
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,6 +69,8 @@ class Claims:
     settings: list[Setting] = field(default_factory=list)  # that it changes
     presets: dict[str, Certainty] = field(default_factory=dict)  # of those, by name
     sees: set[Sees] = field(default_factory=set)
+    settings_named: set[str] = field(default_factory=set)  # the environment, and flags that it reads or sets
+    may_set: str = ""  # an undescribed call, which may change any of those
     pyplot: bool = False
     backward: bool = False  # it computes gradients
     evaluates: bool = False  # a trainable model, which other cells may be evaluating too
@@ -75,6 +80,8 @@ class Claims:
     foreground_on_gpu: str | None = None
     exclusive: str | None = None  # why it must have the GPU to itself, and work on stream 0
     may_use_gpu: bool = False
+    replays: bool = False  # an earlier cell's CUDA graph, which may use any memory and keeps none alive
+    compiled_graphs: bool = False  # it may call compiled code that replays graphs into its earlier outputs
     libraries: set[str] = field(default_factory=set)  # packages that it imports, in functions too
 
     def absorb(self, other: Claims) -> None:
@@ -98,10 +105,14 @@ class Claims:
         self.settings += other.settings
         self.presets = other.presets | self.presets
         self.sees |= other.sees
+        self.settings_named |= other.settings_named
+        self.may_set = self.may_set or other.may_set
         self.libraries |= other.libraries
         self.foreground_on_gpu = self.foreground_on_gpu or other.foreground_on_gpu
         self.exclusive = self.exclusive or other.exclusive
         self.may_use_gpu |= other.may_use_gpu
+        self.replays |= other.replays
+        self.compiled_graphs |= other.compiled_graphs
         self.pyplot |= other.pyplot
         self.backward |= other.backward
         self.evaluates |= other.evaluates
@@ -109,10 +120,28 @@ class Claims:
         self.alone = self.alone or other.alone
         self.foreground = self.foreground or other.foreground
 
+    def covers(self, other: Claims) -> bool:
+        """Whether whatever had to wait for the other claims must still wait for these."""
+        return all(map(operator.ge, self._extent(), other._extent()))
+
+    def _extent(self) -> list[Set[object]]:
+        names = self.reads, self.binds, self.globals, self.states.keys(), self.draws, self.settings_named
+        files = self.files_read, self.files_written, self.files_assumed.keys()
+        reasons = {self.undescribed, self.exclusive or "", self.alone or "", ""}
+        return [*names, *files, reasons, {self.replays, False}, _reach(self.uses), _reach(self.changes)]
+
     def without_guesses(self) -> Claims:
         """Less what it claims only because some code was not known."""
         changes = [touch for touch in self.changes if not touch.by]
-        return replace(self, changes=changes, files_assumed={}, states={}, draws=set(), undescribed="")
+        return replace(
+            self, changes=changes, files_assumed={}, states={}, draws=set(), undescribed="", may_set=""
+        )
+
+
+def _reach(touches: list[Touch]) -> set[object]:
+    return set[object]().union(
+        *(part for each in touches for part in (each.region.objects, each.region.spans))
+    )
 
 
 class Cause(enum.Enum):
@@ -129,11 +158,14 @@ class Cause(enum.Enum):
     FOLDER = enum.auto()  # makes a folder that this one uses, or the other way round
     STATE = enum.auto()  # uses a package or other state that one of the two needs to itself
     SETTING = enum.auto()  # depends on a setting of the process that this one changes, or the reverse
+    MAY_SET = enum.auto()  # runs undescribed code while this one names a setting, or the other way round
     PYPLOT = enum.auto()
     LOG_VERSION = enum.auto()  # may yet number a Lightning logger's folder where this one is about to
     ANY_NAME = enum.auto()
     ALONE = enum.auto()
     EXCLUSIVE = enum.auto()
+    REPLAYS = enum.auto()  # may replay a CUDA graph over memory that this one would free
+    COMPILED_OUTPUT = enum.auto()  # may read an output of compiled code, which this plain cell overwrites
     AFTER = enum.auto()
     WAIT = enum.auto()  # `gpucells.wait` in a task
     RANDOM = enum.auto()
@@ -164,21 +196,44 @@ def data_conflicts(later: Claims, earlier: Claims) -> Iterator[Conflict]:
         for ours in (*later.changes, *later.uses):
             if ours.region.overlaps(theirs.region):
                 yield Conflict(Cause.CHANGES, ours.variable, theirs.assumed, theirs.by)
-    written = dict.fromkeys(later.files_written, "") | later.files_assumed
-    read = dict.fromkeys(later.files_read, "")
-    yield from _files(Cause.WRITES_FILE, written | read, dict.fromkeys(earlier.files_written, ""))
-    yield from _files(Cause.WRITES_FILE, written | read, earlier.files_assumed)
-    imported = dict.fromkeys(later.files_imported, "")
-    yield from _files(Cause.WRITES_FILE, imported, dict.fromkeys(earlier.files_written, ""))
+    # Each group is skipped if it can be, since a task may be compared with hundreds before each statement.
+    if later.files_read or later.files_written or later.files_assumed or later.files_imported:
+        yield from _over_written_files(later, earlier)
     for ours in later.changes:
         if any(ours.region.overlaps(theirs.region) for theirs in earlier.uses):
             yield Conflict(Cause.USES, ours.variable, ours.assumed, ours.by)
-    yield from _files(Cause.READS_FILE, written, dict.fromkeys(earlier.files_read, ""))
-    yield from _over_folders(later, earlier)
-    yield from _over_folders(earlier, later)
-    yield from _over_unseen_code(later, earlier)
-    yield from _over_settings(later, earlier)
-    yield from _over_settings(earlier, later)
+    yield from _over_the_rest(later, earlier)
+
+
+def _written(claims: Claims) -> dict[str, str]:
+    return dict.fromkeys(claims.files_written, "") | claims.files_assumed
+
+
+def _over_written_files(later: Claims, earlier: Claims) -> Iterator[Conflict]:
+    used, written = (
+        _written(later) | dict.fromkeys(later.files_read, ""),
+        dict.fromkeys(earlier.files_written, ""),
+    )
+    yield from _files(Cause.WRITES_FILE, used, written)
+    yield from _files(Cause.WRITES_FILE, used, earlier.files_assumed)
+    yield from _files(Cause.WRITES_FILE, dict.fromkeys(later.files_imported, ""), written)
+
+
+def _over_the_rest(later: Claims, earlier: Claims) -> Iterator[Conflict]:
+    if earlier.files_read:
+        yield from _files(Cause.READS_FILE, _written(later), dict.fromkeys(earlier.files_read, ""))
+    if later.folders or earlier.folders:
+        yield from _over_folders(later, earlier)
+        yield from _over_folders(earlier, later)
+    if later.states or earlier.states or earlier.undescribed:
+        yield from _over_unseen_code(later, earlier)
+    if later.settings or earlier.settings:
+        yield from _over_settings(later, earlier)
+        yield from _over_settings(earlier, later)
+    if later.settings_named and earlier.may_set:
+        yield Conflict(Cause.MAY_SET, min(later.settings_named), by=earlier.may_set)
+    if earlier.settings_named and later.may_set:
+        yield Conflict(Cause.MAY_SET, min(earlier.settings_named), by=later.may_set)
     if later.pyplot and earlier.pyplot:
         yield Conflict(Cause.PYPLOT)
     if reason := later.alone or earlier.alone:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from gpucells.model import forks
 
 Place = tuple[int, int]  # of a cell among all
+SIDE_STREAM = "gpucells_side"  # the lease, on the streams that stand in for those of torch's pool
 
 
 class CellOutput(Protocol):
@@ -74,6 +75,8 @@ class AccessLog:
 class CellStreams:
     side: set[tuple[int, int, int]] = field(default_factory=set)  # torch's ids of those its code switched to
     ahead: list[Any] = field(default_factory=list)  # fences that its work is queued behind
+    rings: dict[tuple[int, int], Any] = field(default_factory=dict)  # its own, by device and priority
+    for_captures: dict[int, Any] = field(default_factory=dict)  # by device
 
 
 @dataclass(eq=False, slots=True)
@@ -90,6 +93,7 @@ class TaskContext:
     meter: Any = None  # of its memory, while other cells may run beside it
     streams: CellStreams = field(default_factory=CellStreams)
     generators: Any = None
+    compiled_objects: Any = None  # the streams and events of its latest compiled call
     checkpoint: Callable[[], Progress] | None = None
     access_log: AccessLog | None = None
     on_open: Callable[[str, bool], None] | None = None  # told each file that it uses, and if to write
@@ -113,6 +117,7 @@ class TaskContext:
         self.ended = True
         self.thread_setups = []
         self.figures, self.streams = OrderedDict(), CellStreams()
+        self.compiled_objects = None
         self.meter = self.generators = self.checkpoint = self.access_log = self.on_open = None
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import threading
 from collections.abc import Callable
 
-from gpucells.model.context import on_behalf_of
 from gpucells.model.errors import GPUCellsError, describe
 
 _log = logging.getLogger("gpucells")
@@ -38,8 +38,8 @@ def internal_error(what: str, error: BaseException) -> GPUCellsError:
 def start_thread(name: str, work: Callable[[], object]) -> None:
     """A daemon that belongs to no task."""
     try:
-        with on_behalf_of(None):
-            threading.Thread(target=work, name=name, daemon=True).start()
+        # In an empty context, since on free-threaded Python it would inherit this thread's.
+        contextvars.Context().run(threading.Thread(target=work, name=name, daemon=True).start)
     except (RuntimeError, MemoryError) as error:
         raise GPUCellsError(
             f"The system gave gpucells no new thread ({describe(error)}). End some threads or processes, "

@@ -97,6 +97,7 @@ class Survey:
     has_data_set: bool = False  # whose items its functions may be given
     recurrent_dropout: bool = False
     cuda_graphs: bool = False  # it captures or replays some
+    compiled_graphs: bool = False  # it holds code that is compiled to do so
     other_stream: bool = False  # it holds a stream that is neither the default nor from torch's pool
     tensors: bool = False  # it holds some, or CuPy arrays
     open_files: list[str] = field(default_factory=list)  # open for writing

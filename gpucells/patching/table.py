@@ -168,8 +168,6 @@ SIGNALS = Row(
 WARNING_FILTERS = Row(
     "Undoing filters in any order, through a block's `_filters`, `_showwarning` and `_showwarnmsg_impl`",
     replaces={"warnings": "catch_warnings.__enter__ catch_warnings.__exit__"},
-    check=lambda: not getattr(sys.flags, "context_aware_warnings", False),
-    fallback="Python's own is used, which then keeps filters by context",
 )
 SUSPENDING = Row(
     "Holding a thread, so that cells take turns with the GIL, unless `sys._is_gil_enabled` denies one",
@@ -185,7 +183,11 @@ EVENT_LOOP = Row(
     needs={"<loop>": "_run_once", "asyncio": "_enter_task _leave_task _get_running_loop Handle._context"},
     undo="When the statement ends",
 )
-GRADIENTS = Row("Reading a gradient only while no thread is clearing one", needs={"sys": "_current_frames"})
+GRADIENTS = Row(
+    "Reading a gradient only while no thread is clearing one",
+    needs={"sys": "_current_frames"},
+    also="Without the GIL, stops all threads for this and the next, with `_PyEval_StopTheWorld`",
+)
 LOCALS = Row(
     "Reading a running function's locals",
     needs={"sys": "_current_frames"},
@@ -326,11 +328,22 @@ TORCH_GENERATORS = Row(
         "torch._C": "_parse_dispatch_key _dispatch_tls_set_dispatch_key_included "
         "_dispatch_tls_is_dispatch_key_included _dispatch_get_all_op_names _get_operation_overload "
         "_dispatch_has_kernel_for_dispatch_key _ExcludeDispatchKeyGuard _is_tracing _get_dispatch_mode "
-        "_TorchDispatchModeKey",
+        "_TorchDispatchModeKey _is_torch_function_mode_enabled _VariableFunctions TensorBase",
     },
     also="Registers a kernel for each random operator on the unused dispatch key `DeferredInit`",
     fallback=_IN_TURN,
     undo=f"{_AFTER_TASKS}; the kernels, at unload",
+)
+QUICK_DROPOUT = Row(
+    "Dropout without the cost of a Python kernel",
+    replaces={"torch.nn.functional": "_VF"},
+    needs={
+        "torch": "_VF.dropout jit._builtins._get_builtin_table",
+        "torch._C": "_dispatch_tls_is_dispatch_key_excluded _are_functorch_transforms_active",
+    },
+    also="Tells TorchScript which operator the replacement is",
+    fallback="It goes through the kernels, as other draws do",
+    undo=f"{_AFTER_TASKS}; TorchScript's entry, at unload",
 )
 WAITING_SEEDS = Row("Seeds set before CUDA starts", needs={"torch.cuda": "_lazy_call _lazy_seed_tracker"})
 UNTRACED_DRAWS = Row(
@@ -425,6 +438,12 @@ FX_FLAG = Row(
     fallback="torch's own is used",
     versions="torch<2.12",
 )
+COMPILED_OBJECTS = Row(
+    "Each task's own streams and events in compiled code",
+    replaces={"torch._dynamo.graph_bytecode_inputs": "index_to_external_object_weakref keep_alive"},
+    also="Replaces the first in AOTAutograd's `runtime_wrappers` too",
+    fallback="Compiled code may fail, or get another task's streams and events",
+)
 FAKE_DEVICE = Row(
     "Compiling in several threads without a GPU",
     replaces={"torch._C": "_ensureCUDADeviceGuardSet"},
@@ -448,9 +467,48 @@ CAPTURES = Row(
     "Guarding a graph's capture from other cells",
     replaces={"torch.cuda": "CUDAGraph.capture_begin CUDAGraph.capture_end"},
 )
+REPLAYS = Row(
+    "Replaying a graph with the cell's own random numbers",
+    replaces={"torch.cuda": "CUDAGraph.replay"},
+    needs={"torch._C": "_cuda_getCurrentRawStream"},
+    undo="At unload, when each graph that may draw gets a subclass that keeps doing this",
+)
+GRAPH_ENDS = Row(
+    "Freeing a graph only after its last replay",
+    replaces={"torch.cuda": "CUDAGraph.__del__ CUDAGraph.reset"},
+    fallback="It is freed at once",
+    versions="torch>=2.14",
+)
+OWN_STREAMS = Row(
+    "Side and capture streams that no other cell has",
+    replaces={"torch.cuda": "Stream.__new__ graph.__init__"},
+)
+TASK_TREES = Row(
+    "Each task's own graphs for `reduce-overhead`",
+    replaces={
+        "torch._inductor.cudagraph_trees": "get_obj cudagraphify_impl GenerationTracker MarkStepBox",
+        "torch._dynamo.eval_frame": "install_generation_tagging_init RunOnlyContext.__init__",
+        "torch._C": "_cuda_clearCublasWorkspaces",
+    },
+    needs={
+        "torch._inductor.cudagraph_trees": "local CUDAGraphTreeManager.shutdown "
+        "CUDAGraphNode.path_live_weakrefs CUDAWarmupNode.path_live_weakrefs StorageWeakRefWrapper.expired"
+    },
+    check=lambda: sys.modules["torch"].__version__ >= "2.14",
+    fallback="Such cells get the GPU to themselves",
+    versions="torch>=2.14",
+)
+CALL_COUNT = Row(
+    "Counting each task's calls of compiled code",
+    replaces={"torch._dynamo.eval_frame": "GenerationTracker"},
+    fallback="They are counted in `install_generation_tagging_init`",
+    versions="torch>=2.16",
+)
 DEVICE_WAITS = Row(
     "Keeping waits for a whole device out of a capture",
-    replaces={"torch._C": "_cuda_synchronize _cuda_emptyCache _accelerator_synchronizeDevice"},
+    replaces={
+        "torch._C": "_cuda_synchronize _cuda_emptyCache _host_emptyCache _accelerator_synchronizeDevice"
+    },
     fallback="Such a call can spoil another cell's capture",
 )
 SIDE_STREAMS = Row(

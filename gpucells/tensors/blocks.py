@@ -62,8 +62,9 @@ class Block:
         return bool(self.storages) or self.gpu is not None
 
     def absorb(self, other: Block) -> None:
-        """`other` starts inside this block."""
-        self.nbytes = max(self.end, other.end) - self.address
+        """`other` starts inside this block, or is empty, and then its address means nothing."""
+        if other.nbytes:
+            self.nbytes = max(self.end, other.end) - self.address
         self.owners += other.owners
         self.storages |= other.storages
         self.arrays |= other.arrays

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gpucells.model import other_threads
 from gpucells.model.objects import Buffer, Region
 from gpucells.patching.patches import loaded
 from gpucells.tensors.gradients import gradient_of
@@ -16,6 +17,11 @@ from gpucells.tensors.gradients import gradient_of
 def is_tensor(thing: object) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor is not None and issubclass(type(thing), tensor)
+
+
+def is_stream_or_event(cls: type) -> bool:
+    torch = sys.modules.get("torch")
+    return any(issubclass(cls, getattr(torch, name, ())) for name in ("Stream", "Event"))
 
 
 def is_array(thing: object, library: str) -> bool:
@@ -64,7 +70,7 @@ def memory_of(thing: Any) -> tuple[object, int, int] | None:
     try:
         if is_tensor(thing):
             with without_overrides():  # looking must not bring back what is elsewhere
-                storage = thing.untyped_storage()
+                storage = other_threads.call(sys.modules["torch"].Tensor.untyped_storage, thing)
             size = storage.nbytes()  # none while it is spilled, when asking for its address is an error
             return storage, storage.data_ptr() if size else 0, size
         if is_array(thing, "cupy"):
@@ -99,9 +105,9 @@ def contents(thing: Any) -> list[object]:
             found += leaves(thing.grad_fn)
         elif (gradient := gradient_of(thing)) is not None:
             found.append(gradient)
-        return found + list((thing._backward_hooks or {}).values())
+        return found + list(dict.values(thing._backward_hooks or {}))
     if is_array(thing, "numpy") and thing.dtype.kind == "O":
-        return list(thing.ravel())
+        return other_threads.call(list, loaded("numpy").asarray(thing).flat)
     return [thing.obj] if isinstance(thing, memoryview) else []
 
 

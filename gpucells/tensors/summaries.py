@@ -143,7 +143,7 @@ def _is_printable(cls: type) -> bool:
 def _holds_memory(cls: type) -> bool:
     if _is_printable(cls) or issubclass(cls, tuple | type | BaseException) or cls.__name__ == "Generator":
         return False
-    return (
+    return not buffers.is_stream_or_event(cls) and (
         any(base.__module__ == "torch" or str(base.__module__).startswith(_OPAQUE) for base in cls.__mro__)
         or class_member(cls, "next_functions") is not None  # a node of an autograd graph
         or class_member(cls, "__cuda_array_interface__") is not None

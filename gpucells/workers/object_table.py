@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
@@ -78,8 +77,8 @@ class ObjectTable:
                 stranded[name], packer.stranded = packer.stranded[0], []
         self._batches += 1
         data, lasting = packer.close()
-        new = self._gather(packer.extents)
-        extents = list(map(self._locate, packer.extents))
+        numbers, new = self._gather([extent.block for extent in packer.extents])
+        extents = [self._locate(extent, numbers[extent.block]) for extent in packer.extents]
         for name, extent, (number, _, _) in zip(owners, packer.extents, extents, strict=True):
             self.variables.setdefault(number, name)
             if extent.tensor is not None:
@@ -131,32 +130,32 @@ class ObjectTable:
         self.blocks[number] = block
         self._index.append((*_place(block), number))
 
-    def _gather(self, extents: list[Extent]) -> dict[int, Block]:
-        """Number the memory that is new. Blocks that overlap become one, which keeps aliases."""
+    def _gather(self, blocks: list[Block]) -> tuple[dict[Block, int], dict[int, Block]]:
+        """The number of each, and the new ones. Those that overlap become one, which keeps aliases."""
+        numbers = {block: number for block in blocks if (number := self._find(block)) is not None}
         merged: list[Block] = []
-        unknown = (extent.block for extent in extents if self._find(extent.block) is None)
+        first, unknown = self._batches * _PER_BATCH, (block for block in blocks if block not in numbers)
         for block in sorted(unknown, key=lambda block: (_place(block), -block.nbytes)):
             if merged and _reaches(merged[-1], block):
                 merged[-1].absorb(block)
             else:
                 merged.append(block)
-        new = dict(zip(itertools.count(self._batches * _PER_BATCH), merged))
+            numbers[block] = first + len(merged) - 1
+        new = dict(enumerate(merged, first))
         for number, block in new.items():
             self._add(number, block)
         self._index.sort()
-        return new
+        return numbers, new
 
     def _find(self, block: Block) -> int | None:
         at = bisect.bisect_right(self._index, (*_place(block), float("inf")))
         for _, _, number in reversed(self._index[max(0, at - 4) : at]):
             known = self.blocks[number]
-            if _reaches(known, block) and block.end <= known.end and known.intact:
+            if _reaches(known, block) and _fits(block, known) and known.intact:
                 return number
         return None
 
-    def _locate(self, extent: Extent) -> tuple[int, int, int]:
-        number = self._find(extent.block)
-        assert number is not None
+    def _locate(self, extent: Extent, number: int) -> tuple[int, int, int]:
         start = extent.block.address - self.blocks[number].address if extent.nbytes else 0
         return number, start + extent.offset, extent.nbytes
 
@@ -174,3 +173,7 @@ def _reaches(first: Block, second: Block) -> bool:
     return device == other_device and (
         start == other_start or (device >= -1 and start < other_start < first.end)
     )
+
+
+def _fits(block: Block, known: Block) -> bool:
+    return not block.nbytes or block.end <= known.end

@@ -63,6 +63,7 @@ def test_gpuwhy_says_that_they_took_turns_and_what_would_help(kernel):
     text = until_gpuwhy_says(kernel, "a", "took turns")
 
     assert "bound by Python" in text and "--backend process" in text
+    assert "On free-threaded Python they would run in parallel" in text
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs scheduler statistics")

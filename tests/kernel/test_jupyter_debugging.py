@@ -272,6 +272,7 @@ def test_peek_finds_the_locals_of_a_coroutine_that_is_suspended(kernel):
     kernel.until((kernel.folder / "started").exists, "the task to start")
 
     assert kernel.look("gpucells.peek('losses')") == [0.5]
+    kernel.run("%gpucancel job")
 
 
 def test_peek_looks_into_a_maps_item_and_last_of_all_into_libraries(kernel):

@@ -15,9 +15,9 @@ from gpucells.workers.kernel_side.accelerators import Accelerators
 from gpucells.workers.kernel_side.directory import BlockDirectory
 from gpucells.workers.kernel_side.log_versions import LogVersions
 from gpucells.workers.kernel_side.pool import Site, Workers
-from gpucells.workers.messages import Link, Receiver
 
 if TYPE_CHECKING:
+    from gpucells.workers.messages import Link, Receiver
     from gpucells.workers.transports.ray.cluster import Cluster
 
 

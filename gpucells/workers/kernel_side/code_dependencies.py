@@ -55,7 +55,7 @@ class CodeDependencies:
 
     def _submodules(self, module: ModuleType) -> Iterator[str]:
         """After `import sklearn.metrics`, only `sklearn` is a variable."""
-        for attribute in self._attributes & vars(module).keys():
+        for attribute in self._attributes & vars(module).copy().keys():
             inner, name = vars(module)[attribute], f"{module.__name__}.{attribute}"
             if _is_imported(inner) and inner.__name__ == name:
                 yield name

@@ -20,7 +20,6 @@ from gpucells.tensors.blocks import Block
 from gpucells.tensors.checksums import checksum
 from gpucells.tensors.proxies import RemoteMemory
 from gpucells.workers.kernel_side.pool import Site, Worker
-from gpucells.workers.messages import Export, Free
 from gpucells.workers.transports.payloads import DeviceHandle, Payload, through_shared_memory
 
 Record = Callable[[Transfer], None]
@@ -68,6 +67,8 @@ class StoredBlock:
         return any(gpu is not None for gpu in list(self.holders.values()))
 
     def keep_only(self, worker: Worker | None) -> None:
+        from gpucells.workers.messages import Free
+
         self.revision += 1
         self.backup = None
         self.packed.clear()
@@ -80,6 +81,7 @@ class StoredBlock:
         self, gpu: int | None, name: str, to: Site | None = None
     ) -> Iterator[tuple[Worker, Payload]]:
         """For the kernel, or a worker at the site `to`, which wants it on what it calls `gpu`."""
+        from gpucells.workers.messages import Export, Free
 
         def is_on_that_gpu(worker: Worker) -> bool:
             alike = worker.site.sees_our_gpus if to is None or to.sees_our_gpus else worker.site == to
@@ -119,6 +121,8 @@ class StoredBlock:
 
 
 def _free(key: str, holders: dict[Worker, int | None]) -> None:
+    from gpucells.workers.messages import Free
+
     for worker in holders:
         worker.tell(Free(key))
 

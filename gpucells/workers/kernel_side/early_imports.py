@@ -24,7 +24,7 @@ def of(core: Core, task: Task) -> list[str]:
     inputs, seen = task.cell.inputs, set[str]()
     values = (inputs[n].value if n in inputs else core.namespace.get(n) for n in task.cell.claims.reads)
     found = {name for value in values for name in _behind(value, seen)}
-    found |= task.cell.claims.libraries & sys.modules.keys()
+    found |= task.cell.claims.libraries & sys.modules.copy().keys()
     # An earlier cell may yet set a variable that a library reads when it is imported.
     may_be_first = not any(each.claims.alone for each in core.dependencies.earlier(task.cell))
     found |= {name for name in _leading_imports(task) if may_be_first or _package(name) in sys.modules}

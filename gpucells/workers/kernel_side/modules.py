@@ -47,7 +47,7 @@ class Modules:
 
     def supply(self, worker: Worker, need: NeedModules) -> set[str]:
         """Deliver their state, and return the other libraries' modules that have some."""
-        for name in sorted(need.own - sys.modules.keys()):
+        for name in sorted(need.own - sys.modules.copy().keys()):
             with contextlib.suppress(Exception, SystemExit):  # it is only on the worker's machine
                 importlib.import_module(name)
             self._libraries = None

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
 
@@ -20,9 +20,11 @@ from gpucells.model.context import on_behalf_of
 from gpucells.model.devices import MOST_WORKERS, gpu_index
 from gpucells.model.errors import WorkerDied
 from gpucells.model.spec import CPU, RAY
-from gpucells.workers.messages import Call, Died, Failed, Link, Prepare, Receiver, Reply
 
-Inbox = SimpleQueue[Call | Reply | Died]
+if TYPE_CHECKING:  # they are many, and slow to import while the extension loads
+    from gpucells.workers.messages import Call, Died, Failed, Link, Receiver, Reply
+
+Inbox = SimpleQueue["Call | Reply | Died"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +87,14 @@ class Worker:
         self.link = connect(site, self._receive)
 
     def tell(self, request: object) -> None:
+        from gpucells.workers.messages import Call
+
         self.link.send(Call(request))
 
     def prepare(self, modules: list[str]) -> None:
         """Without waiting."""
+        from gpucells.workers.messages import Prepare
+
         new, starts = [name for name in modules if name not in self.imported], not self._is_prepared
         if new or starts:
             self._is_prepared = True
@@ -100,6 +106,8 @@ class Worker:
 
     def call(self, request: object, inbox: Inbox | Preparation) -> None:
         """Its reply, or the worker's death, is put in the inbox."""
+        from gpucells.workers.messages import Call, Died
+
         with self._lock:
             if self.gone.is_set():
                 return inbox.put(Died(self.death or ""))
@@ -107,6 +115,8 @@ class Worker:
         return self.link.send(Call(request, ticket))
 
     def request(self, request: object) -> Any:
+        from gpucells.workers.messages import Call, Died, Failed
+
         self.call(request, inbox := Inbox())
         answer = inbox.get()
         assert not isinstance(answer, Call)
@@ -121,6 +131,8 @@ class Worker:
         self.link.end()
 
     def _receive(self, message: Call | Reply | Died) -> None:
+        from gpucells.workers.messages import Died, Reply
+
         inbox: Inbox | Preparation | None
         if isinstance(message, Reply):
             self.started = True

@@ -73,7 +73,7 @@ def is_gpucells(value: object) -> bool:
 def _patches(address: Address, holder: object, rescan: bool) -> Iterator[tuple[Address, Any]]:
     """The user's code in a module or its classes. A table is read again only if it has changed."""
     table, scan = table_of(holder), _scans.get(address)
-    key = scan[0] if scan and not rescan else hash(tuple(map(id, tuple(table.values()))))
+    key = scan[0] if scan and not rescan else hash(tuple(map(id, list(table.values()))))
     if scan is None or scan[0] != key:
         names = [name for name, value in list(table.items()) if _is_patch(name, value)]
         inner = [at for at, _ in classes_of(address, holder) if len(at.path) == len(address.path) + 1]
@@ -138,7 +138,7 @@ def _named(dotted: str, mentions: Mentions) -> Iterator[tuple[Address, Any]]:
     # A module may be handed to a function, or used with getattr.
     table = attributes(last) if issubclass(type(last), ModuleType) and not is_own_source(last) else {}
     if sys.modules.get(module := table.get("__name__", "")) is last and _has_data(module):
-        for name in mentions.words & table.keys():
+        for name in mentions.words & table.copy().keys():
             if name[0] != "_" and _is_setting(name, table[name]):
                 yield Address(module, (name,)), table[name]
 
@@ -165,7 +165,7 @@ def _set_by(function: Any) -> Iterator[tuple[Address, Any]]:
         scope = function.__globals__
         module = str(scope.get("__name__"))
         if attributes(sys.modules.get(module)) is scope and _has_data(module):
-            for name in _written_by_setter(function.__code__) & scope.keys():
+            for name in _written_by_setter(function.__code__) & scope.copy().keys():
                 if _is_setting(name, scope[name]) or name in _given_to(function.__code__):
                     yield Address(module, (name,)), scope[name]
 
@@ -176,7 +176,7 @@ def _set_by_method(address: Address, holder: Any, name: str) -> Iterator[tuple[A
     method = class_member(holder if is_class else type(holder), name)
     if type(method) is classmethod or (type(method) is FunctionType and not is_class):
         table, code = table_of(holder), getattr(getattr(method, "__func__", method), "__code__", None)
-        for each in _written_by_setter(code, 1) & table.keys() if code else ():
+        for each in _written_by_setter(code, 1) & table.copy().keys() if code else ():
             if _is_setting(each, table[each]):
                 yield address.child(each), table[each]
 

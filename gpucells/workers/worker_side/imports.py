@@ -41,7 +41,7 @@ class Imports(importlib.abc.MetaPathFinder):
 
     def end(self) -> None:
         self.around = contextlib.nullcontext
-        own = {name: sys.modules[name] for name in self.loaded & sys.modules.keys()}
+        own = {name: sys.modules[name] for name in self.loaded & sys.modules.copy().keys()}
         for name, module in own.items():
             parent, _, last = name.rpartition(".")
             if (siblings := attributes(own.get(parent) or sys.modules.get(parent))).get(last) is module:

@@ -98,7 +98,7 @@ class Modules:
                 self._overlay.watch_libraries(new - own)
 
     def await_imports(self, names: set[str]) -> None:
-        for name in names - self._awaited - sys.modules.keys():
+        for name in names - self._awaited - sys.modules.copy().keys():
             self._awaited.add(name)
             self._patches.when_imported(name, functools.partial(self._imported, name))
 

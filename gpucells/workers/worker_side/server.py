@@ -9,11 +9,12 @@ import os
 import sys
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpucells.gil.openmp import SpinLimit
 from gpucells.isolation.library_settings import adopt_environment
 from gpucells.model.errors import Interruption
+from gpucells.model.free_threading import FREE_THREADED
 from gpucells.tensors.blocks import LARGE
 from gpucells.workers import messages
 from gpucells.workers.messages import Call, Reply
@@ -34,6 +35,10 @@ _IN_ORDER = (
     messages.Finish,
     messages.Close,
 )
+
+
+class _Freed(NamedTuple):
+    on_gpu: bool
 
 
 class Server:
@@ -93,6 +98,9 @@ class Server:
                 self._prepare(request)
             case messages.Free():
                 self._free(request.key, job)
+            case _Freed(on_gpu):
+                if on_gpu and job is None:
+                    give_back_memory()
             case messages.BusyCores():
                 self._spin_limit.expect(request.others)
             case messages.Export():
@@ -121,8 +129,10 @@ class Server:
 
     def _free(self, key: str, job: Job | None) -> None:
         on_gpu = getattr(self._kept.pop(key, None), "gpu", None) is not None
-        if on_gpu and job is None:
-            give_back_memory()
+        if FREE_THREADED:  # what the serving thread has made is freed only when it next runs
+            self._inbox.put(Call(_Freed(on_gpu)))
+        else:
+            self._handle(_Freed(on_gpu), job)
 
     def _keep(self, info: messages.BlockInfo) -> bool:
         assert info.payload is not None and info.key is not None
