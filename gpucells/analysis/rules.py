@@ -63,3 +63,9 @@ COMMANDS_WITHOUT_FILES = _words(
     "nvidia-smi echo printf date free hostname nproc ps pwd sleep top uname whoami"
 )
 COMMANDS_THAT_ONLY_READ = _words("ls ll cat head tail wc du df grep tree stat")
+
+# Variables that are known by their names alone.
+RESULT_CACHES = ("Out", "_oh")
+FROM_IPYTHON = ("get_ipython", "display")
+SWALLOW_ERRORS = ("suppress", "raises")
+SPECIAL_NAMES = frozenset({*RESULT_CACHES, *FROM_IPYTHON, *SWALLOW_ERRORS, "torch", "argparse"})

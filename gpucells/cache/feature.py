@@ -18,7 +18,9 @@ class Cache(Feature):
         self._randomness = randomness
 
     def check(self, spec: TaskSpec, cell: Cell, in_foreground: bool) -> None:
-        if spec.cache and cell.needs and not (cell.bases or cell.invalidations):  # else once its inputs exist
+        if (
+            spec.cache and cell.needs and not (cell.basis.revisions or cell.invalidations)
+        ):  # else once its inputs exist
             refuse_side_effects(cell.needs.total)
 
     def run(self, task: Task, proceed: Proceed) -> None:

@@ -13,6 +13,9 @@ LIBRARY = """
             probe.gate("spoiling")
         exec(change[0], {"thing": change[1]})
     def clip(array): array[0] = 0
+    def configure(value):
+        import os, torch
+        os.environ["CONFIGURED"], torch.backends.cudnn.benchmark = value, value == "new"
 """
 DATA = """
     import dataclasses, numpy as np, pandas as pd, torch, gpucells
@@ -51,6 +54,33 @@ def test_a_wait_names_the_call_and_the_setting_that_lifts_it(kernel):
 
     why = kernel.look("gpucells.task('b').why")
     assert "`X`, which task 'a' may change" in why and "--readonly X" in why and "assume_safe" in why
+
+
+@pytest.mark.parametrize(
+    "reading", ["os.environ['CONFIGURED'] == 'new'", "os.getenv('CONFIGURED') == 'new'", "cudnn.benchmark"]
+)
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_it_may_change_a_setting_that_another_cell_reads(kernel, reading, reads_first):
+    kernel.run("import os\nfrom torch.backends import cudnn\ntheirs.configure('old')")
+    first, second = ["theirs.configure('new')", f"is_new = {reading}"][:: -1 if reads_first else 1]
+    kernel.run(f"%%gputask a\ngate()\n{first}")
+    kernel.run(f"%%gputask b\n{second}")
+    kernel.until(lambda: "may change it" in kernel.look("gpucells.task('b').why"), "the reason")
+    assert "theirs.configure" in kernel.look("gpucells.task('b').why")
+    kernel.gates.open()
+
+    assert kernel.run("%gpuwait\ntheirs.configure('old')\nis_new").result == str(not reads_first)
+
+
+def test_a_later_cell_sets_a_flag_back_though_it_has_that_value_now(kernel):
+    kernel.run("theirs.configure('old')")
+    kernel.run("%%gputask a\ngate()\ntheirs.configure('new')")
+    kernel.run("%%gputask b\ntorch.backends.cudnn.benchmark = False")
+    kernel.until(lambda: "theirs.configure" in kernel.look("gpucells.task('b').why"), "the reason")
+    kernel.gates.open()
+    kernel.run("%gpuwait")
+
+    assert kernel.look("torch.backends.cudnn.benchmark") is False
 
 
 def test_assume_safe_lets_two_users_of_a_package_overlap(kernel):

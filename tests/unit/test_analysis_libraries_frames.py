@@ -301,7 +301,7 @@ def test_images(tmp_path):
     assert not trial.faults, "\n".join(trial.faults)
     assert len(trial.exercised) > 60
     with images.open(tmp_path / "image.png") as opened:
-        assert next(catalog.types(type(opened))).kind is Kind.STATEFUL
+        assert catalog.types(type(opened))[0].kind is Kind.STATEFUL
 
 
 def test_polars(tmp_path):

@@ -144,7 +144,7 @@ def test_every_method_of_the_usual_types_is_described():
 )
 def test_subclasses_and_aliases_have_their_kind(kind, classes):
     for module, _, name in (each.rpartition(".") for each in classes.split()):
-        assert next(catalog.types(getattr(importlib.import_module(module), name))).kind is kind, name
+        assert catalog.types(getattr(importlib.import_module(module), name))[0].kind is kind, name
 
 
 def test_functions_of_values(trial):

@@ -218,7 +218,7 @@ BOTH = [
 def cells(monkeypatch, tmp_path):
     for package in PACKAGES.split():
         pytest.importorskip(package)
-    monkeypatch.setattr(logs, "kept_streams", lambda handlers: [])  # pytest keeps every message in one
+    monkeypatch.setattr(logs, "_kept_streams", lambda _: [])  # pytest keeps every message in one
     tracing = Tracing(monkeypatch, tmp_path)
     yield tracing
     tracing.close()

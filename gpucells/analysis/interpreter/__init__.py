@@ -25,7 +25,11 @@ only through the abstract methods of `base`.
     own_modules        imports, and the globals of the user's modules
     variables          names, scopes and branches
     expressions
-    statements
+    statements         assignments, imports and control flow
+    with_blocks
+    definitions        `def`, `class` and decorators
 
-The other modules are helpers, which import no layer.
+The other modules are helpers, which import no layer. `reuse` keeps long traces for later cells. For that to
+be right, a layer reads whatever can change only through an `observed` function, such as those of `reads`,
+or else calls `observations.spoil`. It prefers `alike` to `thing` where only the class matters.
 """

@@ -9,9 +9,10 @@ from gpucells.analysis.interpreter import texts
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee
 from gpucells.analysis.libraries.descriptions import ALL, SELF, Call, Parameter, Parameters
+from gpucells.analysis.observations import observed
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Value, constant, join, one,
+    NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Value, constant, join, one, unread,
 )  # fmt: skip
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -110,7 +111,7 @@ class Given:
         if parameter.default:
             return str(constant(value or UNKNOWN)) == parameter.default
         return bool(value) and all(
-            isinstance(atom, Fresh) or (isinstance(atom, Live) and atom.thing is not None) for atom in value
+            isinstance(atom, Fresh) or (isinstance(atom, Live) and atom.alike is not None) for atom in value
         )
 
     def _may_hold(self, parameter: Parameter) -> bool:
@@ -120,12 +121,17 @@ class Given:
 def may_be(value: Value, wanted: str | None) -> bool:
     """Whether it may be spelt like that. With None, whether it may be true."""
     for atom in value:
-        if isinstance(atom, Live) and type(atom.thing) in _SETTING:
-            if atom.thing if wanted is None else str(atom.thing) == wanted:
+        if isinstance(atom, Live) and type(atom.alike) in _SETTING:
+            if _is_spelt(unread(atom), wanted):
                 return True
-        elif wanted is None or (constant(one(atom)) is ANY_KEY and not isinstance(atom, Live)):
+        elif wanted is None or not isinstance(atom, Live):
             return True
     return False
+
+
+@observed()
+def _is_spelt(setting: object, wanted: str | None) -> bool:
+    return bool(setting) if wanted is None else str(setting) == wanted
 
 
 def _is_callable(thing: object) -> bool:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import abc
 import ast
 import contextlib
+import math
 import time
 from collections.abc import Hashable, Iterator
 
+from gpucells.analysis import observations
 from gpucells.analysis.interpreter.values import Arguments, Atom, Fresh, Function, Module, Scope, Value
 from gpucells.analysis.interpreter.world import Unanalysable, World
 from gpucells.model.claims import Certainty, Claims, Sees, Touch
 
 STEP_LIMIT = 200_000
 TIME_LIMIT = 5.0  # seconds of this thread's, since a step over large values can be slow
+
+
+class OutOfSteps(Exception):
+    """The trace is a long one."""
 
 
 class Base(abc.ABC):
@@ -30,11 +36,16 @@ class Base(abc.ABC):
         self.seen: set[Sees] = set()  # by earlier statements
         self.private: frozenset[str] = frozenset()  # see `Program.definitions`
         self._done: dict[Hashable, bool] = {}  # and whether it was while recording
+        self.log = observations.current()
+        self.symbols: dict[str | ast.AST, observations.Symbol] = {}  # for the cell's names and constants
+        self.most_steps = math.inf
         self._steps = 0
         self._deadline = time.thread_time() + TIME_LIMIT
 
     def tick(self) -> None:
         self._steps += 1
+        if self._steps > self.most_steps:
+            raise OutOfSteps
         if self._steps > STEP_LIMIT or (not self._steps % 256 and time.thread_time() > self._deadline):
             raise Unanalysable("it reaches too much code to follow")
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from gpucells.analysis import rules
-from gpucells.analysis.interpreter import texts
+from gpucells.analysis import observations, rules
+from gpucells.analysis.interpreter import reads, texts
 from gpucells.analysis.interpreter.items import Items
 from gpucells.analysis.libraries import names
+from gpucells.analysis.observations import observed
 from gpucells.model.objects import Kind
 from gpucells.model.paths import WILDCARD
 
@@ -17,6 +18,14 @@ from gpucells.analysis.interpreter.values import (  # isort: skip
 )  # fmt: skip
 
 _MOST_MEMBERS = 64  # of a library's module, each of which is tried for a name that is not known
+
+
+@observed(reads.listed)
+def _callables_in(dotted: str) -> list[str]:
+    module = names.resolve(dotted)
+    members = list(names.members(module).items()) if names.is_module(module) else []
+    found = [name for name, thing in members if callable(thing) and not name.startswith("_")]
+    return found if 0 < len(found) <= _MOST_MEMBERS else ["<any>"]
 
 
 class BuiltinCalls(Items):
@@ -43,6 +52,7 @@ class BuiltinCalls(Items):
 
     def import_by_name(self, how: str, module: object) -> Value:
         if not isinstance(module, str) or module.startswith("."):
+            observations.spoil()
             modules = (self.wrap(each, "") for each in list(sys.modules.values()) if names.is_module(each))
             own = (atom for atom in join(modules) if isinstance(atom, Module))
             return frozenset([*own, Library(ANY_SORT)])
@@ -91,7 +101,7 @@ class BuiltinCalls(Items):
 
     def _look_at_outside(self, value: Value) -> None:
         for atom in value:
-            if isinstance(atom, Live) and type(atom.thing) in (list, dict, set, tuple):
+            if isinstance(atom, Live) and type(atom.alike) in (list, dict, set, tuple):
                 self.glance(atom)
             elif not (isinstance(atom, Module) or (isinstance(atom, Fresh) and atom.role == "container")):
                 self.use(one(atom))
@@ -114,11 +124,7 @@ class BuiltinCalls(Items):
         if isinstance(atom, Module):
             return self.module_attribute(atom, ANY_KEY)
         if isinstance(atom, Library):
-            module = names.resolve(atom.dotted)
-            members = list(names.members(module).items()) if names.is_module(module) else []
-            found = [name for name, thing in members if callable(thing) and not name.startswith("_")]
-            few = found if 0 < len(found) <= _MOST_MEMBERS else ["<any>"]
-            return frozenset(Library(f"{atom.dotted}.{name}") for name in few)
+            return frozenset(Library(f"{atom.dotted}.{name}") for name in _callables_in(atom.dotted))
         named = (name for name in self.methods(self.classes_of(atom)) if name.startswith(starts))
         methods = join(self.own_member(atom, name) for name in named)
         return part_of(one(atom)) | methods
@@ -143,7 +149,8 @@ class BuiltinCalls(Items):
 
     def call_collection(self, collection: Value, name: str, arguments: Arguments) -> Value | None:
         """A method of a list, dict or set. None if it is left to the description."""
-        key = constant(arguments.get(0) or UNKNOWN)
+        is_keyed = name in ("get", "pop", "popleft", "popitem", "setdefault")
+        key = constant(arguments.get(0) or UNKNOWN) if is_keyed else ANY_KEY
         key = key if isinstance(key, str) else ANY_KEY
         if name in rules.STORING_METHODS and arguments.positional:
             at = key if name == "setdefault" else ANY_KEY
@@ -158,7 +165,7 @@ class BuiltinCalls(Items):
             self.change_outside(collection, ANY_KEY, merged)
         elif name in rules.REMOVING_METHODS:
             self.remove_from(collection)
-        if name in ("get", "pop", "popleft", "popitem", "setdefault"):
+        if is_keyed:
             return self.items(collection, key) | (arguments.get(1) or UNKNOWN)
         if name in ("values", "copy"):
             return self.collection(self.items(collection))

@@ -64,8 +64,8 @@ class Callbacks(Results):
         for atom in reachable(given | receiver):
             within = self.instances_in(atom) if isinstance(atom, Live) and self.can_change(atom) else ()
             for classes, instances in [(atom.classes, one(atom))] if isinstance(atom, Fresh) else within:
-                methods = (each for name, each in self.methods(classes).items() if name in wanted)
-                if found := join(methods):
+                methods = self.methods(classes)
+                if methods and (found := join(each for name, each in methods.items() if name in wanted)):
                     callees |= one(Bound(found, Arguments((instances,))))
         with self.scoping(False), self.perhaps():
             return join(self.call(one(each), Arguments(spread=part_of(data) | UNKNOWN)) for each in callees)

@@ -6,11 +6,12 @@ import itertools
 import weakref
 from types import FunctionType
 
-from gpucells.analysis.interpreter import gradients
+from gpucells.analysis.interpreter import gradients, reads
 from gpucells.analysis.interpreter.members import lacks
 from gpucells.analysis.interpreter.own_calls import OwnCalls
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee, catalog
+from gpucells.analysis.observations import is_scalar
 from gpucells.model.objects import Kind, is_memoised
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
@@ -82,7 +83,7 @@ class Calls(OwnCalls):
         for each in reachable(one(atom)):
             if isinstance(each, Fresh) and each.role != "class":
                 found |= self.own_member(each, name)
-            elif isinstance(each, Live):
+            elif isinstance(each, Live) and not is_scalar(each.alike):
                 for cls, instances in self.instances_in(each):
                     found |= join(self._member_of(instance, cls, name) for instance in instances)
         return frozenset(each for each in found if isinstance(each, Bound) or self.functions_in(one(each)))
@@ -109,7 +110,7 @@ class Calls(OwnCalls):
         for each in reachable(one(atom)) if isinstance(atom, Part) else ():
             if isinstance(each, Fresh) and not each.role:
                 found |= each.fields.get(name, NOTHING)
-            elif isinstance(each, Live):
+            elif isinstance(each, Live) and not is_scalar(each.alike):
                 survey = self.survey(each)
                 holders = itertools.chain(survey.modules.objects.values(), *survey.instances.values())
                 values = (self.setting(Live(holder, each.variable), name) for holder in holders)
@@ -126,13 +127,13 @@ class Calls(OwnCalls):
             return self._call_method(atom.receiver, atom.name, arguments)
         if functions := self.as_functions(atom):
             return join(self.follow(function, arguments) for function in functions)
-        if isinstance(atom, Live) and self.is_own_function(atom.thing):
-            return self.call_without_source(atom.thing, atom.variable, arguments)
-        if isinstance(atom, Live) and gradients.of_wrapper(atom.thing):  # around one without source
-            return self.call(self.wrap(vars(atom.thing)["__wrapped__"], atom.variable), arguments)
-        if isinstance(atom, Live) and is_memoised(atom.thing):  # it may return what it returned before
+        if isinstance(atom, Live) and self.is_own_function(atom.alike):
+            return self.call_without_source(atom.alike, atom.variable, arguments)
+        if isinstance(atom, Live) and gradients.of_wrapper(atom.alike):  # around one without source
+            return self.call(self.wrap(reads.wrapped(atom.thing), atom.variable), arguments)
+        if isinstance(atom, Live) and is_memoised(atom.alike):  # it may return what it returned before
             self.use(one(atom))
-            inner = self.wrap(vars(atom.thing)["__wrapped__"], atom.variable)
+            inner = self.wrap(reads.wrapped(atom.thing), atom.variable)
             return self.call(inner, arguments) | one(Part(atom))
         if self.is_class(atom):
             return self.instantiate(atom, arguments)
@@ -145,15 +146,15 @@ class Calls(OwnCalls):
         return self._call_object(atom, arguments)
 
     def _call_hooks(self, layer: Atom, arguments: Arguments) -> None:
-        if isinstance(layer, Live) and self.inspector.kind(layer.thing) is Kind.MODULE:
-            tables = (vars(layer.thing).get(name) or {} for name in ("_forward_pre_hooks", "_forward_hooks"))
-            hooks = join(self.wrap(hook, layer.variable) for table in tables for hook in list(table.values()))
+        if isinstance(layer, Live) and self.inspector.kind(layer.alike) is Kind.MODULE:
+            tables = (reads.table_of(layer.thing, name) for name in ("_forward_pre_hooks", "_forward_hooks"))
+            hooks = join(self.wrap(hook, layer.variable) for table in tables for hook in table.values())
             if own := self.functions_in(hooks):
                 self.call(own, Arguments((one(layer), self.row(arguments.positional)), spread=UNKNOWN))
 
     def _call_object(self, atom: Atom, arguments: Arguments) -> Value:
         """A library's object or closure, or something out of a large collection."""
-        if isinstance(atom, Live) and not (self.can_change(atom) or callable(atom.thing)):
+        if isinstance(atom, Live) and not (self.can_change(atom) or callable(atom.alike)):
             return NOTHING  # None or a flag, on a path that is not taken
         if isinstance(atom, Live) and type(atom.thing) is weakref.ref:
             return self.wrap(atom.thing(), atom.variable)
@@ -179,7 +180,7 @@ class Calls(OwnCalls):
 
     def _functions_within(self, atom: Atom) -> Value:
         held = frozenset(reachable(one(atom), through_sources=isinstance(atom, Fresh)))
-        surveyed = (each for each in held if isinstance(each, Live) and isinstance(atom, Part))
+        surveyed = (each for each in held if type(each) is Live and isinstance(atom, Part))
         live = (Live(found, each.variable) for each in surveyed for found in self.survey(each).functions)
         return self.functions_in(held) - one(whole_of(atom)) | frozenset(live)
 

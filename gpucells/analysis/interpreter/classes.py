@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import FunctionType, GetSetDescriptorType
 from typing import Any
 
+from gpucells.analysis.interpreter import reads
 from gpucells.analysis.interpreter.effects import Effects
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
@@ -30,7 +31,7 @@ class Classes(Effects):
         if isinstance(atom, Fresh):
             return one(atom) if atom.role == "class" else atom.classes
         if isinstance(atom, Live):
-            cls = atom.thing if isinstance(atom.thing, type) else type(atom.thing)
+            cls = atom.alike if isinstance(atom.alike, type) else type(atom.alike)
             if self.inspector.is_own(cls):
                 return one(Live(cls, atom.variable))
         return NOTHING
@@ -55,7 +56,7 @@ class Classes(Effects):
                 continue
             self.glance(cls)
             attribute, _, accessor = name.partition(".")
-            member = vars(cls.thing).get(attribute, names.MISSING)
+            member = reads.members(cls.thing).get(attribute, names.MISSING)
             if accessor:
                 is_property = type(member) is property and accessor in _ACCESSORS
                 member = (is_property and getattr(member, _ACCESSORS[accessor])) or names.MISSING
@@ -77,7 +78,7 @@ class Classes(Effects):
         if (
             member is names.MISSING
             or cls is GetSetDescriptorType
-            or is_field_getter(member)
+            or reads.is_field_getter(member)
             or _is_generated(member)
         ):
             return NOTHING, ""
@@ -85,8 +86,8 @@ class Classes(Effects):
 
     def methods(self, classes: Value) -> dict[str, Value]:
         found: dict[str, Value] = {}
-        for cls in self.ancestry(classes):
-            for name in list(cls.fields if isinstance(cls, Fresh) else vars(cls.thing)):
+        for cls in self.ancestry(classes) if classes else ():
+            for name in list(cls.fields if isinstance(cls, Fresh) else reads.members(cls.thing)):
                 value, how = next(self.definitions(one(cls), str(name)), (NOTHING, ""))
                 if how not in ("staticmethod", "classmethod") and (functions := self.functions_in(value)):
                     found[str(name)] = found.get(str(name), NOTHING) | functions
@@ -102,7 +103,7 @@ class Classes(Effects):
             for name, method in methods.items()
             if (name.endswith("__") and name not in _OF_ASSIGNMENTS)
             or name in catalog.called_back(names.PYTHON)
-            or (any(hasattr(base, name) for base in bases) and name not in _OF_ASSIGNMENTS)
+            or (any(names.has(base, name) for base in bases) and name not in _OF_ASSIGNMENTS)
             or any(how in _PROPERTIES for _, how in self.definitions(classes, name))
         }
 
@@ -120,13 +121,14 @@ class Classes(Effects):
         return frozenset(
             atom
             for atom in value
-            if isinstance(atom, Function) or (isinstance(atom, Live) and type(atom.thing) is FunctionType)
+            if isinstance(atom, Function) or (isinstance(atom, Live) and type(atom.alike) is FunctionType)
         )
 
     def own_member(self, atom: Atom, name: str) -> Value:
         """An attribute that one of the user's classes gives this object."""
-        found = (self.bind_member(atom, *nearest) for nearest in self.nearest(self.classes_of(atom), name))
-        return join(found)
+        if not (classes := self.classes_of(atom)):
+            return NOTHING
+        return join(self.bind_member(atom, *nearest) for nearest in self.nearest(classes, name))
 
     def _of_descriptors(self, members: Value, name: str) -> Value:
         return join(self.own_method(each, name) for each in members)
@@ -181,10 +183,6 @@ class Classes(Effects):
         if how == "cached_property":
             self.change_outside(one(atom))
         return self.call(value, Arguments((one(atom),)))
-
-
-def is_field_getter(member: object) -> bool:
-    return type(member) is MemberDescriptorType or type(member).__name__ == "_tuplegetter"
 
 
 def _is_generated(member: Any) -> bool:

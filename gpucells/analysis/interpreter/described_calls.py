@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 
-from gpucells.analysis import rules
-from gpucells.analysis.interpreter import gradients, logs, on_gpu, outside, settings, undescribed
+from gpucells.analysis import observations, rules
+from gpucells.analysis.interpreter import gradients, logs, on_gpu, outside, reads, settings, undescribed
 from gpucells.analysis.interpreter.arguments import Given, may_be
 from gpucells.analysis.interpreter.effects import Aspect
 from gpucells.analysis.interpreter.items import ITEM
@@ -15,12 +15,15 @@ from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee, catalog
 from gpucells.analysis.libraries.descriptions import Call
+from gpucells.analysis.observations import observed
 from gpucells.model.objects import Kind
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, NOTHING, UNKNOWN, Arguments, Bound, Fresh, Function, Library, Live, Part, Value, constant, join,
-    one, whole_of,
+    one, unread, whole_of,
 )  # fmt: skip
+
+_is_on = observed()(on_gpu.is_on)
 
 
 class DescribedCalls(UndescribedCalls):
@@ -63,8 +66,8 @@ class DescribedCalls(UndescribedCalls):
             and isinstance(device, Live)
             and all(
                 isinstance(model, Live)
-                and self.inspector.kind(model.thing) is Kind.MODULE
-                and on_gpu.is_on(self.survey(model), device.thing)
+                and self.inspector.kind(model.alike) is Kind.MODULE
+                and _is_on(self.survey(model), unread(device))
                 for model in models
             )
         )
@@ -80,6 +83,8 @@ class DescribedCalls(UndescribedCalls):
             self.change(arguments.all() | receiver, by=callee.name)
         for call in calls:
             outside.claim_for_call(self.claims, callee.name, call, given, scoped)
+            if call.gpu and any(isinstance(a, Live) and isinstance(a.alike, dict) for a in arguments.all()):
+                observations.spoil()  # its options are read there
             on_gpu.claim_for_call(self.claims, callee.name, call, given)
             self._apply_to_objects(callee, call, given)
         deciding = [call for call in calls if call.returns or call.gives] or [Call(callee.calls[0].package)]
@@ -118,7 +123,7 @@ class DescribedCalls(UndescribedCalls):
         for atom in target:
             if isinstance(atom, Library):
                 self._change_shared(atom)
-            elif isinstance(atom, Live) and self.inspector.kind(atom.thing) in (Kind.STATEFUL, Kind.UNKNOWN):
+            elif isinstance(atom, Live) and self.inspector.kind(atom.alike) in (Kind.STATEFUL, Kind.UNKNOWN):
                 self.keep_in(atom, ANY_KEY, kept)  # any use counts as a change already
             elif call.part == "outside" and isinstance(atom, Part) and _is_of_collection(callee, given):
                 self.change(one(atom), Aspect.CONTAINERS)
@@ -154,8 +159,7 @@ class DescribedCalls(UndescribedCalls):
         """Pickle finds a class by its name, which must not have been rebound meanwhile."""
         if self.private and (loads or self._holds_own_code(value)):
             self.claims.globals |= self.private
-        namespace = self.world.notebook.namespace
-        classes = {k: v for k, v in list(namespace.items()) if names.is_class(v) and self.inspector.is_own(v)}
+        classes = reads.own_classes(self.world)
         if any(isinstance(atom, Live | Fresh | Part) for atom in value):
             self.claims.globals |= classes.keys() - self.private
         self.own_classes.update(Live(cls, name) for name, cls in classes.items())
@@ -177,9 +181,9 @@ class DescribedCalls(UndescribedCalls):
         return False
 
     def _write_to_handlers(self, package: str, logger: Value) -> None:
-        handlers = logs.handlers_for(logger) if package == names.PYTHON else logs.handlers_of(package)
-        outside.write(self.claims, frozenset(map(Live, logs.files(handlers))))
-        self.use(frozenset(Live(stream, "a log's stream") for stream in logs.kept_streams(handlers)))
+        files, streams = logs.destinations(package, logger)
+        outside.write(self.claims, frozenset(map(Live, files)))
+        self.use(frozenset(Live(stream, "a log's stream") for stream in streams))
 
 
 def _is_of_collection(callee: Callee, given: Given) -> bool:

@@ -7,7 +7,8 @@ import enum
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from gpucells.analysis.interpreter import on_gpu, settings, undescribed
+from gpucells.analysis import observations
+from gpucells.analysis.interpreter import on_gpu, reads, settings, undescribed
 from gpucells.analysis.interpreter.live_objects import LiveObjects
 from gpucells.analysis.interpreter.shapes import shapes
 from gpucells.analysis.interpreter.world import Stores, World
@@ -18,7 +19,7 @@ from gpucells.model.paths import WILDCARD
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, ANY_SORT, UNKNOWN, Arguments, Atom, Bound, Fresh, Function, Library, Live, Method, Module, Part,
-    Text, Value, join, one, reachable,
+    Text, Value, is_scalar, join, one, reachable,
 )  # fmt: skip
 
 _MOST_INSTANCES = 64  # of one class that are told apart, as the blocks of a model
@@ -94,12 +95,24 @@ class Effects(LiveObjects):
 
     def stored(self, thing: object) -> list[dict[Hashable, Value]]:
         """What this cell and unfinished tasks put into a live object."""
-        return [stores[id(thing)] for stores in (self.stores, *self.world.stores) if id(thing) in stores]
+        others = self._of_others(reads.stored_by_others(self.world, thing))
+        if (own := self.stores.get(id(thing))) is None:
+            return others
+        # A key is left unread for as long as the table is.
+        for symbol in [key for key in own if type(key) is observations.Symbol] if self.log else ():
+            own[symbol.read()] = own.pop(symbol) | own.get(symbol.value, frozenset())
+        return [own, *others]
 
     def stored_within(self, atom: Live) -> Value:
-        inside = self.survey(atom).everything.objects
-        tables = (self.stores, *self.world.stores)
-        return join(v for stores in tables for key in stores if key in inside for v in stores[key].values())
+        found = self.survey(atom)
+        tables = [table for key, table in self.stores.items() if key in found.everything.objects]
+        tables += self._of_others(reads.stored_by_others_within(self.world, found))
+        return join(value for table in tables for value in table.values())
+
+    def _of_others(self, tables: list[dict[Hashable, Value]]) -> list[dict[Hashable, Value]]:
+        if tables:
+            observations.spoil()
+        return tables
 
     def glance(self, atom: Live) -> None:
         """Read an object, but nothing inside it."""
@@ -108,6 +121,8 @@ class Effects(LiveObjects):
 
     def use(self, value: Value) -> None:
         """Hand a value to code that cannot be seen, which may read all of it and call what it holds."""
+        if all(map(is_scalar, value)):
+            return
         used = self._used.setdefault(self.recording, set())
         pending, seen = list(value - used), set(value)
         while pending:
@@ -146,6 +161,7 @@ class Effects(LiveObjects):
         if atom.role == "class":
             self._call_methods(one(atom), None)
             return frozenset()
+        on_gpu.claim_for_result(self.claims, atom)
         if atom.sorts and not atom.role:
             self.note_change(atom)  # whether using it changes it shows only once it exists
         for sort in atom.sorts - {ANY_SORT}:
@@ -183,7 +199,7 @@ class Effects(LiveObjects):
 
     def _is_data(self, atom: Atom) -> bool:
         if isinstance(atom, Live):
-            return not self.inspector.is_own(atom.thing)
+            return not self.inspector.is_own(atom.alike)
         return isinstance(atom, Fresh) and atom.role != "class"
 
     def _use_live(self, atom: Live, as_copy: bool = False) -> None:
@@ -220,7 +236,7 @@ class Effects(LiveObjects):
         self.claims.files_read.update(found.read_files)
 
     def _run_code_within(self, atom: Live, found: Survey, stand_in: Callable[[Value], Value]) -> None:
-        feeds_functions = found.has_data_set or hasattr(type(atom.thing), "__next__")
+        feeds_functions = found.has_data_set or names.has(type(atom.thing), "__next__")
         given = Arguments(spread=stand_in(one(Part(atom))) | UNKNOWN if feeds_functions else UNKNOWN)
         for function in found.functions:
             if self.first_time("called", Live(function), given):
@@ -320,8 +336,10 @@ class Effects(LiveObjects):
     def keep_in(self, holder: Atom, key: Hashable, stored: Value | None) -> None:
         if isinstance(holder, Fresh):
             fields = holder.fields
-        elif isinstance(holder, Live) and self.inspector.kind(holder.thing) not in (Kind.BUFFER, Kind.INERT):
+        elif isinstance(holder, Live) and self.inspector.kind(holder.alike) not in (Kind.BUFFER, Kind.INERT):
             fields = self.stores.setdefault(id(holder.thing), {})
+            if type(key) is observations.Symbol and key.is_read:
+                key = key.value
         else:
             return  # what is assigned into an array is copied, not kept
         if stored:

@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Iterator
 
-from gpucells.analysis import magics, scopes
-from gpucells.analysis.interpreter import outside, texts
+from gpucells.analysis import magics, observations, scopes
+from gpucells.analysis.interpreter import outside, reads, texts
 from gpucells.analysis.interpreter.protocols import operator_name
 from gpucells.analysis.interpreter.variables import Variables
 from gpucells.analysis.libraries import names
+from gpucells.model.paths import WILDCARD
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NOTHING, NUMBER, UNKNOWN, Arguments, Atom, Fresh, Function, Library, Live, Part, Scope, Value,
-    constant, join, one, part_of, whole_of,
+    ANY_KEY, NOTHING, NUMBER, UNKNOWN, Arguments, Atom, Fresh, Function, Library, Live, Parameter, Part,
+    Scope, Value, constant, join, one, only_constant, part_of, unread, whole_of,
 )  # fmt: skip
 
-_NOT_LITERAL = ast.Call | ast.Attribute | ast.Subscript
+_NOT_LITERAL = (ast.Call, ast.Attribute, ast.Subscript)
 _QUERY_VARIABLE = re.compile(r"@([A-Za-z_]\w*)")
 
 
+@functools.cache
+def method_for(prefix: str, node: str) -> str:
+    """Interned, or Python's own cache of methods would miss."""
+    return sys.intern(prefix + node)
+
+
 class Expressions(Variables):
+    has_hinted_reads = False  # --reads names a variable
+
     def evaluate(self, node: ast.expr | None) -> Value:
         if node is None:
             return UNKNOWN
         self.tick()
-        result: Value = getattr(self, f"_evaluate_{type(node).__name__}", self._operate)(node)
-        if isinstance(node, _NOT_LITERAL) and (known := constant(result)) is not ANY_KEY:
-            return one(Live(known, "a value"))  # None, or what unseen code has put there, is possible too
+        result: Value = getattr(self, method_for("_evaluate_", type(node).__name__), self._operate)(node)
+        if isinstance(node, _NOT_LITERAL) and (known := only_constant(result)):
+            return one(known.through("a value"))  # None, or what unseen code has put there, is possible too
         return result or UNKNOWN
 
     def _operate(self, node: ast.expr) -> Value:
@@ -57,7 +68,8 @@ class Expressions(Variables):
         return None
 
     def _evaluate_Constant(self, node: ast.Constant) -> Value:
-        return one(Live(node.value))
+        symbol = self.symbols.get(node)
+        return one(Parameter(symbol) if symbol else Live(node.value))
 
     def _evaluate_Name(self, node: ast.Name) -> Value:
         return self.load(node.id)
@@ -74,7 +86,7 @@ class Expressions(Variables):
             return self.import_by_name("importlib", constant(key))
         if not isinstance(node.slice, ast.Slice):
             by_object = self.operate("getitem", value, key) if self.mutable(key) else NOTHING
-            return self.items(value, constant(key)) | by_object
+            return self.items_under(value, key) | by_object
         return join(
             self.collection(self.items(one(atom))) if self.is_collection(atom) else self.items(one(atom))
             for atom in value
@@ -133,8 +145,8 @@ class Expressions(Variables):
                 packages.add(atom.sort)
             elif isinstance(whole, Fresh):
                 packages |= whole.sorts
-            elif isinstance(whole, Live) and not self.inspector.is_own(type(whole.thing)):
-                packages.add(str(type(whole.thing).__module__))
+            elif isinstance(whole, Live) and not self.inspector.is_own(type(whole.alike)):
+                packages.add(str(type(whole.alike).__module__))
         sorts = set(map(names.described_in, packages)) - {names.PYTHON}
         return self.fresh_of(*sorts) if sorts else NOTHING
 
@@ -257,8 +269,8 @@ class Expressions(Variables):
                 return self.call_inherited(self.scope.receiver, name, self._arguments(node))
             case ast.Attribute(value=owner, attr=name):
                 receiver, arguments = self.evaluate(owner), self._arguments(node)
-                if name in ("query", "eval") and isinstance(text := constant(arguments.all()), str):
-                    self.use(join(map(self.load_global, _QUERY_VARIABLE.findall(text))))
+                if name in ("query", "eval") and (query := arguments.get(0, "expr")):
+                    self._read_query_variables(receiver, name, query)
                 self.claims.backward |= name == "backward"
                 self.scoped = scoped
                 result = self.call_method(receiver, name, arguments)
@@ -268,6 +280,35 @@ class Expressions(Variables):
                 result = self.call(callee, arguments)
         self.scoped = False
         return result
+
+    def _read_query_variables(self, receiver: Value, method: str, query: Value) -> None:
+        """pandas looks up `@name`. A gap in a query's text may be filled by any of the notebook's strings."""
+        patterns = texts.patterns(query)
+        # An item of a long list is UNKNOWN, and is among those strings.
+        is_hidden = any(set(each) == {WILDCARD} for each in texts.patterns(query - UNKNOWN))
+        if is_hidden and not self.has_hinted_reads and any(self._is_of_pandas(at, method) for at in receiver):
+            self.looks_up_any_name("it runs an unknown pandas query, and has no --reads for its variables")
+        if any(WILDCARD in each for each in patterns):
+            patterns.update(reads.strings_with(self.world, "@"))
+        self.use(join(map(self.load_global, sorted(set(_QUERY_VARIABLE.findall(" ".join(patterns)))))))
+
+    def _is_of_pandas(self, atom: Atom, method: str) -> bool:
+        callees = (each.name for each in self.receivers.methods(atom, method))
+        return "pandas" in map(names.package_of, [atom.dotted] if isinstance(atom, Library) else callees)
+
+    def _changing_keywords(self, mappings: Value) -> Iterator[tuple[str, Value]]:
+        """Those that make a library call work in place, if one of these `**` arguments may have them."""
+        for name in ("inplace", "out"):
+            found = NOTHING
+            for atom in mappings:
+                if isinstance(atom, Part) and isinstance(atom.whole, Live):
+                    found |= one(atom) if reads.has_switch(self.survey(atom.whole), name) else NOTHING
+                else:
+                    found |= (_known_fields(one(atom), str) or self.live_entries(one(atom)) or {}).get(
+                        name, NOTHING
+                    )
+            if found:
+                yield name, found
 
     def _arguments(self, node: ast.Call) -> Arguments:
         positional: list[Value] = []
@@ -291,11 +332,13 @@ class Expressions(Variables):
             fields = _known_fields(value, str)
             if fields is None and (fields := self.live_entries(value)) is None:
                 spread |= self.items(value)
+                keywords += self._changing_keywords(value)
             else:
                 keywords += [(str(key), held) for key, held in fields.items() if held]
         return Arguments(tuple(positional), tuple(keywords), spread)
 
     def _run_magic(self, magic: magics.Magic) -> Value:
+        observations.spoil()
         shown = "a shell command" if magic.name in ("!", "!!") else f"`%{magic.name}`"
         scope, in_function = self._owner(magics.EXIT_CODE)
         if magic.needs_foreground(in_function and scope is self.top):
@@ -343,19 +386,22 @@ class Expressions(Variables):
             self.keep_keys(atom, key)
             if value and not self.is_collection(atom):
                 self.use(value)  # an array copies it in
-            self.change_outside(one(atom), constant(key), value)
+            known = only_constant(key)  # a key of a live object matters only once that is read
+            self.change_outside(
+                one(atom), unread(known) if known and isinstance(atom, Live) else constant(key), value
+            )
             if not value:
                 self.remove_from(one(atom))
 
 
 def _is_number(value: Value) -> bool:
-    return all(isinstance(atom, Live) and type(atom.thing) in (int, float) for atom in value - NUMBER)
+    return all(isinstance(atom, Live) and type(atom.alike) in (int, float) for atom in value - NUMBER)
 
 
 def _is_sequence(atom: Atom) -> bool:
     if isinstance(atom, Fresh):
         return atom.role == "container" and "" not in atom.fields
-    return isinstance(atom, Live) and isinstance(atom.thing, list | tuple)
+    return isinstance(atom, Live) and isinstance(atom.alike, list | tuple)
 
 
 def _known_fields(value: Value, keys: type) -> dict[Hashable, Value] | None:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import ast
 import math
 from collections import UserDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
-from gpucells.analysis.interpreter import settings, texts
+from gpucells.analysis.interpreter import reads, settings, texts
 from gpucells.analysis.interpreter.members import Members
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.model import paths
 from gpucells.model.claims import Touch
-from gpucells.model.objects import Kind, Region
+from gpucells.model.objects import Kind
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, KEYS, NOTHING, UNKNOWN, Arguments, Atom, Bound, Fresh, Function, Library, Live, Module, Part,
-    Text, Value, join, matching, one, part_of,
+    Parameter, Text, Value, join, matching, one, only_constant, part_of, unread,
 )  # fmt: skip
 
 _FEW = 32  # the items of a larger collection are not told apart
@@ -41,14 +40,29 @@ class Items(Members):
         """What indexing gives."""
         return join(self._items(atom, key) for atom in value) or UNKNOWN
 
+    def items_under(self, value: Value, key: Value) -> Value:
+        """The same. Which item it is does not matter to a record, so `runs[1]` is like `runs[0]`."""
+        known, (holder, *others) = only_constant(key), value
+        if type(known) is Parameter and not others and type(holder) is Live and not self.stored(holder.thing):
+            if type(holder.thing) is dict:
+                self.glance(holder)
+                found = reads.item(holder.thing, unread(known))
+                return UNKNOWN if found is names.MISSING else self.wrap(found, holder.variable)
+            if type(holder.thing) in (list, tuple) and type(known.alike) is int:
+                self.glance(holder)
+                found = reads.item_at(holder.thing, unread(known))
+                return join(self.wrap(each, holder.variable) for each in found) or UNKNOWN
+        return self.items(value, known.thing if known else ANY_KEY)
+
     def elements(self, value: Value) -> Value:
         """What iterating gives."""
         return join(self.keys_of(atom) or self._items(atom, ANY_KEY) for atom in value) or UNKNOWN
 
     def keys_of(self, atom: Atom) -> Value:
-        if isinstance(atom, Live) and isinstance(atom.thing, dict) and len(atom.thing) <= _FEW:
+        is_dict = isinstance(atom, Live) and isinstance(atom.alike, dict)
+        if isinstance(atom, Live) and is_dict and (keys := reads.keys(atom.thing, _FEW)) is not None:
             self.glance(atom)
-            known = join(self.wrap(key, atom.variable) for key in list(dict.keys(atom.thing)))
+            known = join(self.wrap(key, atom.variable) for key in keys)
             later = [fields.get(KEYS, NOTHING) for fields in self.stored(atom.thing)]
             return known if known and not later else join([known, UNKNOWN, *later])
         if isinstance(atom, Fresh) and atom.role == "container" and str in map(type, atom.fields):
@@ -84,15 +98,8 @@ class Items(Members):
 
     def _add_missing_keys(self, holder: Live, key: Hashable) -> None:
         """Reading from any `defaultdict` in there may add to it."""
-        inside = self.survey(holder).containers
-        if defaultdict in inside.types and self.first_time("missing", holder, key):
-            found: dict[int, object] = {
-                at: each
-                for at, each in inside.objects.items()
-                if type(each) is defaultdict and key not in each
-            }
-            if region := Region(found, types={defaultdict}, unwalked=inside.unwalked & {defaultdict}):
-                self.claims.changes.append(Touch(holder.variable, region))
+        if self.first_time("missing", holder, key) and (region := reads.lacking(self.survey(holder), key)):
+            self.claims.changes.append(Touch(holder.variable, region))
 
     def _own_items(self, atom: Atom) -> Value:
         """A class of the user's may hand out what it does not hold, such as a global."""
@@ -107,7 +114,7 @@ class Items(Members):
 
     def _library_items(self, atom: Atom) -> Value:
         if isinstance(atom, Live):
-            kind = self.inspector.kind(atom.thing)
+            kind = self.inspector.kind(atom.alike)
             if kind in (Kind.INERT, Kind.LOADER):
                 return UNKNOWN if kind is Kind.INERT else self._batches(atom)
             survey = self.survey(atom)
@@ -134,31 +141,29 @@ class Items(Members):
         return collated if own == custom else collated | one(Part(loader))
 
     def _live_items(self, atom: Live, key: Hashable) -> Value | None:
-        thing = atom.thing
+        thing = atom.alike
         if names.qualified(type(thing)) in _OF_MODULES:
             self.glance(atom)
-            children = vars(thing)["_modules"]
+            children = reads.table_of(thing, "_modules")
             chosen = children.get(str(key)) if key is not ANY_KEY and not self.stored(thing) else None
             layers = list(children.values()) if chosen is None else [chosen]
             return join(self.wrap(each, atom.variable) for each in layers)
-        if isinstance(thing, UserDict) and not self.classes_of(atom) and "data" in vars(thing):
-            self.glance(atom)
-            return self.items(self.wrap(thing.data, atom.variable), key)
+        if isinstance(thing, UserDict) and not self.classes_of(atom):
+            if (data := reads.attribute(thing, "data")) is not names.MISSING:
+                self.glance(atom)
+                return self.items(self.wrap(data, atom.variable), key)
         if not isinstance(thing, _COLLECTIONS) or self.methods(self.classes_of(atom)):
             return None
         self.glance(atom)
         if isinstance(thing, dict):
-            if isinstance(thing, defaultdict) and (key is ANY_KEY or key not in thing):
+            if isinstance(thing, defaultdict) and reads.may_lack(thing, key):
                 self.change_outside(one(atom))  # reading adds the key
             if key is not ANY_KEY:
-                found = dict.get(thing, key, names.MISSING)
+                found = reads.item(thing, key)
                 return UNKNOWN if found is names.MISSING else self.wrap(found, atom.variable)
         elif isinstance(thing, list | tuple) and isinstance(key, int) and not self.stored(thing):
-            return join(self.wrap(item, atom.variable) for item in thing[key : key + 1 or None])
-        if len(thing) > _MOST_CLASSES:
-            return None
-        everything = list(dict.values(thing) if isinstance(thing, dict) else thing)
-        if len(everything) > _FEW and not any(map(names.is_class, everything)):
+            return join(self.wrap(item, atom.variable) for item in reads.item_at(thing, key))
+        if (everything := reads.values(thing, _FEW, _MOST_CLASSES)) is None:
             return None
         return join(self.wrap(item, atom.variable) for item in everything)
 
@@ -171,18 +176,16 @@ class Items(Members):
             return inner and list(map(self.copied, inner))
         if not isinstance(atom, Live):
             return None
-        bases = (base for base in type(atom.thing).__mro__ if not self.inspector.is_own(base))
+        bases = (base for base in type(atom.alike).__mro__ if not self.inspector.is_own(base))
         table = _LAYERS.get(names.qualified(next(bases)))
         if table is None:
             return None
-        held = vars(atom.thing)[table]
-        layers = list(held.values() if isinstance(held, dict) else held)
-        present = [self.wrap(each, atom.variable) for each in layers]
+        present = [self.wrap(each, atom.variable) for each in reads.table_of(atom.thing, table).values()]
         return present + [value for fields in self.stored(atom.thing) for value in fields.values()]
 
     def is_collection(self, atom: Atom) -> bool:
         if isinstance(atom, Live):
-            return self.inspector.kind(atom.thing) is Kind.CONTAINER
+            return self.inspector.kind(atom.alike) is Kind.CONTAINER
         return isinstance(atom, Fresh) and atom.role == "container"
 
     def entries(self, value: Value) -> dict[Hashable, Value] | None:
@@ -190,19 +193,23 @@ class Items(Members):
         (atom, *others) = value
         if not others and isinstance(atom, Fresh) and atom.role == "container" and "" in atom.fields:
             return atom.fields
-        return self.live_entries(value, only_if=_has_few_names)
+        return self.live_entries(value, few_names=True)
 
-    def live_entries(
-        self, value: Value, only_if: Callable[[dict[Any, Any]], bool] = lambda table: True
-    ) -> dict[Hashable, Value] | None:
+    def live_entries(self, value: Value, few_names: bool = False) -> dict[Hashable, Value] | None:
         """The same for a dict that exists, and that no cell will have added to."""
         (atom, *others) = value
-        if others or not isinstance(atom, Live) or type(atom.thing) is not dict:
+        if others or not isinstance(atom, Live) or type(atom.alike) is not dict:
             return None
-        if self.stored(atom.thing) or not only_if(atom.thing):
+        keys = (
+            None
+            if self.stored(atom.thing)
+            else reads.keys(atom.thing, _MOST_ENTRIES if few_names else math.inf)
+        )
+        if keys is None or (few_names and any(type(key) is not str for key in keys)):
             return None
         self.glance(atom)
-        return {key: self.wrap(each, atom.variable) for key, each in list(atom.thing.items())}
+        held = ((key, reads.item(atom.thing, key)) for key in keys)
+        return {key: self.wrap(each, atom.variable) for key, each in held if each is not names.MISSING}
 
     def new_dict(self) -> Fresh:
         return self.fresh({"": NOTHING}, "container")  # a string key marks it as a dict
@@ -220,10 +227,6 @@ class Items(Members):
 
 def _is_generator_expression(atom: Atom) -> bool:
     return isinstance(atom, Function) and isinstance(atom.node, ast.GeneratorExp)
-
-
-def _has_few_names(table: dict[Any, Any]) -> bool:
-    return len(table) <= _MOST_ENTRIES and all(type(key) is str for key in list(table))
 
 
 def _place(key: Hashable) -> float:

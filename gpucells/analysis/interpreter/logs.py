@@ -6,26 +6,51 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from gpucells.analysis.interpreter import reads
 from gpucells.analysis.interpreter.values import Live, Value
+from gpucells.analysis.libraries import names
+from gpucells.analysis.observations import observed
 
 
-def handlers_for(receiver: Value) -> list[logging.Handler]:
-    """Of a logger that is not known, all there are. With no receiver, as in `logging.info`, the root's."""
-    known = [a.thing for a in receiver if isinstance(a, Live) and isinstance(a.thing, logging.Logger)]
-    if len(known) < len(receiver):
-        return handlers(logging.root, *list(logging.Logger.manager.loggerDict.values()))
-    return handlers(*known or [logging.root])
+def destinations(package: str, receiver: Value) -> tuple[list[str], list[Any]]:
+    """The files and the streams. With no receiver, as in `logging.info`, they are the root's."""
+    known = [a.thing for a in receiver if isinstance(a, Live) and isinstance(a.alike, logging.Logger)]
+    if package != names.PYTHON:
+        return _destinations(_handlers_of, package)
+    return (
+        _destinations(_all_handlers)
+        if len(known) < len(receiver)
+        else _destinations(_handlers, *known or [None])
+    )
 
 
-def handlers_of(package: str) -> list[logging.Handler]:
+@observed(lambda found: (len(found[0]), *found[0], *found[1]))
+def _destinations(
+    find: Callable[..., list[logging.Handler]], *arguments: object
+) -> tuple[list[str], list[Any]]:
+    found = find(*arguments)
+    return _files(found), _kept_streams(found)
+
+
+@observed(reads.listed)
+def files_of(package: str) -> list[str]:
+    return _files(_handlers(logging.Logger.manager.loggerDict.get(package)))
+
+
+def _all_handlers() -> list[logging.Handler]:
+    return _handlers(logging.root, *list(logging.Logger.manager.loggerDict.values()))
+
+
+def _handlers_of(package: str) -> list[logging.Handler]:
     """Of a library's own loggers, which are named after its modules."""
     named = list(logging.Logger.manager.loggerDict.items())
-    return handlers(*[each for name, each in named if name.partition(".")[0] == package] or [logging.root])
+    return _handlers(*[each for name, each in named if name.partition(".")[0] == package] or [logging.root])
 
 
-def handlers(*loggers: object) -> list[logging.Handler]:
+def _handlers(*loggers: object) -> list[logging.Handler]:
     """Those that a message to one of these reaches. What is not a logger yet stands for the root."""
     found: dict[int, logging.Handler] = {}
     for each in loggers:
@@ -37,12 +62,12 @@ def handlers(*loggers: object) -> list[logging.Handler]:
     return list(found.values())
 
 
-def files(handlers: list[logging.Handler]) -> list[str]:
+def _files(handlers: list[logging.Handler]) -> list[str]:
     paths = (each.baseFilename for each in handlers if isinstance(each, logging.FileHandler))
     return [path for path in paths if path != os.devnull]
 
 
-def kept_streams(handlers: list[logging.Handler]) -> list[Any]:
+def _kept_streams(handlers: list[logging.Handler]) -> list[Any]:
     """Those that a later cell could read: files and strings, but not the console."""
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     streams = (vars(handler).get("stream") for handler in handlers)

@@ -7,35 +7,35 @@ from collections.abc import Hashable
 from types import FunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import cast
 
-from gpucells.analysis import rules
-from gpucells.analysis.interpreter import outside, settings, texts
-from gpucells.analysis.interpreter.classes import Classes, is_field_getter
+from gpucells.analysis import observations, rules
+from gpucells.analysis.interpreter import outside, reads, settings, texts
+from gpucells.analysis.interpreter.classes import Classes
 from gpucells.analysis.interpreter.effects import Aspect
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
+from gpucells.analysis.observations import observed
 from gpucells.model import paths
 from gpucells.model.objects import Kind
-from gpucells.model.shallow import attributes, class_member
+from gpucells.model.shallow import class_member
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
     ANY_KEY, NOTHING, NUMBER, UNKNOWN, Arguments, Atom, Bound, Fresh, Library, Live, Method, Module,
     Part, Text, Value, join, matching, one, reachable, whole_of,
 )  # fmt: skip
 
-_TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 _ITEMS_AS_ATTRIBUTES = {"torch.nn.ModuleDict", "torch.nn.ParameterDict", "torch.nn.Sequential"}
 
 
 def _has_items_as_attributes(made: Fresh, name: str) -> bool:
     classes = [names.resolve(sort) for sort in made.sorts & _ITEMS_AS_ATTRIBUTES if made.role]
-    return bool(classes) and name != "training" and not any(hasattr(cls, name) for cls in classes)
+    return bool(classes) and name != "training" and not any(names.has(cls, name) for cls in classes)
 
 
 def lacks(atom: Atom, name: str) -> bool:
     """As `None.append` does, on a path that is not taken."""
-    is_scalar = isinstance(atom, Live) and type(atom.thing) in (type(None), bool, int, float, str)
-    return is_scalar and not hasattr(cast(Live, atom).thing, name)
+    is_scalar = isinstance(atom, Live) and type(atom.alike) in (type(None), bool, int, float, str)
+    return is_scalar and not hasattr(cast(Live, atom).alike, name)
 
 
 class Members(Classes):
@@ -63,7 +63,7 @@ class Members(Classes):
             return self._fresh_attribute(atom, name)
         if not isinstance(atom, Live):
             return NOTHING
-        if not self.is_plain_holder(atom.thing):
+        if not self.is_plain_holder(atom.alike):
             return self.own_member(atom, name)
         self.glance(atom)
         held = NOTHING if isinstance(atom.thing, type) else self._instance_attribute(atom, name)
@@ -110,12 +110,26 @@ class Members(Classes):
             if isinstance(each, Fresh):
                 found |= each.settings.get(name, NOTHING) | each.fields.get(name, NOTHING)
                 found |= join(self.setting(source, name, deep) for source in each.copy_of)
-            elif isinstance(each, Live):
-                inside = self.survey(each).everything.objects.values() if deep else [each.thing]
-                for thing in (thing for thing in inside if not names.is_class(thing)):
-                    found |= self._instance_attribute(Live(thing, each.variable), name)
-                    found |= join(fields.get(name, NOTHING) for fields in self.stored(thing))
+            elif isinstance(each, Live) and not observations.is_scalar(each.alike):
+                found |= self._settings_within(each, name) if deep else self._live_setting(each, name)
         return found
+
+    def _live_setting(self, atom: Live, name: str) -> Value:
+        if names.is_class(atom.thing):
+            return NOTHING
+        later = join(fields.get(name, NOTHING) for fields in self.stored(atom.thing))
+        return self._instance_attribute(atom, name) | later
+
+    def _settings_within(self, atom: Live, name: str) -> Value:
+        present = reads.attributes_within(self.world, atom.thing, name)
+        found = join(self.wrap(each, atom.variable) for each in present)
+        if not self.stored_within(atom):
+            return found
+        inside = self.survey(atom).everything.objects
+        holders = (
+            inside[key] for stores in (self.stores, *self.world.stores) for key in stores if key in inside
+        )
+        return found | join(self._live_setting(Live(each, atom.variable), name) for each in holders)
 
     def copied(self, value: Value) -> Value:
         """Deep copies, which have the attributes and methods of the originals."""
@@ -127,7 +141,7 @@ class Members(Classes):
             return Part(whole, atom.attribute, atom.sort) if isinstance(whole, Live | Fresh) else whole
         if not isinstance(atom, Live | Fresh) or self.is_class(atom) or self.functions_in(one(atom)):
             return atom
-        if isinstance(atom, Live) and self.inspector.kind(atom.thing) is Kind.INERT:
+        if isinstance(atom, Live) and self.inspector.kind(atom.alike) is Kind.INERT:
             return atom
         original = next(iter(atom.copy_of), atom) if isinstance(atom, Fresh) and not atom.fields else atom
         if original not in self._copies:
@@ -163,14 +177,7 @@ class Members(Classes):
         return is_known or outside.is_set_already(holder, key, value)
 
     def _instance_attribute(self, atom: Live, name: str) -> Value:
-        thing = atom.thing
-        state = attributes(thing)
-        found = state.get(name, names.MISSING)
-        for table in _TORCH_TABLES:
-            if found is names.MISSING and isinstance(state.get(table), dict):
-                found = state[table].get(name, names.MISSING)
-        if found is names.MISSING and is_field_getter(class_member(type(thing), name)):
-            found = getattr(thing, name, names.MISSING)
+        found = reads.attribute(atom.thing, name)
         return NOTHING if found is names.MISSING else self.wrap(found, atom.variable)
 
     def _other_attribute(self, atom: Atom, name: str) -> Value:
@@ -189,13 +196,13 @@ class Members(Classes):
             return NUMBER
         if name in ("__name__", "__class__") or not isinstance(whole, Live | Fresh):
             return UNKNOWN
-        if isinstance(atom, Live) and _is_method(type(atom.thing), name):
+        if isinstance(atom, Live) and _is_method(type(atom.alike), name):
             return one(Method(atom, name))
         sort = atom.sort if isinstance(atom, Part) else ""
         return one(Part(whole, name, sort)) | self.made_up_attribute(atom, name)
 
     def _of_text(self, atom: Atom, name: str) -> Value:
-        if isinstance(atom, Live) and _is_method(type(atom.thing), name):
+        if isinstance(atom, Live) and _is_method(type(atom.alike), name):
             return one(Method(atom, name))
         return one(Text(paths.WILDCARD))
 
@@ -204,5 +211,6 @@ def _callees(value: Value) -> Value:
     return join(atom.callee if isinstance(atom, Bound) else one(atom) for atom in value)
 
 
+@observed()
 def _is_method(cls: type, name: str) -> bool:
     return type(class_member(cls, name)) in (FunctionType, MethodDescriptorType, WrapperDescriptorType)

@@ -10,8 +10,20 @@ from gpucells.analysis.interpreter.arguments import Given
 from gpucells.analysis.interpreter.values import ANY_KEY, UNKNOWN, Live, Value, constant, one
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.descriptions import Call
+from gpucells.analysis.observations import observed
 from gpucells.model import paths
 from gpucells.model.claims import Claims, Sees
+
+# While a trace is recorded, the claims hold symbols for these.
+normalised = observed(symbolic=True)(paths.normalise)
+_added_to = observed(symbolic=True)(paths.added_to)
+_is_folder = observed()(os.path.isdir)
+
+
+@observed(symbolic=True)
+def _with_an_extension(path: str) -> str | None:
+    """numpy and matplotlib add one where it is missing."""
+    return None if "." in os.path.basename(path) else paths.normalise(f"{path}.{paths.WILDCARD}")
 
 
 def claim_for_call(claims: Claims, name: str, call: Call, given: Given, scoped: bool) -> None:
@@ -29,19 +41,20 @@ def claim_for_call(claims: Claims, name: str, call: Call, given: Given, scoped: 
 
 
 def _claim_files(claims: Claims, call: Call, given: Given) -> None:
-    read(claims, given.paths(call.reads))
-    if target := given.paths(call.writes):
+    if call.reads:
+        read(claims, given.paths(call.reads))
+    if call.writes and (target := given.paths(call.writes)):
         write(claims, target)
-        # numpy and matplotlib add a missing extension.
-        bare = [p for p in texts.paths(target) if "." not in os.path.basename(p)]
-        claims.files_written.update(paths.normalise(f"{p}.{paths.WILDCARD}") for p in bare)
-    claims.files_written.update(map(paths.added_to, texts.paths(given.paths(call.adds))))
+        claims.files_written.update(filter(None, map(_with_an_extension, texts.paths(target))))
+    if call.adds:
+        claims.files_written.update(map(_added_to, texts.paths(given.paths(call.adds))))
     if call.opens:
         _claim_open(claims, given.paths(call.opens), given.all_of(call.mode) or _default_mode(call))
-    folders = set(map(paths.normalise, texts.paths(given.paths(call.makes_folder))))
-    claims.folders |= folders
-    if constant(given.named.get("exist_ok", UNKNOWN)) is not True:  # then only one cell can succeed
-        claims.files_written.update(folder for folder in folders if not os.path.isdir(folder))
+    if call.makes_folder:
+        folders = set(map(normalised, texts.paths(given.paths(call.makes_folder))))
+        claims.folders |= folders
+        if constant(given.named.get("exist_ok", UNKNOWN)) is not True:  # then only one cell can succeed
+            claims.files_written.update(folder for folder in folders if not _is_folder(folder))
     if call.runs:
         command = constant(given.all_of(call.runs) or UNKNOWN)
         claim_for_command(claims, command if isinstance(command, str) else None)
@@ -73,19 +86,28 @@ def _claim_open(claims: Claims, path: Value, mode: Value) -> None:
 
 
 def read(claims: Claims, path: Value) -> None:
-    claims.files_read.update(map(paths.normalise, texts.paths(path)))
+    claims.files_read.update(map(normalised, texts.paths(path)))
 
 
 def write(claims: Claims, path: Value) -> None:
-    claims.files_written.update(map(paths.normalise, texts.paths(path)))
+    claims.files_written.update(map(normalised, texts.paths(path)))
 
 
 def is_set_already(holder: str, key: object, value: Value | None) -> bool:
     """Whether a library's attribute or an environment variable would get the value that it has."""
-    thing, new = names.resolve(holder), constant(value or UNKNOWN)
-    if thing is os.environ:
-        return texts.patterns(value or UNKNOWN) == {os.environ.get(key) if isinstance(key, str) else None}
-    if thing is names.MISSING or new is ANY_KEY or not isinstance(key, str):
+    if names.resolve(holder) is os.environ:
+        return texts.patterns(value or UNKNOWN) == {_getenv(key) if isinstance(key, str) else None}
+    return _has_value(holder, key, constant(value or UNKNOWN))
+
+
+@observed()
+def _getenv(name: str) -> str | None:
+    return os.environ.get(name)
+
+
+@observed()
+def _has_value(holder: str, key: object, new: object) -> bool:
+    if (thing := names.resolve(holder)) is names.MISSING or new is ANY_KEY or not isinstance(key, str):
         return False
     now = getattr(thing, key, names.MISSING)
     return type(now) is type(new) and now == new

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TypeGuard
 
 from gpucells.analysis import scopes
-from gpucells.analysis.interpreter import gradients, sources
+from gpucells.analysis.interpreter import gradients, reads, sources
 from gpucells.analysis.interpreter.library_calls import LibraryCalls
 from gpucells.analysis.interpreter.shapes import shapes
 from gpucells.analysis.interpreter.world import World
@@ -49,22 +49,19 @@ class OwnCalls(LibraryCalls):
             return [atom]
         if not isinstance(atom, Live):
             return []
-        stops = gradients.of_wrapper(atom.thing) == "off"
-        if not self.is_own_function(function := vars(atom.thing)["__wrapped__"] if stops else atom.thing):
+        stops = gradients.of_wrapper(atom.alike) == "off"
+        if not self.is_own_function(function := reads.wrapped(atom.thing) if stops else atom.alike):
             return []
         if atom not in self._live_functions:
             self._live_functions[atom] = self._from_live(function, atom.variable, stops)
         return self._live_functions[atom]
 
     def _from_live(self, function: FunctionType, variable: str, stops_gradients: bool) -> list[Function]:
-        code = function.__code__
+        code, _, cells, defaults = reads.innards(function)
         module = self._module_of(function)
         closure = Scope(set(code.co_freevars), self.scope_of(module) if module else None, is_live=True)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(code.co_freevars, cells, strict=True):
             closure.cells[name] = Live(cell, variable)
-        given = function.__defaults__ or ()
-        positional = code.co_varnames[code.co_argcount - len(given) : code.co_argcount]
-        defaults = {**dict(zip(positional, given, strict=False)), **(function.__kwdefaults__ or {})}
         wrapped = {name: self._default(value, variable) for name, value in defaults.items()}
         known = self.world.notebook.sources
         nodes = known.in_module(code) if module else known.definitions(code)

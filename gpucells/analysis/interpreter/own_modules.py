@@ -6,32 +6,45 @@ import ast
 import builtins
 import functools
 import importlib.util
+import math
 import sys
 from collections.abc import Hashable
 from typing import Any
 
-from gpucells.analysis import scopes
-from gpucells.analysis.interpreter import sources
+from gpucells.analysis import observations, scopes
+from gpucells.analysis.interpreter import reads, sources
 from gpucells.analysis.interpreter.protocols import Protocols
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
+from gpucells.analysis.observations import observed
 from gpucells.model import paths
 from gpucells.model.claims import Touch
 from gpucells.model.objects import Region
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NOTHING, UNBOUND, UNKNOWN, Arguments, Fresh, Library, Live, Module, Scope, Value, join, matching,
-    one, serials,
+    ANY_KEY, NOTHING, UNBOUND, UNKNOWN, Arguments, Fresh, GlobalVariable, Library, Live, Module, Scope,
+    Value, join, matching, one, serials,
 )  # fmt: skip
 
 
-class _Global:
-    """Stands for one variable of a module in claims, which are on objects."""
-
-
 @functools.cache
-def _global(module: str, name: Hashable) -> _Global:
-    return _Global()
+def _global(module: str, name: Hashable) -> GlobalVariable:
+    return GlobalVariable()
+
+
+_real_path = observed()(paths.normalise)
+
+
+@observed(lambda source: reads.listed(source and (source.file, *source.folders)))
+def _find(world: World, name: str) -> sources.Source | None:
+    return sources.find(name, world.notebook.inspector)
+
+
+@observed(reads.listed)
+def _places_to_come(package: str) -> list[str]:
+    """Of one that cannot be imported, and that a task may yet fetch."""
+    is_missing = package not in sys.modules and importlib.util.find_spec(package) is None
+    return list(map(paths.normalise, (package, f"{package}.py"))) if is_missing else []
 
 
 class OwnModules(Protocols):
@@ -46,14 +59,13 @@ class OwnModules(Protocols):
         if (module := names.imported(name)) is not None:
             found = self.wrap(module, name)
             return found if isinstance(next(iter(found)), Module) else one(Library(name))
-        if names.described_in(name) != names.PYTHON or sources.find(name, self.inspector):
+        if names.described_in(name) != names.PYTHON or _find(self.world, name):
             self.unimported.add(name)
-        if (source := sources.find(name, self.inspector)) is None:
+        if (source := _find(self.world, name)) is None:
             top = name.partition(".")[0]
-            if top not in sys.modules and importlib.util.find_spec(top) is None:  # a task may yet fetch it
-                self.claims.files_imported.update(map(paths.normalise, (top, f"{top}.py")))
+            self.claims.files_imported.update(_places_to_come(top))
             return one(Library(name))
-        self.claims.files_imported.add(paths.normalise(source.file))
+        self.claims.files_imported.add(_real_path(source.file))
         if package := name.rpartition(".")[0]:
             self.import_module(package)
         self.scope_of(Module(name))
@@ -87,7 +99,8 @@ class OwnModules(Protocols):
         return self._from_source[module.name]
 
     def _run_source(self, module: Module) -> None:
-        source = sources.find(module.name, self.inspector)
+        observations.spoil()
+        source = _find(self.world, module.name)
         statements = sources.statements(source.file) if source else []
         scope = self._from_source[module.name] = Scope(scopes.bound_names(statements), module=module)
         package = module.name if source and source.folders else module.name.rpartition(".")[0]
@@ -117,7 +130,7 @@ class OwnModules(Protocols):
         if name == "__dict__":
             return one(module)
         found = self.module_global(scope := self.scope_of(module), name)
-        if not found and isinstance(name, str) and sources.find(f"{module.name}.{name}", self.inspector):
+        if not found and isinstance(name, str) and _find(self.world, f"{module.name}.{name}"):
             return self.import_module(f"{module.name}.{name}")
         if (not found or name is ANY_KEY) and (
             hook := self.functions_in(self.module_global(scope, "__getattr__"))
@@ -135,7 +148,9 @@ class OwnModules(Protocols):
             if starred and not found and isinstance(name, str) and name not in vars(builtins):
                 return self.attribute(starred, name)
             return found
-        keys = [key for key in list(namespace) if not key.startswith("__")] if name is ANY_KEY else [name]
+        keys = [name]
+        if name is ANY_KEY:
+            keys = [key for key in reads.keys(namespace, math.inf) or () if not key.startswith("__")]
         present = (self._read(module, namespace, key) for key in keys)
         return join(present) | matching(self.stored(namespace), name)
 
@@ -143,7 +158,7 @@ class OwnModules(Protocols):
         variable = f"{module}.{name}"
         if self.first_time("global", variable):
             self.claims.uses.append(Touch(variable, _region(module, name, ANY_KEY)))
-        thing = namespace.get(name, names.MISSING)
+        thing = reads.item(namespace, name)
         return NOTHING if thing is names.MISSING else self.wrap(thing, variable)
 
     def set_module_attribute(self, module: Module, name: Hashable, value: Value) -> None:

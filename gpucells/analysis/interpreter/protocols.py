@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 from collections.abc import Iterator
 
+from gpucells.analysis.interpreter import reads
 from gpucells.analysis.interpreter.calls import Calls
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, ANY_SORT, NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Part, Value, join, one,
+    ANY_KEY, ANY_SORT, NOTHING, UNKNOWN, Arguments, Atom, Fresh, Live, Part, Value, is_scalar, join, one,
 )  # fmt: skip
 
 METACLASS = "<metaclass>"  # among the fields of a class that has yet to be made
@@ -31,6 +31,8 @@ class Protocols(Calls):
 
     def operate(self, name: str, receiver: Value, *operands: Value) -> Value:
         """What a special method of the user's, or of an undescribed package, gives. Else nothing."""
+        if all(map(is_scalar, receiver)):
+            return NOTHING
         result, changeable = NOTHING, self.mutable(join(operands))
         for atom in receiver:
             if method := self.own_method(atom, f"__{name}__"):
@@ -108,10 +110,9 @@ class Protocols(Calls):
 
     def _default_factories(self, cls: Atom) -> Iterator[tuple[str, Value]]:
         for base in self.ancestry(one(cls)):
-            fields = vars(base.thing).get("__dataclass_fields__", {}) if isinstance(base, Live) else {}
-            for name, field in fields.items():
-                if field.default_factory is not dataclasses.MISSING:
-                    yield name, self.wrap(field.default_factory, getattr(base, "variable", ""))
+            if isinstance(base, Live):
+                factories = (pair for pair in reads.fields(base.alike).items() if pair[1] is not None)
+                yield from ((name, self.wrap(factory, base.variable)) for name, factory in factories)
 
     def _field_names(self, cls: Atom) -> list[str]:
         """Of a data class or named tuple, in the order of its constructor's parameters."""
@@ -120,8 +121,7 @@ class Protocols(Calls):
             if isinstance(base, Fresh):
                 names += base.field_names
             else:
-                members = vars(base.thing)
-                names += members.get("__dataclass_fields__") or members.get("_fields") or ()
+                names += reads.fields(base.alike)
         return list(dict.fromkeys(names))
 
     def _initialise_bases(self, instance: Atom, arguments: Arguments) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import Callee, catalog
 from gpucells.analysis.libraries.descriptions import Call
+from gpucells.analysis.observations import is_scalar, observed
 from gpucells.model.objects import Inspector, Survey
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
@@ -25,7 +26,7 @@ class Receivers:
     def methods(self, atom: Atom, name: str) -> list[Callee]:
         """Nothing if no library class is known to have it."""
         if isinstance(atom, Live):
-            cls: Any = atom.thing if names.is_class(atom.thing) else type(atom.thing)
+            cls: Any = atom.alike if names.is_class(atom.alike) else type(atom.alike)
             return self._of_class(cls, name) or self._made_up(cls, name)
         if isinstance(atom, Text):
             return self._of_sorts(_TEXTS, name)
@@ -73,7 +74,7 @@ class Receivers:
         for sort in sorted(set(sorts) - {ANY_SORT}):
             cls = names.resolve(sort)
             known = self._of_class(cls, name) if names.is_class(cls) else _of_unresolved(sort, name)
-            if not known and names.is_class(cls) and "__getattr__" in vars(cls):
+            if not known and names.is_class(cls) and _defines(cls, "__getattr__"):
                 known = [each for each in self._made_up(cls, name) if each.calls]
             if not known and catalog.is_assumed_safe(sort):
                 known = [Callee(f"{sort}.{name}", (Call(names.package_of(sort)),), is_method=True)]
@@ -88,7 +89,7 @@ class Receivers:
                 found += self._of_sorts(sorts, name) + _of_packages(sorts, name)
                 sources = (each for each in atom.copy_of if isinstance(each, Live | Fresh))
                 found += [each for source in sources for each in self._within(source, name)]
-            elif isinstance(atom, Live):
+            elif isinstance(atom, Live) and not is_scalar(atom.alike):
                 survey = self._survey(atom)
                 found += [each for cls in survey.library_types for each in self._of_class(cls, name)]
                 found += _of_packages((str(cls.__module__) for cls in survey.library_types), name)
@@ -110,5 +111,11 @@ def _of_packages(sorts: Iterable[str], name: str) -> list[Callee]:
     return [each for package in packages for each in _of_unresolved(package, name)]
 
 
+@observed()
+def _defines(cls: type, name: str) -> bool:
+    return name in vars(cls)
+
+
+@observed()
 def _has(cls: type, name: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__)

@@ -70,7 +70,7 @@ class Results(BuiltinCalls):
         if how == "items":
             made.role = "container"
             if given.receiver or arguments.all():  # or it starts empty
-                is_mapping = constructs and hasattr(callee.thing, "keys")
+                is_mapping = constructs and names.has(callee.thing, "keys")
                 if is_mapping and source == arguments.all() and (entries := self.entries(source)):
                     made.fields.update(entries)
                     held |= entries.get(ANY_KEY, NOTHING)
@@ -82,7 +82,7 @@ class Results(BuiltinCalls):
             made.role = "layers"
             made.fields.update(enumerate(self._layers(given)))
         elif how == "holder":
-            attributes = (pair for pair in arguments.keywords if not hasattr(callee.thing, pair[0]))
+            attributes = (pair for pair in arguments.keywords if not names.has(callee.thing, pair[0]))
             made.fields.update(attributes if constructs and not call.source else ())
             held |= source - join(made.fields.values())
         elif how == "stream":

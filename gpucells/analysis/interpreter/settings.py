@@ -61,6 +61,8 @@ def _note(
             return False
 
     claims.settings.append(Setting(name, object() if new is ANY_KEY else new, frozenset(seen_by), holds))
+    if Sees.BACKENDS in seen_by:  # even if it has that value now
+        claims.settings_named.add(name)
     if certainty is not Certainty.NONE and Sees.ENVIRONMENT not in seen_by & claims.sees:
         claims.presets.setdefault(name, certainty)
 
@@ -76,8 +78,11 @@ def note_read(claims: Claims, dotted: str, as_a_step: bool = False) -> None:
     """`as_a_step` if it may be only on the way to an assignment."""
     if _is_flag(dotted):
         claims.sees.add(Sees.BACKENDS)
+        claims.settings_named.add(dotted)
     elif not as_a_step and dotted.startswith(rules.READ_THE_ENVIRONMENT):
         claims.sees.add(Sees.ENVIRONMENT)
+        if dotted.startswith("os."):  # the others only hand it to a program
+            claims.settings_named.add(_ENVIRON)
 
 
 def _is_flag(dotted: str) -> bool:

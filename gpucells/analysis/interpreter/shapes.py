@@ -40,7 +40,7 @@ def _opened(atom: Atom, older_than: int) -> tuple[Hashable, Value]:
         return (atom.node, atom.closure if atom.closure and atom.closure.is_live else None), held_by(atom)
     if isinstance(atom, Bound):
         return Bound, atom.callee | atom.arguments.all()
-    if isinstance(atom, Live) and type(atom.thing) in (int, float, bool):
+    if type(atom) is Live and type(atom.thing) in (int, float, bool):
         return (Live, atom.thing), frozenset()  # negating makes a new object each time
     return Text if isinstance(atom, Text) else atom, frozenset()
 

@@ -1,25 +1,24 @@
-"""The last layer of the tracer: statements."""
+"""A layer of the tracer: assignments, imports and control flow."""
 
 from __future__ import annotations
 
 import ast
 import sys
 from collections.abc import Callable, Container, Iterator
-from dataclasses import replace
 
 from gpucells.analysis import rules, scopes
-from gpucells.analysis.interpreter import gradients, texts
-from gpucells.analysis.interpreter.expressions import Expressions
-from gpucells.analysis.interpreter.protocols import METACLASS, operator_name
+from gpucells.analysis.interpreter import texts
+from gpucells.analysis.interpreter.expressions import Expressions, method_for
+from gpucells.analysis.interpreter.protocols import operator_name
 from gpucells.analysis.interpreter.shapes import Shape, shapes
 from gpucells.analysis.interpreter.variables import REBOUND
 from gpucells.analysis.interpreter.world import World
 from gpucells.analysis.libraries import names
-from gpucells.analysis.libraries.catalog import catalog
+from gpucells.analysis.observations import observed
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
-    ANY_KEY, NUMBER, UNBOUND, UNKNOWN, Arguments, Atom, Fresh, Function, Library, Live, Scope, Value,
-    join, one, part_of, reachable, serials,
+    ANY_KEY, UNBOUND, UNKNOWN, Fresh, Function, Library, Scope, Value,
+    one, part_of, reachable, serials,
 )  # fmt: skip
 
 _MAKERS = frozenset(
@@ -35,7 +34,6 @@ class Statements(Expressions):
         self._raised: Value = frozenset()
         self._newest: tuple[str, Fresh] | None = None  # made by the last line, but for its attributes since
         self._trying = 0
-        self.uses_autocast = False
 
     def run(self, statements: list[ast.stmt]) -> bool:
         """Return True if the block never reaches its end."""
@@ -43,7 +41,7 @@ class Statements(Expressions):
             self.tick()
             if not isinstance(statement, ast.Assign):
                 self._newest = None
-            ended = getattr(self, f"_run_{type(statement).__name__}", self._run_other)(statement)
+            ended = getattr(self, method_for("_run_", type(statement).__name__), self._run_other)(statement)
             if not isinstance(statement, ast.Assign):
                 self._newest = None
             if ended:
@@ -192,8 +190,7 @@ class Statements(Expressions):
         self.claims.libraries.add(dotted.partition(".")[0])
         if self.scope is not self.top:
             return self.bind(name, value)
-        things, pending = self.world.lookup(name)
-        if name not in self.top.names and not pending and things and things[0] is _imported(dotted):
+        if _is_imported_as(self.world, dotted, name) and name not in self.top.names:
             self.top.names[name] = value  # already so; counting it would order all that import torch
             return None
         if self.top.names.get(name, value) != value:
@@ -321,138 +318,11 @@ class Statements(Expressions):
 
     _run_TryStar = _run_Try
 
-    def _run_With(self, node: ast.With) -> None:
-        recording = self.recording
-        for item in node.items:
-            value = self._evaluate_scoped(item.context_expr)
-            self.uses_autocast |= any(map(_is_autocast, value))
-            recording &= not self._stops_gradients(value)
-            self.use(value)
-            for callee in (each for atom in value for each in self.receivers.methods(atom, "__enter__")):
-                if any(call.alone for call in callee.calls):
-                    self.apply(callee, value, Arguments())
-            if item.optional_vars:
-                streams = frozenset(atom for atom in value if getattr(atom, "role", "") == "stream")
-                self.assign(item.optional_vars, streams | self._entered(value - streams))
-        mark = self.mark()
-        with self.gradients(recording):
-            self.run(node.body)
-        if any(_may_swallow_errors(item.context_expr) for item in node.items):
-            self.include_assignments_since(mark)
 
-    _run_AsyncWith = _run_With
-
-    def _stops_gradients(self, manager: Value) -> bool:
-        live: dict[Atom, str] = {
-            atom: gradients.of_manager(atom.thing) for atom in manager if isinstance(atom, Live)
-        }
-        if "on" in live.values():
-            self.may_record_anywhere()
-        return all(live.get(atom) == "off" or getattr(atom, "stops_gradients", False) for atom in manager)
-
-    def _entered(self, manager: Value) -> Value:
-        own = join(self.own_member(atom, "__enter__") for atom in manager)
-        collections = frozenset(filter(self.is_collection, manager))
-        return collections | part_of(manager - collections) | (own and self.call(own, Arguments()))
-
-    def _evaluate_scoped(self, node: ast.expr) -> Value:
-        self.scoped = isinstance(node, ast.Call)
-        return self.evaluate(node)
-
-    def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
-        function = self.define(node)
-        for part in scopes.outer_parts(node):
-            if isinstance(part, ast.expr) and part not in node.decorator_list:
-                self.evaluate(part)  # annotations read names too
-        self._evaluate_annotations(node)
-        self.bind(node.name, self._decorate(one(function), node.decorator_list))
-
-    _run_AsyncFunctionDef = _run_FunctionDef
-
-    def _decorate(self, value: Value, decorators: list[ast.expr]) -> Value:
-        for node in reversed(decorators):
-            decorator = self._evaluate_scoped(node)
-            named = self.evaluate(node.func) if isinstance(node, ast.Call) else decorator
-            library = next((atom for atom in named if isinstance(atom, Library)), None)
-            if isinstance(node, ast.Attribute) and node.attr in ("setter", "deleter"):
-                self.scope.names[f"{ast.unparse(node.value).rpartition('.')[2]}.{node.attr}"] = value
-                value = self.evaluate(node.value)  # the property that it extends
-            elif self._add_variant(node.func if isinstance(node, ast.Call) else node, value):
-                continue
-            elif library is None:
-                value = self.call(decorator, Arguments((value,)))
-            else:
-                value = self._decorate_by_library(value, library, decorator)
-                name = library.dotted.rpartition(".")[2]
-                for atom in value:
-                    if isinstance(atom, Function) and name in rules.METHOD_DECORATORS:
-                        atom.decorated = name
-        return value
-
-    def _add_variant(self, decorator: ast.expr, function: Value) -> bool:
-        """After `@f.register`, calling `f` may run this function."""
-        match decorator:
-            case ast.Attribute(value=ast.Name(id=name), attr="register"):
-                if any(isinstance(atom, Function) for atom in self.load(name)):
-                    self.bind(name, self.load(name) | function)
-                    return True
-        return False
-
-    def _decorate_by_library(self, value: Value, library: Library, decorator: Value) -> Value:
-        """The function is still followed, as if it were called directly."""
-        if not catalog.function(library.dotted).calls:
-            return value | self.call(decorator, Arguments((value,)))
-        if self._stops_gradients(
-            self.call(decorator, Arguments()) if _is_grad_mode(library, decorator) else decorator
-        ):
-            return frozenset(
-                replace(a, stops_gradients=True) if isinstance(a, Function) else a for a in value
-            )
-        if library in decorator:
-            self.scoped = True
-            self.call(one(library), Arguments((NUMBER,)))
-            self.scoped = False
-        if names.described_in(library.dotted) not in rules.DECORATORS_THAT_DO_NOT_CALL:
-            self.use(value)
-        return value
-
-    def _run_ClassDef(self, node: ast.ClassDef) -> None:
-        cls = self.fresh(role="class")
-        parts = [*node.bases, *(keyword.value for keyword in node.keywords)]
-        header = self._evaluate_annotations(node) or {part: self.evaluate(part) for part in parts}
-        cls.classes = join(header[base] for base in node.bases)
-        # A class body reads the real globals, even of a name that it goes on to bind.
-        own = scopes.local_names(node) | scopes.type_parameters(node)
-        body = Scope(own, self.scope, inline=True, is_class=True)
-        with self.inside(body):
-            for name in own & scopes.free_names(node):
-                body.names[name] = self.load_global(name) if body.parent is self.top else UNKNOWN
-            self.run(node.body)
-        cls.fields.update(body.names.items())
-        annotated = [line for line in node.body if isinstance(line, ast.AnnAssign)]
-        cls.field_names = tuple(line.target.id for line in annotated if isinstance(line.target, ast.Name))
-        named = (name for line in annotated for name in scopes.annotation_names(line))
-        cls.annotation_names = frozenset(named) - scopes.type_parameters(node)
-        options = {str(keyword.arg): header[keyword.value] for keyword in node.keywords}
-        if metaclass := options.pop("metaclass", None):
-            cls.fields[METACLASS] = metaclass
-        self.announce(cls, Arguments(keywords=tuple(options.items())))
-        self.bind(node.name, self._decorate(one(cls), node.decorator_list))
-
-
-def _is_autocast(atom: Atom) -> bool:
-    sorts = [type(atom.thing).__name__] if isinstance(atom, Live) else getattr(atom, "sorts", ())
-    return any(sort.endswith("autocast") for sort in sorts)
-
-
-def _is_grad_mode(library: Library, decorator: Value) -> bool:
-    """Without brackets."""
-    return decorator == one(library) and bool(gradients.of_calls(catalog.function(library.dotted).calls))
-
-
-def _may_swallow_errors(manager: ast.expr) -> bool:
-    named = manager.func if isinstance(manager, ast.Call) else manager
-    return (getattr(named, "id", None) or getattr(named, "attr", None)) in ("suppress", "raises")
+@observed()
+def _is_imported_as(world: World, dotted: str, name: str) -> bool:
+    things, pending = world.lookup(name)
+    return bool(things) and not pending and things[0] is _imported(dotted)
 
 
 def _imported(dotted: str) -> object:

@@ -8,8 +8,21 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import PurePath
+from typing import Any
 
-from gpucells.analysis.interpreter.values import Atom, Fresh, Library, Live, Text, Value
+from gpucells.analysis import observations
+from gpucells.analysis.interpreter.values import (
+    Atom,
+    DerivedText,
+    Fresh,
+    Library,
+    Live,
+    Parameter,
+    Text,
+    Value,
+    unread,
+)
+from gpucells.analysis.observations import Symbol, observed
 from gpucells.model.paths import WILDCARD
 
 _MOST_PATTERNS = 32
@@ -18,7 +31,7 @@ _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[-+ #0-9.]*[a-zA-Z]")
 
 
 def is_text(atom: Atom) -> bool:
-    return isinstance(atom, Text) or (isinstance(atom, Live) and isinstance(atom.thing, str | PurePath))
+    return isinstance(atom, Text) or (isinstance(atom, Live) and isinstance(atom.alike, str | PurePath))
 
 
 def has_text(value: Value) -> bool:
@@ -29,14 +42,19 @@ def patterns(value: Value) -> set[str]:
     return set(map(_pattern, value))
 
 
-def paths(value: Value) -> set[str]:
-    """Of an argument that may be an open file or None instead."""
-    return {_pattern(atom) for atom in value if not _is_no_path(atom)}
+def unread_patterns(value: Value) -> set[Any]:
+    """The same, to be given to observed functions."""
+    return set(map(_unread_pattern, value))
+
+
+def paths(value: Value) -> set[Any]:
+    """Unread, of an argument that may be an open file or None instead."""
+    return {_unread_pattern(atom) for atom in value if not _is_no_path(atom)}
 
 
 def _is_no_path(atom: Atom) -> bool:
     if isinstance(atom, Live):
-        return atom.thing is None or isinstance(atom.thing, io.IOBase)
+        return atom.alike is None or isinstance(atom.alike, io.IOBase)
     if isinstance(atom, Library):
         return atom.dotted in ("sys.stdout", "sys.stderr")
     return isinstance(atom, Fresh) and atom.role == "stream"
@@ -45,22 +63,44 @@ def _is_no_path(atom: Atom) -> bool:
 def _pattern(atom: Atom) -> str:
     if isinstance(atom, Text):
         return atom.pattern
-    if isinstance(atom, Live):
-        thing = atom.thing
-        if type(thing) in (str, float, bool) or isinstance(thing, PurePath):
-            return text if len(text := str(thing)) <= _LONGEST else WILDCARD
-        if type(thing) is int and thing.bit_length() < 64:
-            return str(thing)
-    return WILDCARD
+    return _spelt(atom.thing) if isinstance(atom, Live) else WILDCARD
+
+
+def _unread_pattern(atom: Atom) -> Any:
+    if type(atom) is DerivedText and atom.symbol.is_open:
+        return atom.symbol
+    is_open = type(atom) is Parameter and atom.symbol.is_open
+    return _derived(_spelt, unread(atom)) if isinstance(atom, Live) and is_open else _pattern(atom)
+
+
+def _spelt(thing: object) -> str:
+    if type(thing) in (str, float, bool) or isinstance(thing, PurePath):
+        return text if len(text := str(thing)) <= _LONGEST else WILDCARD
+    return str(thing) if type(thing) is int and thing.bit_length() < 64 else WILDCARD
+
+
+@observed(symbolic=True)
+def _derived(how: Callable[..., str], *pieces: Any) -> Any:
+    return how(*pieces)
+
+
+@observed()
+def _is_too_long(text: str) -> bool:
+    return len(text) > _LONGEST
 
 
 def combine(how: Callable[..., str], *values: Value) -> Value:
     """Apply a function of strings to every combination of what the values may be."""
-    choices = itertools.product(*(patterns(value) or {WILDCARD} for value in values))
-    results = [how(*choice) for choice in itertools.islice(choices, _MOST_PATTERNS + 1)]
-    if len(results) > _MOST_PATTERNS or any(len(result) > _LONGEST for result in results):
+    choices = itertools.product(*(unread_patterns(value) or {WILDCARD} for value in values))
+    results = [_applied(how, choice) for choice in itertools.islice(choices, _MOST_PATTERNS + 1)]
+    if len(results) > _MOST_PATTERNS or any(map(_is_too_long, results)):
         results = [WILDCARD]
-    return frozenset(map(Text, results))
+    return frozenset(DerivedText(each) if type(each) is Symbol else Text(each) for each in results)
+
+
+def _applied(how: Callable[..., str], pieces: tuple[Any, ...]) -> Any:
+    log = observations.current()
+    return log.merged(_derived(how, *pieces)) if log and Symbol in map(type, pieces) else how(*pieces)
 
 
 def concatenate(*pieces: str) -> str:

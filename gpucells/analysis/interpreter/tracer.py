@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Sequence, Set
 
-from gpucells.analysis import rules, scopes
-from gpucells.analysis.interpreter import outside
-from gpucells.analysis.interpreter.statements import Statements
+from gpucells.analysis import observations, rules, scopes
+from gpucells.analysis.interpreter import on_gpu, outside, reads, reuse, templates
+from gpucells.analysis.interpreter.base import OutOfSteps
+from gpucells.analysis.interpreter.definitions import Definitions
 from gpucells.analysis.interpreter.values import Live, join, one
 from gpucells.analysis.interpreter.world import Trace, Unanalysable, World
 from gpucells.model.claims import Claims
@@ -22,6 +24,7 @@ class _Everything:
 
 
 EVERY_NAME = _Everything()
+LONG = 100  # steps, about 10 ms. A longer trace is recorded, so that it can be used again
 
 
 def trace(
@@ -29,10 +32,48 @@ def trace(
     world: World,
     displayed: Container[int],
     hints: Hints,
-    from_outside: Container[str] = (),
+    from_outside: Set[str] | _Everything = frozenset(),
     private: frozenset[str] = frozenset(),
 ) -> Trace:
-    tracer = _Tracer(world, from_outside)
+    asked = statements, displayed, hints, from_outside, private
+    if reuse.may_have(statements, world) and (known := reuse.find(_outline(*asked), world)):
+        return known
+    try:
+        return _trace(_Tracer(world, from_outside), statements, displayed, hints, private, LONG)
+    except OutOfSteps:
+        cell = _outline(*asked)
+    log = observations.Log(*cell.given(world))
+    with log.open():
+        tracer = _Tracer(world, from_outside)
+        tracer.symbols = dict(zip((*cell.names, *cell.constants), log.symbols, strict=True))
+        made = _trace(tracer, statements, displayed, hints, private, math.inf)
+    reuse.keep(cell, world, log, made, tracer.identity)
+    templates.settle(made)
+    return made
+
+
+def _outline(
+    statements: Sequence[ast.stmt],
+    displayed: Container[int],
+    hints: Hints,
+    from_outside: Set[str] | _Everything,
+    private: frozenset[str],
+) -> reuse.Outline:
+    missed = None if isinstance(from_outside, _Everything) else frozenset(from_outside)
+    options = tuple(index in displayed for index in range(len(statements))), hints, missed, private
+    named = (*hints.reads, *hints.writes, *hints.readonly, *hints.copied, *(missed or ()), *private)
+    return reuse.Outline(statements, options, named)
+
+
+def _trace(
+    tracer: _Tracer,
+    statements: Sequence[ast.stmt],
+    displayed: Container[int],
+    hints: Hints,
+    private: frozenset[str],
+    most_steps: float,
+) -> Trace:
+    tracer.most_steps = most_steps
     tracer.assigned_somewhere = scopes.bound_by_cell(statements)
     if private:
         tracer.private, tracer.own_code = private, {node for each in statements for node in ast.walk(each)}
@@ -44,8 +85,12 @@ def trace(
             tracer.claims = steps[index]
             tracer.run_top_level(statement, index in displayed)
         tracer.settle_evaluation(steps)
-        tracer.exempt(hints.readonly, steps)
+        if hints.readonly:
+            tracer.exempt(hints.readonly, steps)
+    except OutOfSteps:
+        raise
     except Exception as error:  # whatever cannot be followed is ordered instead
+        observations.spoil()
         reason = str(error) if isinstance(error, Unanalysable) else describe(error)
         tracer.claims = steps[0]
         tracer.looks_up_any_name(f"it could not be analysed ({reason})")
@@ -60,13 +105,15 @@ def trace(
             claims.globals |= private
     for name in tracer.reassigned:
         total.imports.pop(name, None)
+    on_gpu.mark_graphs(tracer.library_calls, tracer.top.names, tracer.stores)
     seen = tracer.doubtful, tracer.deleted, tracer.unimported, tracer.library_calls
     return Trace(steps, total, tracer.top.names, tracer.stores, *seen)
 
 
-class _Tracer(Statements):
+class _Tracer(Definitions):
     def apply_hints(self, hints: Hints) -> None:
-        self.use(join(map(self.load, hints.copied)))
+        if hints.copied:
+            self.use(join(map(self.load, hints.copied)))
         for written, hinted in ((False, hints.reads), (True, hints.writes)):
             for name in hinted:
                 if name.startswith(FILE_PREFIX):
@@ -75,6 +122,7 @@ class _Tracer(Statements):
                     continue
                 value = self.load_global(name)
                 self.use(value)
+                self.has_hinted_reads |= not written
                 if written:
                     self.change(value)
                     self.bind_global(name, value)
@@ -96,7 +144,7 @@ class _Tracer(Statements):
                 for step in steps:
                     step.uses += step.changes
                     step.changes = [
-                        dataclasses.replace(t, region=t.region.without(region)) for t in step.changes
+                        dataclasses.replace(t, region=reads.without(t.region, region)) for t in step.changes
                     ]
 
     def run_top_level(self, statement: ast.stmt, displayed: bool) -> None:

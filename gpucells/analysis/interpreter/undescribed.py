@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
 from gpucells.analysis import rules
-from gpucells.analysis.interpreter import logs
+from gpucells.analysis.interpreter import logs, outside
 from gpucells.analysis.libraries import names
 from gpucells.analysis.libraries.catalog import catalog, requirements
 from gpucells.analysis.libraries.descriptions import GENERATORS
+from gpucells.analysis.observations import observed
 from gpucells.model import paths
 from gpucells.model.claims import Claims, Sees
 from gpucells.model.objects import Survey
@@ -23,6 +23,7 @@ _LONGEST_PATH = 1024
 def claim_package(claims: Claims, package: str, what: str) -> None:
     """`what` is the call or type that is not described. `package` is empty if it cannot be told."""
     claims.undescribed = claims.undescribed or what
+    claims.may_set = claims.may_set or what
     claims.draws.update(GENERATORS)
     claims.sees.update(Sees)
     claims.may_use_gpu |= not is_on_host(package)
@@ -33,8 +34,7 @@ def claim_package(claims: Claims, package: str, what: str) -> None:
             needed = requirements(package)
             claims.packages |= needed
             claims.pyplot |= "matplotlib" in needed
-            logger = logging.Logger.manager.loggerDict.get(package)
-            claim_paths(claims, logs.files(logs.handlers(logger)), what)
+            claim_paths(claims, logs.files_of(package), what)
 
 
 def is_on_host(dotted: str) -> bool:
@@ -44,9 +44,14 @@ def is_on_host(dotted: str) -> bool:
 
 
 def claim_paths(claims: Claims, patterns: Iterable[str], what: str) -> None:
-    possible = {each for each in patterns if 0 < len(each) <= _LONGEST_PATH and "\n" not in each}
+    possible = set(filter(_may_be_a_path, patterns))
     for pattern in possible if len(possible) <= _MOST_PATHS else [paths.WILDCARD]:
-        claims.files_assumed.setdefault(paths.normalise(pattern), what)
+        claims.files_assumed.setdefault(outside.normalised(pattern), what)
+
+
+@observed()
+def _may_be_a_path(text: str) -> bool:
+    return 0 < len(text) <= _LONGEST_PATH and "\n" not in text
 
 
 def claim_for_objects(claims: Claims, variable: str, found: Survey) -> None:
@@ -71,7 +76,7 @@ def claim_for_sort(claims: Claims, sort: str) -> None:
     """For the use of an object that a cell has yet to make."""
     cls, description = names.resolve(sort), catalog.description(sort)
     if names.is_class(cls):
-        entries, listed = list(catalog.types(cls)), catalog.lists(cls)
+        entries, listed = catalog.types(cls), catalog.lists(cls)
     else:
         entries = [entry] if (entry := description and description.types.get(sort)) else []
         listed = bool(entries or (description and sort == description.package))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from gpucells.analysis.interpreter import texts, undescribed
+from gpucells.analysis.interpreter import reads, texts, undescribed
 from gpucells.analysis.interpreter.callbacks import Callbacks
 from gpucells.analysis.interpreter.items import ITEM
 from gpucells.analysis.libraries import names
+from gpucells.analysis.observations import is_scalar
 from gpucells.model.paths import WILDCARD
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
@@ -43,12 +44,10 @@ class UndescribedCalls(Callbacks):
         """Undescribed code may call any method of the user's, and touch any path."""
         paths: set[str] = set()
         if texts.is_text(atom):
-            paths = set() if is_receiver else texts.patterns(one(atom))
-        elif isinstance(atom, Live) and self.first_time("exposed", atom):
+            paths = set() if is_receiver else texts.unread_patterns(one(atom))
+        elif isinstance(atom, Live) and not is_scalar(atom.alike) and self.first_time("exposed", atom):
             found = self.survey(atom)
-            paths = self.inspector.paths_within(found)
-            if type(atom.thing) is tuple:
-                paths.update(each for each in atom.thing[:64] if type(each) is str)
+            paths = reads.paths_within(self.world, atom.thing)
             for cls, instances in self.instances_in(atom):
                 self.call_each(self.methods(cls), instances)
             for each in found.classes:

@@ -8,6 +8,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpucells.analysis import observations
+from gpucells.analysis.observations import Symbol
+
 
 class Atom:
     """One possibility. A `Value` is a set of them, and is never empty."""
@@ -28,6 +31,7 @@ class Live(Atom):
     """An object that exists now, and the variable through which it was reached."""
 
     __slots__ = ("thing", "variable")
+    alike: Any  # one of the same class, for a reader to whom no more matters
 
     def __init__(self, thing: object, variable: str = "") -> None:
         self.thing = thing
@@ -37,7 +41,32 @@ class Live(Atom):
         return id(self.thing)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Live) and other.thing is self.thing
+        return type(other) is Live and other.thing is self.thing
+
+    def through(self, variable: str) -> Live:
+        return Live(self.thing, variable)
+
+
+Live.alike = vars(Live)["thing"]
+
+
+class Parameter(Live):
+    """A number, string or path that may be another in a cell that is alike, until `thing` is read."""
+
+    __slots__ = ("alike", "symbol")
+    thing = property(lambda self: self.symbol.read())
+
+    def __init__(self, symbol: Symbol, variable: str = "") -> None:
+        self.symbol, self.variable, self.alike = symbol, variable, type(symbol.value)()
+
+    def __hash__(self) -> int:
+        return id(self.symbol)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Parameter and other.symbol is self.symbol
+
+    def through(self, variable: str) -> Live:
+        return Parameter(self.symbol, variable)
 
 
 @dataclass(eq=False, slots=True)
@@ -108,6 +137,23 @@ class Text(Atom):
     pattern: str
 
 
+class DerivedText(Text):
+    """One that is built from a `Parameter`."""
+
+    __slots__ = ("symbol",)
+    symbol: Symbol
+    pattern = property(lambda self: self.symbol.read())
+
+    def __init__(self, symbol: Symbol) -> None:
+        object.__setattr__(self, "symbol", symbol)
+
+    def __hash__(self) -> int:
+        return id(self.symbol)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is DerivedText and other.symbol is self.symbol
+
+
 @dataclass(eq=False, slots=True)
 class Scope:
     own: set[str]  # names that are local here
@@ -165,6 +211,10 @@ class Bound(Atom):
     arguments: Arguments
 
 
+class GlobalVariable:
+    """Stands for one variable of a module in claims, which are on objects."""
+
+
 class _Marker(Atom):
     __slots__ = ()
 
@@ -195,13 +245,28 @@ def matching(tables: Iterable[dict[Hashable, Value]], key: Hashable) -> Value:
     return join(value for at, value in pairs if at is not KEYS and (ANY_KEY in (key, at) or at == key))
 
 
-def constant(value: Value) -> Hashable:
-    """The one number or string that a value is, else ANY_KEY."""
+def is_scalar(atom: Atom) -> bool:
+    """A number, a string or the like, known or not, which holds nothing and has none of the user's code."""
+    return type(atom) is _Marker or (isinstance(atom, Live) and observations.is_scalar(atom.alike))
+
+
+def only_constant(value: Value) -> Live | None:
+    """If the value is one whole number or string."""
     if len(value) == 1:
         (atom,) = value
-        if isinstance(atom, Live) and type(atom.thing) in (int, str, bool, type(None)):
-            return atom.thing
-    return ANY_KEY
+        if isinstance(atom, Live) and type(atom.alike) in (int, str, bool, type(None)):
+            return atom
+    return None
+
+
+def constant(value: Value) -> Hashable:
+    """The one number or string that a value is, else ANY_KEY."""
+    return atom.thing if (atom := only_constant(value)) else ANY_KEY
+
+
+def unread(atom: Live) -> Any:
+    """Its object, to be given to an observed function."""
+    return atom.symbol if type(atom) is Parameter and atom.symbol.is_open else atom.thing
 
 
 def reachable(value: Value, through_sources: bool = False) -> set[Atom]:

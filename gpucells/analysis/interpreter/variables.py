@@ -6,13 +6,14 @@ import builtins
 import contextlib
 from collections.abc import Callable, Container, Iterator
 from types import CellType, FunctionType
-from typing import cast
+from typing import Any, cast
 
-from gpucells.analysis import scopes
-from gpucells.analysis.interpreter import sources
+from gpucells.analysis import observations, rules, scopes
+from gpucells.analysis.interpreter import reads, sources
 from gpucells.analysis.interpreter.own_modules import OwnModules
 from gpucells.analysis.interpreter.shapes import held_by
 from gpucells.analysis.interpreter.world import World
+from gpucells.analysis.libraries.names import MISSING
 from gpucells.model.objects import Kind
 
 from gpucells.analysis.interpreter.values import (  # isort: skip
@@ -22,8 +23,9 @@ from gpucells.analysis.interpreter.values import (  # isort: skip
 
 Mark = tuple[int, dict[str, Value]]  # how many assignments a scope had seen, and its names then
 REBOUND = -1  # in `grown`: a global that functions read. Loops notice that by themselves
-_RESULT_CACHES = ("Out", "_oh")
-_WITHOUT_A_VALUE = frozenset({*vars(builtins), "get_ipython", "display"})
+_WITHOUT_A_VALUE = frozenset({*vars(builtins), *rules.FROM_IPYTHON})
+
+_annotate_of = observations.observed()(sources.annotate_of)
 
 
 class Variables(OwnModules):
@@ -87,10 +89,8 @@ class Variables(OwnModules):
 
     def _load_cell(self, cell: Live) -> Value:
         self.glance(cell)
-        try:
-            held = self.wrap(cast(CellType, cell.thing).cell_contents, cell.variable)
-        except ValueError:  # not yet filled
-            held = UNKNOWN
+        thing = reads.in_cell(cast(CellType, cell.thing))
+        held = UNKNOWN if thing is MISSING else self.wrap(thing, cell.variable)
         return held | matching(self.stored(cell.thing), ANY_KEY)
 
     def _load_definition(self, name: str) -> Value:
@@ -120,10 +120,10 @@ class Variables(OwnModules):
             return scopes.annotation_names(atom.node)
         inner = atom.callee if isinstance(atom, Bound) else NOTHING
         names: set[str] = set()
-        if isinstance(atom, Live) and self.inspector.kind(atom.thing) is not Kind.INERT:
+        if isinstance(atom, Live) and self.inspector.kind(atom.alike) is not Kind.INERT:
             found = self.survey(atom)
-            members = (member for cls in found.classes for member in list(vars(cls).values()))
-            for annotate in map(sources.annotate_of, (*found.functions, *members)):
+            members = (member for cls in found.classes for member in reads.members(cls).values())
+            for annotate in map(_annotate_of, (*found.functions, *members)):
                 if type(annotate) is FunctionType and self.inspector.is_own(annotate):
                     names |= sources.global_reads(annotate.__code__)
         elif isinstance(atom, Fresh):
@@ -152,16 +152,24 @@ class Variables(OwnModules):
             return self.load(name)
 
     def outer(self, name: str) -> Value:
-        if name in _RESULT_CACHES:
+        if name in rules.RESULT_CACHES:
             self.looks_up_any_name(f"it reads `{name}`")
             return UNKNOWN
         if name not in self._outer:
-            things, pending = self.world.lookup(name)
-            value = join([pending, *(self.wrap(thing, name) for thing in things)])
+            things, pending = self._look_up(name)
+            value = pending.union(*[self.wrap(thing, name) for thing in things])
             if not things and name in _WITHOUT_A_VALUE:
                 value |= one(Library(f"builtins.{name}"))
             self._outer[name] = value or UNKNOWN
         return self._outer[name]
+
+    def _look_up(self, name: str) -> tuple[list[object], Value]:
+        asked: Any = self.symbols.get(name, name)
+        found = reads.variable(self.world, asked)
+        if type(found) is not reads.Unsettled:
+            return [] if found is MISSING else [found], NOTHING
+        observations.spoil()
+        return found
 
     def bind(self, name: str, value: Value) -> None:
         scope, in_function = self._owner(name)

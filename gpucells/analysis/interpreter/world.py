@@ -21,6 +21,7 @@ class Notebook:
     to_python: Callable[[str], str]  # turns IPython's syntax into calls
     sources: Sources = field(default_factory=Sources)
     count_of: Callable[[str], int | None] = lambda filename: None  # the execution count of a cell's code
+    traces: tuple[Any, ...] = ()  # that `reuse` keeps, the latest first
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class World:
     lookup: Callable[[str], tuple[list[object], Value]]
     stores: list[Stores] = field(default_factory=list)  # of the unfinished earlier tasks
     surveys: dict[int, tuple[object, Survey]] = field(default_factory=dict)
+    attributes: dict[tuple[int, str], list[object]] = field(default_factory=dict)  # within surveyed objects
 
 
 @dataclass(slots=True)

@@ -10,13 +10,14 @@ import re
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpucells.analysis.libraries import installed, names, operators, sources
 from gpucells.analysis.libraries.descriptions import ALL, Call, Description, Type
 from gpucells.analysis.libraries.names import MISSING, PYTHON
+from gpucells.analysis.observations import observed
 from gpucells.model.objects import Kind
 
 _log = logging.getLogger("gpucells")
@@ -33,6 +34,10 @@ class Callee:
     thing: Any = MISSING
     is_method: bool = False
     is_guess: bool = False  # `*` covers it, and the class is not there to say whether it has such a method
+
+
+def _of_callee(callee: Callee) -> tuple[object, ...]:
+    return callee.name, hash(callee.calls), callee.thing, callee.is_guess
 
 
 @dataclass(slots=True)
@@ -88,6 +93,11 @@ class Catalog:
 
     def _choice(self, package: str) -> sources.Choice:
         before, until = self._choices.get(package, (None, 0))
+        return before if before and until is None else self._unsettled_choice(package)
+
+    @observed(lambda choice: ())  # for a replay to look again, after which `revision` tells
+    def _unsettled_choice(self, package: str) -> sources.Choice:
+        before, until = self._choices.get(package, (None, 0))
         if before and (until is None or time.monotonic() < until):
             return before
         is_settled = package == PYTHON or names.imported(package) is not None
@@ -116,6 +126,7 @@ class Catalog:
 
     # Functions
 
+    @observed()
     def name_of(self, thing: Any, module: str) -> str | None:
         """What a description calls a function or class of that module."""
         likely = filter(None, [self.description(module)])
@@ -125,6 +136,7 @@ class Catalog:
                 return found[1]
         return None
 
+    @observed(_of_callee)
     def function(self, dotted: str) -> Callee:
         thing = names.resolve(dotted)
         if self.is_assumed_safe(dotted):
@@ -148,6 +160,7 @@ class Catalog:
 
     # Methods
 
+    @observed(_of_callee)
     def method(self, cls: type, name: str) -> Callee:
         """An entry covers the overrides of its own package, and no other's."""
         self._forget_if_outdated()
@@ -183,6 +196,7 @@ class Catalog:
         found = self._index(description).owners.get(id(cls))
         return found[1] if found else [name for name in [names.qualified(cls)] if name in description.owners]
 
+    @observed(lambda callees: [part for each in callees for part in _of_callee(each)])
     def methods_named(self, name: str, package: str | None = None) -> list[Callee]:
         """For an object whose class is not known. The classes that are described stand for it."""
         key = name, package and names.described_in(package)
@@ -219,12 +233,13 @@ class Catalog:
 
     # Types
 
-    def types(self, cls: type) -> Iterator[Type]:
+    @observed(lambda entries: map(id, entries))
+    def types(self, cls: type) -> list[Type]:
         """The entries of a class and of its bases, nearest first."""
-        yield from filter(None, map(self._type, cls.__mro__))
-        if self.is_assumed_safe(str(cls.__module__)):
-            yield _SAFE_TYPE
+        found = list(filter(None, map(self._type, cls.__mro__)))
+        return [*found, _SAFE_TYPE] if self.is_assumed_safe(str(cls.__module__)) else found
 
+    @observed()
     def lists(self, cls: type) -> bool:
         """Whether its package's description has an entry for this class, or for a base from that package."""
         package = names.package_of(str(cls.__module__))

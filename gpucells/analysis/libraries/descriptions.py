@@ -9,12 +9,13 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from packaging.specifiers import SpecifierSet
+from typing import TYPE_CHECKING, Any
 
 from gpucells.model.errors import BadRequest
 from gpucells.model.objects import Kind
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
 
 GENERATORS = ("random", "numpy", "cupy", "torch")
 SELF, ALL = "self", "*"
@@ -179,10 +180,16 @@ def _generators(text: str) -> tuple[str, ...]:
     return tuple(map(_one_of(" ".join((*GENERATORS, "torch.cuda"))), text.split()))
 
 
+def _versions(text: str) -> SpecifierSet:
+    from packaging.specifiers import SpecifierSet  # too slow to import while the extension loads
+
+    return SpecifierSet(text)
+
+
 _PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder adds runs"
 _OF_PACKAGES: dict[str, Callable[[str], Any]] = {
     "calls_back": lambda text: frozenset(text.split()),
-    "versions": SpecifierSet,
+    "versions": _versions,
 }
 _OF_CALLS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(_PARAMETER_KEYS.split(), _parameters),
@@ -193,7 +200,7 @@ _OF_CALLS: dict[str, Callable[[str], Any]] = {
     ),
     "part": _one_of("everything buffers containers modules mode outside"),
     "thread": _one_of("main setting"),
-    "gpu": _one_of("compile current graphs peaks recurrent stream"),
+    "gpu": _one_of("capture compile current graphs peaks recurrent stream"),
     "grad": _one_of("off on needed"),
     "ask": _one_of("operator ufunc"),
 }

@@ -10,12 +10,14 @@ import os
 import sys
 from importlib import metadata
 from pathlib import Path
-
-from packaging.version import InvalidVersion, Version
+from typing import TYPE_CHECKING
 
 from gpucells.analysis.libraries import descriptions, names
 from gpucells.model import modules
 from gpucells.model.errors import BadRequest
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 GROUP = "gpucells.descriptions"
 _UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)  # from damaged metadata
@@ -41,6 +43,8 @@ def release(package: str, where: Path) -> Version | None:
 
 
 def _parsed(text: object) -> Version | None:
+    from packaging.version import InvalidVersion, Version  # too slow to import while the extension loads
+
     try:
         return Version(text) if isinstance(text, str) else None
     except InvalidVersion:

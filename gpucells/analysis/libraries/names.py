@@ -8,17 +8,21 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
+from gpucells.analysis.observations import observed
+
 MISSING: Any = object()
 PYTHON = "python"  # the standard library, which has one description
 _exports: dict[str, tuple[int, dict[str, Any]]] = {}  # by package, and how many modules there were
 _PUBLIC_NAMES = {"posix": "os", "nt": "os", "posixpath": "os", "ntpath": "os", "genericpath": "os"}
 
 
+@functools.lru_cache(maxsize=4096)
 def package_of(dotted: str) -> str:
     root = dotted.partition(".")[0]
     return _PUBLIC_NAMES.get(root) or (root.lstrip("_") if root in sys.stdlib_module_names else root)
 
 
+@functools.lru_cache(maxsize=4096)
 def described_in(dotted: str) -> str:
     """The name of the description that would cover it."""
     root = dotted.partition(".")[0]
@@ -68,6 +72,7 @@ def exports(module: object) -> dict[str, Any]:
     return found | own
 
 
+@observed()
 def imported(name: str) -> object | None:
     """The module, once its import has ended."""
     module = sys.modules.get(name)
@@ -78,6 +83,12 @@ def imported(name: str) -> object | None:
     )
 
 
+@observed()
+def has(cls: object, name: str) -> bool:
+    return hasattr(cls, name)
+
+
+@observed()
 def resolve(dotted: str) -> Any:
     """The object of that name, or MISSING if it has yet to be imported."""
     path, *steps = dotted.split(".")

@@ -56,7 +56,7 @@ def is_own_class(cls: type, notebook: str) -> bool:
 def sort_of(cls: type, notebook: str) -> Sort:
     """`notebook` is the name of the module that the notebook's own classes belong to."""
     theirs = [base for base in cls.__mro__ if not is_own_class(base, notebook)]
-    entries = list(catalog.types(cls))
+    entries = catalog.types(cls)
     kind = _kind(cls, theirs, next((entry.kind for entry in entries if entry.kind), None))
     unknown = (base for base in theirs if not catalog.is_described(str(base.__module__)))
     first = next(unknown, None)

@@ -10,8 +10,9 @@ import itertools
 import os
 import re
 import sys
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from gpucells.analysis.libraries.names import package_of, qualified
 from gpucells.analysis.objects import kinds, polars_objects
 from gpucells.analysis.objects.kinds import Sort
 from gpucells.isolation import compiled
+from gpucells.model.context import SIDE_STREAM
 from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
 from gpucells.model.shallow import attributes, referent
 from gpucells.patching import stand_ins
@@ -40,7 +42,7 @@ _GLOBAL_GENERATORS = (
 )
 
 
-class _Within(enum.Enum):
+class _Within(enum.IntEnum):
     OPEN = enum.auto()
     STATEFUL = enum.auto()  # whatever it holds may change with it
     TRAINABLE = enum.auto()  # a backward pass may change it
@@ -49,6 +51,8 @@ class _Within(enum.Enum):
     CLOSED_STATEFUL = enum.auto()
 
 
+_WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
+_TABLES = (dict, set)
 _CHANGING = (_Within.STATEFUL, _Within.CLOSED_STATEFUL)
 _RISK = {_Within.TRAINABLE: 1, **dict.fromkeys(_CHANGING, 2)}
 _SEALED = (_Within.SEALED, _Within.CLOSED)
@@ -59,20 +63,17 @@ class LiveInspector:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self._module = namespace.get("__name__", "__main__")
-        # Weak, because a class can keep tensors alive.
-        self._sorts: weakref.WeakKeyDictionary[type, Sort] = weakref.WeakKeyDictionary()
+        # By id, and weak, because a class can keep tensors alive.
+        self._sorts: dict[int, tuple[weakref.ref[type], Sort]] = {}
         self._revision = catalog.revision
 
     def sort(self, cls: type) -> Sort:
         if self._revision != catalog.revision:
-            self._sorts, self._revision = weakref.WeakKeyDictionary(), catalog.revision
-        try:
-            return self._sorts[cls]
-        except KeyError:
-            sort = self._sorts[cls] = kinds.sort_of(cls, self._module)
-            return sort
-        except TypeError:  # a metaclass that defines equality
-            return kinds.sort_of(cls, self._module)
+            self._sorts, self._revision = {}, catalog.revision
+        sorts = self._sorts
+        if (known := sorts.get(id(cls))) is None:
+            known = sorts[id(cls)] = _entry(sorts, cls), kinds.sort_of(cls, self._module)
+        return known[1]
 
     def kind(self, thing: object) -> Kind:
         return self.sort(type(thing)).kind
@@ -109,6 +110,12 @@ class LiveInspector:
             return _Walk(self).run(thing)
 
 
+def _entry(table: dict[int, Any], cls: type) -> weakref.ref[type]:
+    """It leaves the table before its id can be another's."""
+    key = id(cls)
+    return weakref.ref(cls, lambda _: table.pop(key, None))
+
+
 class _Walk:
     def __init__(self, inspector: LiveInspector) -> None:
         self._inspector = inspector
@@ -116,18 +123,32 @@ class _Walk:
         self._seen: dict[int, _Within] = {id(inspector.namespace): _Within.STATEFUL}
         self._pending: list[tuple[Any, _Within]] = []
         self._sorts: dict[int, Sort] = {}
+        self._types: set[type] = set()  # that `_follow` has come across
+        self._inert: set[type] = set()
+        # A model has hundreds of layers and tensors. For most classes of them, only the first is news.
+        self._shortcuts: dict[tuple[int, _Within], tuple[Callable[[_Walk, Any, _Within], None], _Within]] = {}
+        self._memory: dict[int, tuple[object, int, int]] = {}  # of each buffer
+        self._stateful: list[object] = []  # buffers, for the regions of these names
+        self._trainable: list[object] = []
+        self._buffers: list[object] = []
+        self._of_modules: list[object] = []
 
     def run(self, root: object) -> Survey:
-        self._pending.append((root, _Within.OPEN))
-        while self._pending:
-            thing, within = self._pending.pop()
-            before = self._seen.get(id(thing))
+        found, pending, seen, shortcuts = self._found, self._pending, self._seen, self._shortcuts
+        pending.append((root, _Within.OPEN))
+        while pending:
+            thing, within = pending.pop()
+            before = seen.get(id(thing))
             if before is None or _RISK.get(within, 0) > _RISK.get(before, 0):
-                self._seen[id(thing)] = within
-                self._visit(thing, within)
-        found = self._found
-        for region in (found.everything, found.stateful, found.trainable, found.buffers, found.modules):
-            region.spans.sort()
+                seen[id(thing)] = within
+                if shortcut := shortcuts.get((id(type(thing)), within)):
+                    shortcut[0](self, thing, shortcut[1])
+                else:
+                    self._visit(thing, within)
+        self._add_buffers(self._buffers, found.everything, found.buffers)
+        self._add_buffers(self._stateful, found.stateful)
+        self._add_buffers(self._trainable, found.trainable)
+        self._add_buffers(self._of_modules, found.modules)
         return found
 
     def _sort(self, cls: type) -> Sort:
@@ -140,18 +161,18 @@ class _Walk:
         return self._sort(cls).kind
 
     def _visit(self, thing: Any, within: _Within) -> None:
-        if stand_ins.is_redirected(thing):
+        if type(thing) in (MethodType, stand_ins.StandIn) and stand_ins.is_redirected(thing):
             self._found.draws.add(str(stand_ins.random_module_of(thing)).partition(".")[0])
             return
         cls, found = type(thing := stand_ins.original(thing)), self._found
-        if issubclass(cls, (weakref.ref, *weakref.ProxyTypes)):
+        if issubclass(cls, _WEAK):
             if within not in (*_SEALED, *_CLOSED):  # a library's own often lead back to an owner
                 self._follow([referent(thing)], within)
             return
-        if self._visit_code(thing, within):
-            return
         sort = self._sort(cls)
         kind = sort.kind
+        if kind is not Kind.BUFFER and kind is not Kind.MODULE and self._visit_code(thing, within):
+            return
         if kind in (Kind.INERT, Kind.SETTINGS) or (cls is dict and "__builtins__" in thing):
             return
         if within in _SEALED and kind is not Kind.BUFFER:
@@ -164,14 +185,18 @@ class _Walk:
         if sort.own:
             found.instances.setdefault(cls, []).append(thing)
             self._pending.append((cls, _Within.OPEN))
-        if kind is Kind.BUFFER:
-            self._visit_buffer(thing, within)
-        elif kind is Kind.MODULE:
-            self._visit_module(
-                thing, _Within.OPEN if sort.own else _Within.CLOSED if sort.closed else _Within.SEALED
-            )
+        if kind is Kind.BUFFER or kind is Kind.MODULE:
+            self._visit_buffer_or_module(thing, sort, within)
         else:
             self._visit_other(thing, kind, self._inside(thing, sort, within))
+
+    def _visit_buffer_or_module(self, thing: object, sort: Sort, within: _Within) -> None:
+        is_buffer = sort.kind is Kind.BUFFER
+        in_module = _Within.OPEN if sort.own else _Within.CLOSED if sort.closed else _Within.SEALED
+        visit, inside = (_Walk._visit_buffer, within) if is_buffer else (_Walk._visit_module, in_module)
+        if not (sort.drawing or sort.reads or sort.own) and (is_buffer or within not in _SEALED):
+            self._shortcuts[id(type(thing)), within] = visit, inside
+        visit(self, thing, inside)
 
     def _note_type(self, cls: type, within: _Within) -> None:
         sort, found = self._sort(cls), self._found
@@ -205,8 +230,13 @@ class _Walk:
             found.other_stream |= not names.isdisjoint(_OTHER_STREAMS)
             # The ids of torch's pool are odd. Another may be the stream that some earlier cell was on.
             found.other_stream |= (
-                "torch.Stream" in names and bool(thing.stream_id) and not thing.stream_id % 2
+                "torch.Stream" in names
+                and bool(thing.stream_id)
+                and not thing.stream_id % 2
+                and SIDE_STREAM not in attributes(thing)
             )
+        if issubclass(cls, threading.Thread):  # free-threaded, it has a copy of the kernel's context
+            self._seen[id(attributes(thing).get("_context"))] = _Within.STATEFUL
         if kind is Kind.SEALED and qualified(cls) in polars_objects.CLASSES:
             self._visit_polars(thing, qualified(cls))
         found.has_data_set |= kind in (Kind.SEALED, Kind.LOADER)
@@ -235,8 +265,7 @@ class _Walk:
 
     def _visit_polars(self, thing: object, name: str) -> None:
         everything, views = self._found.everything, polars_objects.arrays(thing, name)
-        for view in views or ():
-            self._add_buffer(view, [everything])
+        self._add_buffers(list(views or ()), everything)
         if views is None:
             everything.unwalked.add(Buffer)
         self._found.hidden_functions |= polars_objects.may_call_python(thing, name)
@@ -244,7 +273,9 @@ class _Walk:
     def _visit_code(self, thing: Any, within: _Within) -> bool:
         """Deal with a function or a class, or return False if it is neither."""
         cls = type(thing)
-        self._found.cuda_graphs |= cls is FunctionType and compiled.captures_graphs(thing)
+        if cls is FunctionType:
+            self._found.cuda_graphs |= compiled.captures_graphs(thing)
+            self._found.compiled_graphs |= compiled.is_compiled_to_capture(thing)
         if issubclass(cls, type):
             if self._inspector.is_own(thing):
                 self._found.classes.append(thing)
@@ -279,37 +310,54 @@ class _Walk:
             self._found.library_functions.append(function)
 
     def _visit_buffer(self, thing: Any, within: _Within) -> None:
+        found, is_tensor = self._found, buffers.is_tensor(thing)
+        found.everything.objects[id(thing)] = thing
+        self._buffers.append(thing)
+        if is_tensor:
+            found.tensors = True
+        else:
+            self._note_array(thing)
+        if within in _CHANGING:
+            within = _Within.STATEFUL
+            self._stateful.append(thing)
+        elif (is_tensor and thing.requires_grad) or within is _Within.TRAINABLE:
+            within = _Within.TRAINABLE
+            self._trainable.append(thing)
+        if contents := buffers.contents(thing):
+            if not is_tensor and buffers.is_array(thing, "numpy"):
+                found.object_arrays |= any(
+                    self._kind(cls) is not Kind.INERT for cls in set(map(type, contents)) - {tuple}
+                )
+            self._follow(contents, within)
+
+    def _note_array(self, thing: object) -> None:
         found = self._found
-        regions = [found.everything, found.buffers]
-        found.tensors |= buffers.is_tensor(thing) or buffers.is_array(thing, "cupy")
+        found.tensors |= buffers.is_array(thing, "cupy")
         if isinstance(thing, bytearray):  # which has a list's methods
-            regions.append(found.containers)
+            self._add_buffers([thing], found.containers)
         if file := buffers.mapped_file(thing):
             found.read_files.append(file)
             found.mapped_files.append(file)
-        if within in _CHANGING:
-            within = _Within.STATEFUL
-            regions.append(found.stateful)
-        elif within is _Within.TRAINABLE or (buffers.is_tensor(thing) and thing.requires_grad):
-            within = _Within.TRAINABLE
-            regions.append(found.trainable)
-        self._add_buffer(thing, regions)
-        contents = buffers.contents(thing)
-        if contents and buffers.is_array(thing, "numpy"):
-            found.object_arrays |= any(
-                self._kind(cls) is not Kind.INERT for cls in set(map(type, contents)) - {tuple}
-            )
-        self._follow(contents, within)
 
-    def _add_buffer(self, thing: object, regions: list[Region]) -> None:
-        owner, start, size = buffers.memory_of(thing) or (None, 0, 0)
-        for region in regions:
-            region.objects[id(thing)] = thing
-            region.types.add(Buffer)
+    def _add_buffers(self, things: list[object], *regions: Region) -> None:
+        if not things:
+            return
+        objects: dict[int, object] = {}
+        spans, known = [], self._memory
+        for thing in things:
+            objects[key := id(thing)] = thing
+            if (memory := known.get(key)) is None:
+                memory = known[key] = buffers.memory_of(thing) or (None, 0, 0)
+            owner, start, size = memory
             if start and size:
-                region.spans.append((start, start + size))
+                spans.append((start, start + size))
             if owner is not None:  # `.to()` and `.data = ...` drop it from a tensor that lives on
-                region.objects[id(owner)] = owner
+                objects[id(owner)] = owner
+        spans.sort()
+        for region in regions:
+            region.objects |= objects
+            region.spans = sorted(region.spans + spans) if region.spans else spans.copy()
+            region.types.add(Buffer)
 
     def _visit_module(self, module: Any, within: _Within) -> None:
         found, state = self._found, dict(vars(module))
@@ -318,33 +366,36 @@ class _Walk:
         training = bool(state.get("training"))
         found.training |= training
         found.recurrent_dropout |= "_flat_weights" in state and bool(state.get("dropout"))
-        parameters, statistics = (_values(state.pop(name, None)) for name in ("_parameters", "_buffers"))
-        for tensor in (*parameters, *statistics):
-            self._add_buffer(tensor, [found.modules])
+        parameters, statistics = _values(state.pop("_parameters", None)), _values(state.pop("_buffers", None))
+        self._of_modules += parameters + statistics
         # Lazy layers, embeddings with a norm and quantisers write to their tensors in any mode.
         writes = (
             "_initialize_hook" in state
             or state.get("max_norm")
             or "activation_post_process" in vars(module).get("_modules", ())
         )
-        self._follow(parameters, _Within.STATEFUL if writes else _Within.OPEN)
-        self._follow(_values(state.pop("_modules", None)), _Within.STATEFUL if writes else _Within.OPEN)
-        is_loss = (
-            any(qualified(base) == "torch._Loss" for base in type(module).__mro__) if statistics else False
-        )
-        self._follow(statistics, _Within.STATEFUL if training and not is_loss else _Within.OPEN)
+        inside = parameters + _values(state.pop("_modules", None))
+        self._follow(inside, _Within.STATEFUL if writes else _Within.OPEN)
+        if statistics:
+            is_loss = any(qualified(base) == "torch._Loss" for base in type(module).__mro__)
+            self._follow(statistics, _Within.STATEFUL if training and not is_loss else _Within.OPEN)
         # Most of a module is empty tables of hooks.
-        self._follow([v for k, v in state.items() if not (k[0] == "_" and _is_empty_table(v))], within)
+        held = [v for k, v in state.items() if not (isinstance(v, _TABLES) and k[0] == "_" and not v)]
+        self._follow(held, within)
 
     def _follow(self, children: list[object], within: _Within) -> None:
-        wanted = {cls for cls in set(map(type, children)) if self._kind(cls) is not Kind.INERT}
-        if not wanted:
+        present = set(map(type, children))
+        if not present <= self._types:
+            self._inert.update(cls for cls in present - self._types if self._kind(cls) is Kind.INERT)
+            self._types |= present
+        if not present.isdisjoint(inert := self._inert):
+            children = [] if present <= inert else [child for child in children if type(child) not in inert]
+        if not children:
             return
-        children = [child for child in children if type(child) in wanted]
         if len(self._seen) + len(self._pending) + len(children) > WALK_LIMIT:
             self._judge_by_type(children, within)
         else:
-            self._pending += [(child, within) for child in children]
+            self._pending += zip(children, itertools.repeat(within))
 
     def _variable_memory(self, level: list[Any]) -> tuple[set[type], list[Any], list[Any]]:
         """Among these objects and all in them: the types that can change, the buffers and the code."""
@@ -417,8 +468,6 @@ def _add(thing: object, region: Region) -> None:
 
 
 def _values(table: Any) -> list[object]:
-    return [value for value in list(table.values()) if value is not None] if table else []
-
-
-def _is_empty_table(value: object) -> bool:
-    return isinstance(value, dict | set) and not value
+    # Without the GIL, only a plain dict's values are listed in one step.
+    values = dict.values(table) if isinstance(table, dict) else table.values() if table else ()
+    return [value for value in list(values) if value is not None]
