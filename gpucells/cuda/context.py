@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from gpucells.cuda import native
 from gpucells.cuda.captures import Captures
 from gpucells.cuda.current import CurrentStreams, devices_in_use
+from gpucells.cuda.graph_trees import GraphTrees
 from gpucells.cuda.streams import StreamPool
 from gpucells.model import forks
 from gpucells.model.errors import DeviceLost, describe
@@ -57,6 +58,7 @@ class Cuda:
         self._checked = False
         self.streams = StreamPool()
         self.captures = Captures()
+        self.graph_trees = GraphTrees(patches)
         self._copy_streams: dict[int, Any] = {}
         self.current = CurrentStreams(self.streams, self.captures, patches)
 

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpucells.cuda import replays, side_streams
 from gpucells.cuda.captures import Captures
 from gpucells.cuda.streams import Stream, StreamPool
 from gpucells.isolation.compiled import never_compiled
@@ -136,10 +137,12 @@ class CurrentStreams:
 
     def _watch_side_streams(self, torch: Any) -> None:
         def note(stream: Any) -> None:
-            # Only those of torch's pool, whose ids are odd: others may have been destroyed by the end.
-            if stream.stream_id & 1 and stream.device.type == "cuda":
+            # Only ours, and those of torch's pool, whose ids are odd: others may be destroyed by the end.
+            if stream.device.type == "cuda" and (stream.stream_id & 1 or side_streams.lease_of(stream)):
                 cell, ids = self.of_this_cell(), (stream.stream_id, stream.device_index, stream.device_type)
                 cell.side.add(ids)
+                for graph in self._captures.open_in_this_cell():
+                    replays.keep_stream(graph, side_streams.lease_of(stream))
                 # Top to bottom, a `synchronize()` in between would have put it behind the earlier cells.
                 if cell.ahead and not (self._captures.is_open_here() or self._captures.is_capturing(stream)):
                     side = _from_id(torch, *ids)
@@ -153,6 +156,17 @@ class CurrentStreams:
     def of_this_cell(self) -> CellStreams:
         task = current_task()
         return task.streams if task and not task.foreground else self._thread.streams
+
+    def await_own_streams(self) -> bool:
+        """All that this cell has worked on. Return False, at once, if it works on stream 0."""
+        if self._thread.own is None:
+            return False
+        torch = sys.modules["torch"]
+        sides = [_from_id(torch, *ids) for ids in self.of_this_cell().side.copy()]
+        own = [each.torch_stream for each in self._thread.torch.values()]
+        for stream in (torch.cuda.current_stream(), *own, *sides):
+            stream.synchronize()
+        return True
 
     def take_side_streams(self) -> list[Any]:
         """Those that this cell has switched to since it was last asked."""

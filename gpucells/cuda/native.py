@@ -33,14 +33,19 @@ def function(name: str, result: Any = ctypes.c_int) -> Any:
     return None
 
 
-def blocking_stream(priority: int) -> int:
-    """The handle of a new stream on the current device, which is ordered both ways with stream 0."""
+def new_stream(priority: int, blocking: bool) -> int:
+    """The handle of a new stream on the current device. A blocking one is ordered both ways with stream 0."""
     cuda, handle = sys.modules["torch"].cuda, ctypes.c_void_p()
-    if priority and (create := function("cudaStreamCreateWithPriority")):
-        cuda.check_error(create(ctypes.byref(handle), 0, priority))
+    if (priority or not blocking) and (create := function("cudaStreamCreateWithPriority")):
+        cuda.check_error(create(ctypes.byref(handle), int(not blocking), priority))
     else:
         cuda.check_error(int(cuda.cudart().cudaStreamCreate(ctypes.addressof(handle))))
     return handle.value or 0
+
+
+def is_capturing(stream: int) -> bool:
+    status, ask = ctypes.c_int(), function("cudaStreamIsCapturing")
+    return not ask or bool(ask(ctypes.c_void_p(stream), ctypes.byref(status)) or status.value)
 
 
 def host_and_gpu_share(address: int) -> bool:

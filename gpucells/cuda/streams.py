@@ -110,4 +110,4 @@ def _free(streams: list[Stream], priority: int) -> Stream | None:
 def _new_stream(index: int, priority: int) -> Any:
     cuda = loaded("torch").cuda
     with cuda.device(index):
-        return cuda.ExternalStream(native.blocking_stream(priority), index)
+        return cuda.ExternalStream(native.new_stream(priority, blocking=True), index)

@@ -9,6 +9,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from importlib import metadata
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -17,12 +18,34 @@ from gpucells.patching import table
 from gpucells.patching.patches import Patches, loaded
 
 F = TypeVar("F", bound=Callable[..., Any])
+_DIVIDED = (
+    "2.14.",
+    "2.15.",
+    "2.16.",
+)  # releases for which the probe is known to hold, before it can be asked
+
+
+def graphs_are_shared() -> bool:
+    """Whether tasks would share the graphs of compiled code. See `cuda/graph_trees.py`."""
+    if trees := loaded("torch._inductor.cudagraph_trees"):
+        return type(getattr(trees, "MarkStepBox", type)) is type  # ours has a metaclass
+    torch = loaded("torch")
+    release = (
+        str(torch.__version__)
+        if torch
+        else next((d.version for d in metadata.distributions(name="torch")), "")
+    )
+    return not release.startswith(_DIVIDED)
 
 
 def captures_graphs(function: FunctionType) -> bool:
-    """Whether it is from `make_graphed_callables`, or was compiled to capture at some later call."""
+    """Whether it is from `make_graphed_callables`, or was compiled to capture graphs that tasks share."""
     if function.__code__.co_qualname.startswith("make_graphed_callables."):
         return True
+    return is_compiled_to_capture(function) and graphs_are_shared()
+
+
+def is_compiled_to_capture(function: FunctionType) -> bool:
     if "_torchdynamo_orig_callable" not in vars(function):
         return False
     for cell in function.__closure__ or ():

@@ -1,9 +1,13 @@
 """`torch.compile` in several tasks, and CUDA graphs beside other cells."""
 
+from importlib import metadata
+
 import pytest
 from harness.tasks import VALUES, finish, hold, run_all, start, why
+from packaging.version import Version
 
 pytestmark = pytest.mark.slow
+SHARED = Version(metadata.version("torch")) < Version("2.14")
 MODEL = VALUES + "\nmodel, X = torch.nn.Linear(4, 4).cuda(), torch.zeros(2, 4, device='cuda')"
 CAPTURE = "graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph):\n    x.copy_(two)"
 
@@ -105,18 +109,17 @@ class TestCompiling:
         "class Net(torch.nn.Module):\n    @torch.compile(mode='reduce-overhead')\n    def forward(self, x):\n"
         "        return x\nrun = Net()",
         "run = torch.nn.Sequential(torch.compile(model, backend='cudagraphs'))",
-        "run = torch.cuda.make_graphed_callables(model, (X,))",
     ],
-    ids=["mode", "options", "backend", "method", "decorator", "forward", "nested", "callables"],
+    ids=["mode", "options", "backend", "method", "decorator", "forward", "nested"],
 )
-def test_a_cell_that_may_capture_at_a_later_call_runs_alone(gpu_kernel, making):
+def test_a_cell_that_may_capture_at_a_later_call_runs_alone_if_shared(gpu_kernel, making):
     gpu_kernel.run(MODEL)
     finish(gpu_kernel, "making", body=making)
     finish(gpu_kernel, "calling", body="if not len(X):\n    run(X)")
 
     for name in ("making", "calling"):
-        assert "in the foreground" in why(gpu_kernel, name)
-        assert "CUDA graphs" in why(gpu_kernel, name)
+        assert ("in the foreground" in why(gpu_kernel, name)) == SHARED
+        assert ("CUDA graph" in why(gpu_kernel, name)) == SHARED
 
 
 def test_other_compiled_models_stay_in_the_background(gpu_kernel):
@@ -126,6 +129,7 @@ def test_other_compiled_models_stay_in_the_background(gpu_kernel):
     finish(gpu_kernel, "calling", body="if not len(X):\n    run(X)")
 
 
+@pytest.mark.skipif(not SHARED, reason="each task has graphs of its own")
 def test_a_mode_that_is_not_yet_known_takes_turns_in_the_background(gpu_kernel):
     gpu_kernel.run(MODEL)
     hold(gpu_kernel, "other")
@@ -167,7 +171,7 @@ def test_a_capture_that_an_error_leaves_open_hangs_nothing(fresh_gpu_kernel):
     kernel = fresh_gpu_kernel
     kernel.run(VALUES)
     cell = kernel.fail("""
-        %%gputask
+        %%gputask --wait
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda.CUDAGraph().capture_begin()
             x.clone(), 1 / 0

@@ -7,6 +7,8 @@ import pytest
 from harness.machines import marks, stand_in
 from harness.tasks import MIB, failure, finish, hold, needs_cupy, peak, start, why
 
+from gpucells.model.free_threading import FREE_THREADED
+
 MACHINE = stand_in("4096,4096")  # a context takes 256 MiB of each
 pytestmark = marks(MACHINE)
 
@@ -115,6 +117,7 @@ class TestPeaks:
         finish(kernel, "a", body="for mib in [300] + [1] * 3000:\n    block(mib)")
         assert 298 <= peak(kernel, "a") <= 300
 
+    @pytest.mark.skipif(FREE_THREADED, reason="only the GIL makes reading and emptying the log one step")
     def test_a_brief_peak_is_never_lost_while_the_log_is_emptied(self, kernel):
         """Each sample finds the log full. The block comes from the cache, and so leaves no other trace."""
         source = """

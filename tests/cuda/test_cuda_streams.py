@@ -1,8 +1,10 @@
 """Which stream a cell works on, and that ordinary cells never wait for each other's queued work."""
 
+import textwrap
+
 import pytest
 from harness.machines import marks, stand_in
-from harness.tasks import VALUES, finish, hold, needs_cupy, run_all, why
+from harness.tasks import VALUES, failure, finish, hold, needs_cupy, run_all, why
 
 # Its stream is still busy at the end only if nobody else waited for it.
 BUSY = """
@@ -237,3 +239,69 @@ def test_statistics_that_a_module_asks_for_leave_out_other_tasks(gpu_kernel):
     )
 
     assert result == "([20, 24], [500, 504])"
+
+
+def test_a_side_stream_is_still_followed_after_a_reload(gpu_kernel):
+    run_all(gpu_kernel, VALUES, "%%gputask\nside = torch.cuda.Stream()")
+    gpu_kernel.run("%reload_ext gpucells")
+    writing = "%%gputask\nwith torch.cuda.stream(side):\n    busy(0.3), x.copy_(three)"
+
+    assert run_all(gpu_kernel, writing, "x.item()") == "3"
+    finish(gpu_kernel, "other", body="dealt = [torch.cuda.Stream().cuda_stream for _ in range(32)]")
+    assert gpu_kernel.look("side.cuda_stream not in dealt")
+
+
+@pytest.mark.slow
+def test_compiled_code_keeps_its_events_while_another_task_calls_it(fresh_gpu_kernel):
+    """Both tasks have filled Dynamo's table before either graph looks in it."""
+    result = run_all(
+        fresh_gpu_kernel,
+        VALUES,
+        """
+        import sys, types
+        sys.modules["unseen"] = unseen = types.ModuleType("unseen")
+        exec("def pausing(graph, _): return lambda *inputs: (pause(), graph(*inputs))[1]", vars(unseen))
+        unseen.pause = bool
+        @torch.compile(backend=unseen.pausing, fullgraph=True)
+        def copy(x, event):
+            event.record()
+            return x.clone()
+        def is_recorded():
+            copy(x, event := torch.Event("cuda"))
+            return event.event_id != 0
+        is_recorded()
+        unseen.pause = meet
+        """,
+        "%%gputask\na = is_recorded()",
+        "%%gputask\nb = is_recorded()",
+        "a, b",
+    )
+
+    assert result == "(True, True)"
+
+
+class TestStreamsThatAreFreed:
+    """torch 2.11 leaves the weak references to a freed stream or event dangling."""
+
+    def test_side_streams_are_used_again_after_their_memory_is(self, gpu_kernel):
+        gpu_kernel.run(VALUES + "\nimport weakref\nhandles, references = [], set()")
+        body = """
+            streams = [torch.cuda.Stream() for _ in range(32)]
+            handles.append({each.cuda_stream for each in streams})
+            references.update(map(weakref.getweakrefcount, streams))
+            del streams
+        """
+        for name in "abc":
+            finish(gpu_kernel, name, body=textwrap.dedent(body))
+            gpu_kernel.run("filler = [bytes(size) for size in range(256) for _ in range(200)]")
+
+        assert gpu_kernel.look("references") == {0}
+        assert gpu_kernel.look("handles[0] == handles[1] == handles[2]")
+
+    def test_a_failure_keeps_no_weak_reference_to_one(self, gpu_kernel):
+        gpu_kernel.run(VALUES + "\nimport weakref\nclass Mine(torch.cuda.Stream): held = x")
+        gpu_kernel.run("event, stream, mine = torch.cuda.Event(), torch.cuda.Stream(), Mine()")
+        failure(gpu_kernel, "job", body="event, stream, mine = event, stream, mine\n1 / 0")
+
+        assert gpu_kernel.look("[*map(weakref.getweakrefcount, (event, stream, mine))]") == [0, 0, 0]
+        gpu_kernel.submit("%gpuwait")

@@ -26,7 +26,7 @@ LOAD, UNLOAD = "%load_ext gpucells", "%unload_ext gpucells"
 # Public in spite of the underscore, gpucells' own, or no attribute at all.
 NOT_PRIVATE = """
     _exit _fields _make _replace _binds _cell_line _compute _ns _raw _ALLOC_FAILED _frozen_importlib
-    _fused_sdp_choice _nested_tensor_softmax_with_shape""".split()
+    _fused_sdp_choice _nested_tensor_softmax_with_shape _run_ _evaluate_""".split()
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +204,6 @@ WITHOUT = {
     "FORK": "subprocess.run('true', check=True)",
     "CHILD_PROCESSES": "with subprocess.Popen('cat', stdin=-1) as p: assert os.getpgid(p.pid) == GROUP",
     "SIGNALS": "try: probes.set_a_handler()\nexcept ValueError: print('shown')",
-    "WARNING_FILTERS": "with warnings.catch_warnings(record=True) as log: warnings.warn('x')\nassert log",
     "SUSPENDING": "assert not probes.can_suspend()",
     "FOLDER_ENTRIES": "assert os.scandir.__wrapped__ and not hasattr(os.DirEntry.stat, '__wrapped__')",
     "PYTHON_GENERATOR": SEEDED.format("random.seed", "random.random()"),
@@ -213,6 +212,7 @@ WITHOUT = {
     "SCIPY_GENERATOR": "import scipy.stats; scipy.stats.uniform.rvs()",
     "CUPY_GENERATOR": "cupy.random.seed(3); assert cupy.random.random_sample(2).shape == (2,)",
     "TORCH_GENERATORS": SEEDED.format("torch.manual_seed", "torch.rand(1)"),
+    "QUICK_DROPOUT": SEEDED.format("torch.manual_seed", "torch.nn.Dropout()(torch.ones(64)).tolist()"),
     "UNTRACED_DRAWS": COMPILE,
     "IMPORT_LOCKS": "assert not probes.holds_up_import_by(0)",
     "LOADER_WORKERS": "assert len(list(torch.utils.data.DataLoader([1, 2], num_workers=1))) == 2",
@@ -220,8 +220,12 @@ WITHOUT = {
     "COMPILER_LOCK": "with torch.autocast('cpu'): assert (torch.eye(1) @ torch.eye(1)).dtype.itemsize == 2",
     "FX_PATCHER": "assert torch.fx.symbolic_trace(torch.nn.ReLU())(torch.ones(1)) == 1",
     "FX_FLAG": COMPILE,
+    "COMPILED_OBJECTS": COMPILE,
     "FAKE_DEVICE": COMPILE,
     "GRAPH_TREES": COMPILE,
+    "GRAPH_ENDS": "torch.cuda.CUDAGraph().reset()",
+    "CALL_COUNT": COMPILE,
+    "TASK_TREES": COMPILE,
     "DEVICE_WAITS": ALLOCATE,
     "SIDE_STREAMS": f"with torch.cuda.stream(torch.cuda.Stream()): {ALLOCATE}",
     "CONTEXTS": ALLOCATE,
@@ -259,7 +263,7 @@ CACHED = {"FOLDER_ENTRIES", "PANDAS_OPTIONS"}
 # Loading takes a while, so the probes fail together unless one would hide what another does.
 GROUPS = [
     *([name] for name, row in ROWS.items() if re.search("blocks|foreground", row.fallback or "")),
-    ["PANDAS_OPTIONS", "JOBLIB_WORKERS", "LOADER_WORKERS", "SCIPY_GENERATOR"],
+    ["PANDAS_OPTIONS", "JOBLIB_WORKERS", "LOADER_WORKERS", "SCIPY_GENERATOR", "CALL_COUNT"],
 ]
 GROUPS.append([name for name, row in ROWS.items() if row.fallback and not any(name in g for g in GROUPS)])
 
@@ -284,6 +288,8 @@ def test_the_fallback_works(load_without, name):
     kernel, fallback = load_without(next(group for group in GROUPS if name in group)), ROWS[name].fallback
     if name in kernel.absent:
         pytest.skip("its library is not installed")
+    if name == "CALL_COUNT" and kernel.look("bool(__import__('torch').__version__ < '2.14')"):
+        pytest.skip("only TASK_TREES asks it, which needs torch 2.14")
     options = "--cache --wait" if name in CACHED else "" if "blocks" in fallback else "--wait"
     left_alone = "" if name in CACHED else f"assert not probes.replaced_for({name!r})"
     source = f"%%gputask it {options}\n{WITHOUT[name]}\n{left_alone}"

@@ -10,7 +10,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 from gpucells.cuda.context import with_context
 from gpucells.cuda.memory.accounts import Blocks, Event
@@ -65,6 +64,8 @@ class Log:
     """It has one switch for the whole process, so a user who wants it gets it, before or later."""
 
     def __init__(self, patches: Patches, lock: Any) -> None:
+        from unittest import mock  # too slow to import while the extension loads
+
         self._empty: Callable[[], None] | None = None  # set while it is ours
         self._seen: list[int] = []  # how many entries of each device have been read
         torch = loaded("torch")
@@ -108,7 +109,7 @@ class Log:
         ]
         if emptied := not self.may_hold(operations + LOG_LENGTH // 3):
             steps.append(self._empty)
-        # With no Python instruction between the two, other threads can only finish the operator they are in.
+        # With no Python instruction between the two, the GIL lets other threads only finish their operator.
         found, *_ = map(operator.call, steps)
         logs, events = found["device_traces"], defaultdict(list)
         for device, (log, seen) in enumerate(zip(logs, self._seen or [0] * len(logs), strict=True)):

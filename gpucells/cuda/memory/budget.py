@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from gpucells.cuda import side_streams
 from gpucells.cuda.context import Cuda
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.memory import cupy_pool, readings, workspaces
@@ -145,6 +146,7 @@ class Budget:
                     stream for index in range(self._cuda.count) for stream in self._cuda.streams.of(index)
                 )
                 workspaces.release(stream.torch_stream.cuda_stream for stream in streams)
+                workspaces.release(side_streams.idle())
             elif not self._cuda.captures.any_graph_lives():
                 workspaces.release_all()
 

@@ -7,17 +7,17 @@ process. So they are read only while no thread is in one.
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
 from typing import Any
+
+from gpucells.model import other_threads
 
 _MOST_NODES = 50_000
 _TRIES = 5
-_DATA = operator.attrgetter("data")
+_DATA, _GLOBALS = operator.attrgetter("data"), operator.attrgetter("f_globals")
 _IS_TUPLE = tuple.__instancecheck__
 
 
@@ -55,30 +55,16 @@ def _read(saved: list[tuple[Any, str]]) -> list[object]:
 
 def _take_between_passes(lazily: Iterator[object], found: list[object]) -> bool:
     """The iterator must run no Python. Return False if it stopped at a tuple that has been freed."""
-    collects, checked = gc.isenabled(), None
-    try:
-        gc.disable()  # a finalizer could let another thread run
-        for _ in range(_TRIES):
-            frames = itertools.chain.from_iterable(
-                map(dict.values, map(operator.call, (sys._current_frames,)))
-            )
-            # From here to the read there is no call and no backward jump, so this thread keeps the GIL.
-            innermost = [*frames]
-            if innermost == checked:
-                found += lazily
-                return True
-            checked = None if any(map(_is_in_a_pass, innermost)) else innermost
-    except RuntimeError:
-        return False
-    finally:
-        innermost, checked = [], None  # one of them is this frame
-        if collects:
-            gc.enable()
-    raise BackwardPassRuns
-
-
-def _is_in_a_pass(frame: FrameType | None) -> bool:
     autograd = vars(sys.modules["torch.autograd"])  # which has `backward` and `grad`
-    while frame is not None and frame.f_globals is not autograd:
-        frame = frame.f_back
-    return frame is not None
+    for _ in range(_TRIES):
+        scopes = map(_GLOBALS, other_threads.stacks(other_threads.innermost_frames()))
+        passes, count = map(operator.is_, scopes, itertools.repeat(autograd)), len(found)
+        try:
+            # The None shows that it was let through.
+            other_threads.read_into(found, other_threads.unless(passes, itertools.chain(lazily, [None])))
+        except RuntimeError:
+            return False
+        if len(found) > count:
+            found.pop()
+            return True
+    raise BackwardPassRuns

@@ -140,3 +140,41 @@ def test_a_captured_training_step_is_replayed_in_later_tasks(twins):
         ours, plain = twins.look("weights_1, weights_2")
         assert plain[0] != plain[1]
         assert ours == plain
+
+
+@pytest.mark.parametrize("how", ["graph", "callables", "reduce-overhead"])
+def test_a_sweep_of_graphed_models_with_dropout(twins, how):
+    """Only a real GPU shows that they share no workspace, pool or seed. test_cuda_graphs.py has the rest."""
+    if twins.machine != REAL_GPU:
+        pytest.skip("needs graphs that compute")
+    twins.run("""
+        def graphed(seed, how):
+            torch.manual_seed(seed)
+            model = mlp(64, 0.3)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            if how == "callables":
+                model = torch.cuda.make_graphed_callables(model, (X.clone(),))
+            elif how == "reduce-overhead":
+                model = torch.compile(model, mode="reduce-overhead")
+            def step():
+                optimizer.zero_grad()
+                nn.functional.mse_loss(model(X), y).backward()
+                optimizer.step()
+            run = step
+            if how == "graph":
+                side = torch.cuda.Stream()
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    step()
+                torch.cuda.current_stream().wait_stream(side)
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    step()
+                run = graph.replay
+            for _ in range(300):
+                run()
+            return [each.square().sum().item() for each in model.parameters()]
+    """)
+    twins.run(*(task(f"norms_{seed} = graphed({seed}, {how!r})") for seed in range(4)))
+
+    assert_close(twins, "norms_0 + norms_1 + norms_2 + norms_3")

@@ -21,7 +21,7 @@ def printed(path):
 @pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["matplotlib", "sklearn"])), reason="needs gpucells[examples]"
 )
-@pytest.mark.parametrize("name", ["quick_start", "torch_cupy_pipeline"])
+@pytest.mark.parametrize("name", ["quick_start", "torch_cupy_pipeline", "graphed_sweep"])
 @pytest.mark.parametrize("machine", on(REAL_GPU, *[CPU] * IN_GPU_CHECK))  # else nbval has the CPU's turn
 def test_example(machine, name, tmp_path):
     machine.require()
