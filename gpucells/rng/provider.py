@@ -144,8 +144,9 @@ class SequenceProvider:
     def to_seed(self, family: Family) -> Any:
         use = self._use(family)
         if use is None:
-            for table in (self.tails, self.left, self._settled):
-                table.pop(family.name, None)
+            with self.lock:  # under which a task that ends compares the library's generator with `left`
+                for table in (self.tails, self.left, self._settled):
+                    table.pop(family.name, None)
             return family.real
         if use.generator is None:
             use.generator = family.new()

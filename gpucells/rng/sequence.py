@@ -83,6 +83,15 @@ class GeneratorUse:
     overtaken_by: str | None = None  # a later cell that did not wait for it
     ended: bool = False
     handed_on: Origin | None = None
+    follows_seed: bool = field(init=False)  # as was certain at submit
+
+    def __post_init__(self) -> None:
+        before = self.before
+        if isinstance(before, GeneratorUse) and before.handed_on is None:
+            self.follows_seed = before.follows_seed
+        else:
+            origin = before.handed_on if isinstance(before, GeneratorUse) else before
+            self.follows_seed = isinstance(origin, Origin) and origin.seeded
 
     @property
     def library(self) -> str:
@@ -138,11 +147,16 @@ class Resolution:
 
 
 def unsettled(source: Source | Fork) -> tuple[list[GeneratorUse], Origin]:
-    """The uses that have handed nothing on yet, oldest first, and what comes before them."""
+    """The uses that have handed nothing on yet, oldest first, and what comes before them.
+
+    It stops at one that a draw must wait for in any case, so that a long queue is not walked for each task.
+    """
     chain: list[GeneratorUse] = []
     while isinstance(source, GeneratorUse):
         if source.handed_on is None:
             chain.append(source)
+            if source.follows_seed and source.exact and not (source.ended or source.own) and source.may_draw:
+                return chain[::-1], Origin(seeded=True)
         source = source.handed_on or source.before
     assert isinstance(source, Origin)  # no cell follows on from an item
     return chain[::-1], source

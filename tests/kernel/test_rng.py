@@ -153,6 +153,27 @@ def test_a_thread_from_before_the_task_does_not_silently_get_other_numbers(kerne
     kernel.run("pool.terminate()")
 
 
+def test_a_plain_cell_that_seeds_as_a_task_ends_is_not_taken_for_a_direct_use(kernel):
+    """The task's check is held just before it reads the library's own generator."""
+    kernel.run("""
+        import contextlib, probe, random, sys
+        def pause(frame, event, _):
+            names = frame.f_back.f_code.co_name, frame.f_code.co_name
+            if event == "call" and names == ("_was_bypassed", "state"):
+                sys.setprofile(None), meet()
+                with contextlib.suppress(TimeoutError):  # the seeding is right to wait for the check
+                    gate("seeded", seconds=0.5)
+        probe.pause_check = lambda: sys.setprofile(pause)
+        exec("def arm(): pause_check()", vars(probe))
+        random.seed(0)
+    """)
+    kernel.run("%%gputask drawing\nrandom.random()\nprobe.arm()")
+    kernel.run("meet()\nrandom.seed(1)")
+    kernel.gates.open("seeded")
+
+    assert kernel.outcome("drawing") == "done"
+
+
 def test_an_import_that_draws_does_so_for_the_first_task_that_wants_it(kernel, tmp_path):
     source = "import probe, random\nprobe.meet()\nvalue = random.random()"
     (tmp_path / "draws_at_import.py").write_text(source)

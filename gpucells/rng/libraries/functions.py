@@ -12,6 +12,8 @@ from gpucells.patching import table
 from gpucells.patching.patches import Patches
 from gpucells.patching.stand_ins import StandIn
 
+_identity: Callable[[Any], int] = object.__hash__  # `id` would call every audit hook
+
 
 class Functions:
     """A bound method stays the same object, with a stand-in inside.
@@ -30,6 +32,7 @@ class Functions:
         for method, _, stand_in in self._methods:
             _set_function(method, stand_in)
         self._there.apply()
+        self._back.expect(self._there.holders)
         patches.on_undo(self._restore)
 
     def _restore(self) -> None:
@@ -62,21 +65,31 @@ def _set_function(method: MethodType, function: object) -> None:
 class _Rebinding:
     def __init__(self, pairs: list[tuple[Any, Any]], namespace: dict[str, Any]) -> None:
         self._old = [old for old, _ in pairs]
-        self._new = {id(old): new for old, new in pairs}
+        self._new = {_identity(old): new for old, new in pairs}
         self._namespace = namespace
-        self._holders: list[dict[str, Any]] = []
+        self.holders: list[dict[str, Any]] = []
         self._searched_at: list[int] = []
 
     def apply(self) -> None:
         if not self._new:
             return
         # Searching all modules takes milliseconds, and a new holder shows in the count of references.
-        if (counts := [len(sys.modules), *map(sys.getrefcount, self._old)]) != self._searched_at:
+        if (counts := self._counts()) != self._searched_at:
             modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
             scopes = (object.__getattribute__(each, "__dict__") for each in modules)  # wakes no lazy one
-            self._holders, self._searched_at = list(filter(self._holds, scopes)), counts
-        for scope in filter(self._holds, (*self._holders, self._namespace)):
-            scope.update({k: self._new[id(v)] for k, v in scope.copy().items() if id(v) in self._new})
+            self.holders, self._searched_at = list(filter(self._holds, scopes)), counts
+        for scope in filter(self._holds, (*self.holders, self._namespace)):
+            scope.update(
+                {k: self._new[key] for k, v in scope.copy().items() if (key := _identity(v)) in self._new}
+            )
+
+    def expect(self, holders: list[dict[str, Any]]) -> None:
+        """The functions have just been put into these. That spares the first search."""
+        if not self._searched_at:
+            self.holders, self._searched_at = holders, self._counts()
+
+    def _counts(self) -> list[int]:
+        return [len(sys.modules), *map(sys.getrefcount, self._old)]
 
     def _holds(self, scope: dict[str, Any]) -> bool:
-        return not self._new.keys().isdisjoint(map(id, list(scope.values())))
+        return not self._new.keys().isdisjoint(map(_identity, list(scope.values())))

@@ -100,11 +100,11 @@ class Redirection:
             if self._torch:
                 self._torch.opt_in(False)
 
-    def own_cuda_state(self) -> Callable[[Callable[[], Any]], Any]:
+    def own_cuda_state(self, draws: bool) -> Callable[[Callable[[], Any]], Any]:
         """A way to call so that a graph whose capture begins meanwhile draws from this cell's generator."""
         family = self.families.get(f"torch.cuda:{sys.modules['torch'].cuda.current_device()}")
         if isinstance(family, TorchFamily):
-            return functools.partial(family.lend, self._provider.to_draw(family))
+            return functools.partial(family.lend, self._provider.to_draw(family) if draws else family.new())
         return operator.call
 
     def _probing(self, library: str, action: Callable[[Any], None]) -> Callable[[Any], None]:

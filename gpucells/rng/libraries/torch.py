@@ -20,6 +20,7 @@ from typing import Any
 from gpucells.model import forks
 from gpucells.patching import table
 from gpucells.patching.patches import Patches
+from gpucells.rng.libraries.dropout import functions_with_own_dropout
 from gpucells.rng.libraries.family import Family, Placeholder, Provider, digest, forward
 
 _KEY = "DeferredInit"
@@ -27,6 +28,10 @@ _LEAST_ENTROPY = 2**33  # torch's own seeds have 53 bits or more, and those that
 _swap_lock = forks.rlock()  # held for every access to a default generator
 _DRAWS_NOTHING = {"dropout_p": 0.0, "dropout": 0.0, "train": False, "training": False}
 _NEVER_DRAW = ("_fused_sdp_choice", "_nested_tensor_softmax_with_shape")  # though torch tags them so
+# Frequent draws whose Python function takes the operator's arguments, and is quicker than the operator.
+_METHODS = ("bernoulli_.float", "normal_", "uniform_")
+_FUNCTIONS = ("multinomial", "rand_like", "randn_like")
+_FACTORIES = ("rand", "randn", "randint", "randint.low")
 
 
 class TorchFamily(Family):
@@ -188,6 +193,9 @@ class Torch:
         self._cpu_device = self.cpu.real.device
         self._defaults = {self.cpu.real._cdata}
         self._register(patches)
+        self._functions = table.QUICK_DROPOUT.holds() and functions_with_own_dropout(
+            torch, provider, self._key, self.cpu, self._family_of, patches
+        )
         patches.when_supported(table.UNTRACED_DRAWS, _keep_compiler_out)
 
     def _register(self, patches: Patches) -> None:
@@ -209,7 +217,10 @@ class Torch:
             # A composite operator draws only through others.
             if not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CompositeImplicitAutograd"):
                 operator = getattr(getattr(torch.ops.aten, name), overload or "default")
-                aten.impl(operator, self._kernel(operator), _KEY)
+                kernel = self._kernel(operator)
+                if qualified.removeprefix("aten::") in _METHODS + _FUNCTIONS + _FACTORIES:
+                    kernel = self._quick_kernel(operator, kernel)
+                aten.impl(operator, kernel, _KEY)
 
     def _kernel(self, operator: Any) -> Callable[..., Any]:
         torch, keys, to_draw, cpu = self._torch, self._keys, self._provider.to_draw, self.cpu
@@ -244,12 +255,48 @@ class Torch:
 
         return kernel
 
+    def _quick_kernel(self, operator: Any, general: Callable[..., Any]) -> Callable[..., Any]:
+        """For plain tensors, with nothing watching. The rest goes to the `general` one."""
+        torch, keys, to_draw, cpu = self._torch, self._keys, self._provider.to_draw, self.cpu
+        exclude, function_modes = torch._C._ExcludeDispatchKeyGuard, torch._C._is_torch_function_mode_enabled
+        modes, tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+        name, ordinary = operator.name().removeprefix("aten::"), (torch.Tensor, torch.nn.Parameter)
+        owner = torch._C.TensorBase if name in _METHODS else torch._C._VariableFunctions
+        call, is_factory = getattr(owner, name.partition(".")[0]), name in _FACTORIES
+        takes_a_generator = _taking_a_generator(operator) is not None
+        family_on, family_of = self._family_on, self._family_of
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            device = kwargs.get("device")
+            if is_factory:  # the function has other defaults for these two than the operator
+                is_ordinary = device is not None and kwargs.get("dtype", True) is not None
+            else:
+                is_ordinary = type(args[0]) in ordinary
+            if is_ordinary and not ("generator" in kwargs or modes() or function_modes() or tracing()):
+                if family := family_of(args[0]) if device is None else family_on(device):
+                    generator = to_draw(family)
+                    with exclude(keys):
+                        if family is cpu and generator is not cpu.real and takes_a_generator:
+                            return call(*args, generator=generator, **kwargs)
+                        return family.lend(generator, lambda: call(*args, **kwargs))
+            return general(*args, **kwargs)
+
+        return kernel
+
     def _family(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchFamily | None:
         device = kwargs.get("device")
         for arg in (*args, kwargs.get("out")) if device is None else ():
             if isinstance(arg, self._torch.Tensor):
                 device = arg.device
                 break
+        return self._family_on(device)
+
+    def _family_of(self, tensor: Any) -> TorchFamily | None:
+        if tensor.is_cpu:
+            return self.cpu
+        return self.cuda[tensor.get_device()] if tensor.is_cuda and self.cuda else None
+
+    def _family_on(self, device: Any) -> TorchFamily | None:
         if device is None or device == self._cpu_device or device.type == "cpu":
             return self.cpu
         if device.type == "cuda" and self.cuda:
@@ -265,6 +312,8 @@ class Torch:
 
     def redirect(self, patches: Patches) -> None:
         patches.set(self._torch.random, "default_generator", _Proxy(self._provider, self.cpu))
+        if self._functions:
+            patches.set(self._torch.nn.functional, "_VF", self._functions)
 
     def redirect_cuda(self, patches: Patches) -> list[TorchFamily]:
         """CUDA's generators exist only once it has started. Return those that are newly redirected."""
