@@ -21,6 +21,7 @@ _CANNOT_TRAVEL = frozenset(
     threading.Thread threading.Event threading.Barrier threading.Condition threading.Semaphore io.FileIO
     socket.socket mmap.mmap subprocess.Popen torch._BaseDataLoaderIter h5py.HLObject""".split()
 )
+_LAST_NAMES = frozenset(name.rpartition(".")[2] for name in _CANNOT_TRAVEL)
 _KEEP_STATE = ("Optimizer", "LRScheduler", "GradScaler", "Tokenizer", "Trainer", "Accelerator", "Metric")
 
 
@@ -72,7 +73,7 @@ def _overlaps(touch: Touch, others: Iterable[Touch]) -> bool:
 
 def lifted_in_worker(conflict: Conflict, cell: Cell) -> bool:
     if conflict.cause is Cause.EXCLUSIVE:
-        return not cell.claims.foreground_on_gpu
+        return not (cell.claims.foreground_on_gpu or cell.claims.replays)
     return conflict.cause is Cause.STATE and conflict.subject not in cell.claims.modules
 
 
@@ -90,4 +91,5 @@ def could_use_worker(task: Task) -> bool:
     things += [thing for touch in cell.claims.uses for thing in touch.region.objects.values()]
     small = (thing for thing in things if type(thing) not in (list, tuple, dict, set) or len(thing) <= LARGE)
     types = {*map(type, things), *map(type, gc.get_referents(*small))}
-    return _CANNOT_TRAVEL.isdisjoint(names.qualified(base) for cls in types for base in cls.__mro__)
+    bases = {base for cls in types for base in cls.__mro__ if base.__name__ in _LAST_NAMES}
+    return _CANNOT_TRAVEL.isdisjoint(map(names.qualified, bases))

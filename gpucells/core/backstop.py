@@ -23,7 +23,7 @@ _MOST_READERS = 256  # that are remembered for each running cell
 
 def check(core: Core, cell: Cell, has_items: bool = False) -> tuple[str | None, str | None]:
     """At the cell's end. Return why it fails if it does, or else perhaps something to note."""
-    _report_changed_files(core, cell)
+    _report_changed_files(cell)
     watch, cell.watch = cell.watch, None
     if (cell.parent or cell).is_disturbed:
         return cell.hidden_change, None
@@ -104,11 +104,9 @@ def _check_open(cell: Cell, path: str, writes: bool) -> None:
     )
 
 
-def _report_changed_files(core: Core, cell: Cell) -> None:
+def _report_changed_files(cell: Cell) -> None:
     """What compiled code writes cannot be told from the user's own edit, which must not fail the task."""
-    with core.lock:
-        read = list(cell.later_uses.files_read.items())
-    for path, (later, stamp) in () if cell.hidden_change else read:
+    for path, (later, stamp) in () if cell.hidden_change else cell.later_uses.files_read.copy().items():
         if stamp is not None and file_access.stamp(path) != stamp:
             what = f"changed after {later} had read it, perhaps by this task"
             print(

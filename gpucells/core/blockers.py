@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator
 from gpucells.core import advice, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.dependencies import NEAREST
+from gpucells.core.lineage import subject_of
 from gpucells.core.state import Core
 from gpucells.core.task import Blocker, Task
 from gpucells.model.claims import Cause, Claims, Conflict
+from gpucells.model.faults import survive
 
 MOST_BLOCKERS = 100  # of one task
 _IN_A_LONG_QUEUE = 4  # earlier tasks that are looked at, where there are more than NEAREST
@@ -33,7 +35,21 @@ def at_submit(core: Core, task: Task, before_starting: dict[Cell, Conflict]) -> 
     )
 
 
-def at_wait(core: Core, task: Task, obstacle: Obstacle, line: int | None) -> None:
+def note_wait(core: Core, task: Task, obstacle: Obstacle, line: int | None) -> None:
+    other, conflict = obstacle
+    survive("list what is in a task's way", lambda: _at_wait(core, task, obstacle, line))
+    hint = advice.hint(core.notebook.inspector, conflict, task.cell, other, task)
+    task.begin_wait(reasons.waiting_for(conflict, other.name), hint, line)
+    add_need(core, task, other.order, conflict)
+
+
+def add_need(core: Core, task: Task, run: int, conflict: Conflict) -> None:
+    """For what could not be foreseen at submit. An item's needs are its map's."""
+    if run != task.cell.order:
+        core.live[task.cell.order].add_need(run, subject_of(conflict))
+
+
+def _at_wait(core: Core, task: Task, obstacle: Obstacle, line: int | None) -> None:
     """Its claims may have grown since submit. What is in an item's way is in its map's."""
     whole = core.live[task.cell.order]
     what = reasons.waiting_for(obstacle.conflict, obstacle.cell.name)

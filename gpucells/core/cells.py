@@ -7,6 +7,7 @@ from collections.abc import Container, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpucells.analysis.interpreter.values import Value
 from gpucells.analysis.interpreter.world import Trace
 from gpucells.analysis.libraries import names
 from gpucells.analysis.objects.changes import Watch
@@ -31,6 +32,23 @@ class LaterUses:
     files_written: dict[str, tuple[str, object]] = field(default_factory=dict)  # with its stamp before
 
 
+@dataclass(slots=True)
+class Basis:
+    """What a trace rests on."""
+
+    invalidations: int = 0  # of its cell, that it takes into account
+    revisions: dict[Cell, int] = field(default_factory=dict)  # of the tasks whose pending effects it assumes
+    guesses: dict[str, Value] = field(default_factory=dict)  # at the inputs that some of those will set
+    setters: set[Cell] = field(default_factory=set)  # of those inputs
+    changers: dict[str, Cell] = field(default_factory=dict)  # by variable: the last to change what it reads
+    is_rough: bool = False  # it was compared only with the nearest tasks
+    quiet_since: int | None = None  # `Dependencies.changers_seen`, if no task was going to change any object
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.revisions) and any(base.revision != seen for base, seen in self.revisions.items())
+
+
 @dataclass(eq=False, slots=True)
 class Cell:
     # Fixed before it is queued.
@@ -47,12 +65,11 @@ class Cell:
     parent: Cell | None = None  # the map that it is an item of
     index: int = 0  # among those items
 
-    # Its latest trace, which only `Dependencies` sets.
+    # Its latest trace, which only `Traces` sets.
     claims: Claims = field(default_factory=Claims)  # all that it may touch; also holds those objects
     footprint: Trace | None = None  # what later cells must expect of it
     needs: Trace | None = None  # what it waits for itself
-    bases: dict[Cell, int] = field(default_factory=dict)  # whose pending effects the trace assumes
-    traced_for: int = 0  # the `invalidations` that it takes into account
+    basis: Basis = field(default_factory=Basis)
 
     # Changed by the core, under its lock.
     invalidations: int = 0
@@ -91,15 +108,27 @@ class Cell:
         return self.claims.binds & self.claims.globals
 
     @property
+    def is_changer(self) -> bool:
+        return bool(self.claims.changes or ((footprint := self.footprint) and footprint.stores))
+
+    @property
     def is_stale(self) -> bool:
-        if self.needs is None or self.traced_for != self.invalidations or self.has_imported:
-            return True
-        return bool(self.bases) and any(base.revision != seen for base, seen in self.bases.items())
+        return self.basis.is_rough or self.is_invalid or self.basis.has_moved
+
+    @property
+    def is_invalid(self) -> bool:
+        return self.needs is None or self.basis.invalidations != self.invalidations or self.has_imported
+
+    @property
+    def is_outdated(self) -> bool:
+        """Stale in a way that may make it claim far too much, as a guess at an input that now exists does."""
+        return self.is_invalid or any(setter.exited for setter in self.basis.setters)
 
     @property
     def has_imported(self) -> bool:
         """Whether a module that its trace had to do without is now there."""
-        awaited = self.footprint.unimported if self.footprint else ()
+        if not (awaited := self.footprint and self.footprint.unimported):
+            return False
         return any(names.imported(name) or names.is_class(names.resolve(name)) for name in awaited)
 
     @property
@@ -113,7 +142,7 @@ class Cell:
             self.watch.add(wanted.uses, self.claims.changes)
 
     def let_go(self) -> None:
-        self.statements, self.inputs, self.bases = (), {}, {}
+        self.statements, self.inputs, self.basis = (), {}, Basis()
         self.claims = Claims()
         self.footprint = self.needs = self.fence = self.watch = None
         self.later_uses = LaterUses()
@@ -127,4 +156,5 @@ class Obstacle(NamedTuple):
         """The cells whose end may clear it. Claims that rest on pending results can shrink."""
         if self.conflict.cause is Cause.SETS:
             return [self.cell]
-        return [self.cell, *(base for base in self.cell.bases if not base.exited)]
+        basis = self.cell.basis
+        return [each for each in {self.cell, *basis.setters, *basis.changers.values()} if not each.exited]

@@ -1,6 +1,6 @@
 """Who may touch what, which version of a variable each cell sees, and so who waits for whom.
 
-The methods under "Traces" take the core's lock only between analyses. The others expect it to be held.
+Every method expects the core's lock to be held.
 """
 
 from __future__ import annotations
@@ -9,63 +9,73 @@ import bisect
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from types import ModuleType, NoneType
 from typing import Any
 
-from gpucells.analysis.interpreter import tracer
-from gpucells.analysis.interpreter.values import UNBOUND, UNKNOWN, Value
-from gpucells.analysis.interpreter.world import Notebook, Trace, World
+from gpucells.analysis.interpreter.world import Notebook
 from gpucells.core.cells import Cell, Obstacle, Version
 from gpucells.core.failures import FailedRun, FailedRuns
-from gpucells.core.hooks import Feature
 from gpucells.cuda.context import Cuda
 from gpucells.execute.namespace import ABSENT, store
-from gpucells.isolation.figures import Figures
 from gpucells.model.claims import Cause, Claims, Conflict, data_conflicts
 
 NEAREST = 32  # tasks that a new one is compared with at submit. The rest come in when its turn is near
+_HOLD_NO_MEMORY = (NoneType, bool, int, float, str, ModuleType)
 _number = operator.attrgetter("number")
 
 
+def _before(cells: list[Cell], number: int) -> list[Cell]:
+    return cells[: bisect.bisect_left(cells, number, key=_number)]
+
+
+def _discard(cells: list[Cell], cell: Cell) -> None:
+    at = bisect.bisect_left(cells, cell.number, key=_number)
+    if cells[at : at + 1] == [cell]:
+        del cells[at]
+
+
 class Dependencies:
-    def __init__(
-        self,
-        notebook: Notebook,
-        lock: AbstractContextManager[object],
-        figures: Figures,
-        cuda: Cuda,
-        features: list[Feature],
-    ) -> None:
+    def __init__(self, notebook: Notebook, cuda: Cuda) -> None:
         self.namespace = notebook.namespace
         self.open: dict[int, Cell] = {}  # tasks that have not left the device, in order
         self.failed_runs = FailedRuns(notebook)
         self.newest = 0
         self.aside: dict[str, Any] = {}  # taken out of the namespace while a plain cell may bind them
         self.edits = 0  # how often the code that cells reach has changed
-        self._lock = lock
-        self._features = features
-        self._notebook = notebook
-        self._figures = figures
         self._cuda = cuda
         self._setters: dict[str, int] = {}
         self._binders: dict[str, list[Cell]] = {}  # by name: the open tasks that may bind it, in order
         self._listed: dict[Cell, frozenset[str]] = {}  # the names under which each is there
         self._readers: dict[str, dict[Cell, None]] = {}  # by name: the open tasks that have it as an input
-        self._storing: set[Cell] = set()  # the open tasks that will put something into a live object
+        self._in_order: list[Cell] = []  # the open tasks
+        self._changing: list[Cell] = []  # those of them that may change a live object, in order
+        self.changers_seen = 0  # goes up whenever a task is found to be one
 
     def add(self, cell: Cell) -> None:
         self.open[cell.number] = cell
+        bisect.insort(self._in_order, cell, key=_number)
         for name in cell.inputs:
             self._readers.setdefault(name, {})[cell] = None
-        self._list(cell, cell.claims.binds)
-        self._note_stores(cell)
+        self._listed[cell] = frozenset()
+        self.note_claims(cell)
 
-    def _note_stores(self, cell: Cell) -> None:
-        if cell in self._listed and cell.footprint and cell.footprint.stores:
-            self._storing.add(cell)
+    def note_claims(self, cell: Cell) -> None:
+        """After each trace."""
+        if cell not in self._listed:
+            return
+        if cell.is_changer:
+            self.changers_seen += 1
+            _discard(self._changing, cell)
+            bisect.insort(self._changing, cell, key=_number)
+        if new := cell.claims.binds - self._listed[cell]:  # later traces have taken the present values
+            for later in self._in_order[bisect.bisect_right(self._in_order, cell.number, key=_number) :]:
+                if not new.isdisjoint(later.claims.reads):
+                    later.invalidate()
+        self._list(cell, cell.claims.binds)
 
     def remove(self, cell: Cell) -> None:
-        self._storing.discard(cell)
+        _discard(self._in_order, cell)
+        _discard(self._changing, cell)
         self._list(cell, set())
         for name in cell.inputs:
             del self._readers[name][cell]
@@ -78,14 +88,15 @@ class Dependencies:
         for name in names - before:
             bisect.insort(self._binders.setdefault(name, []), cell, key=_number)
         for name in before - names:
-            cells = self._binders[name]
-            del cells[bisect.bisect_left(cells, cell.number, key=_number)]
-            if not cells:
+            _discard(self._binders[name], cell)
+            if not self._binders[name]:
                 del self._binders[name]
 
     def binders(self, cell: Cell, name: str) -> Iterator[Cell]:
         """The earlier cells that may yet give this one its value of a name, newest first."""
-        setter, cells = self.version(cell, name).setter, self._binders.get(name, ())
+        if not (cells := self._binders.get(name, [])) and not cell.parent:
+            return
+        setter = self.version(cell, name).setter
         before = map(cells.__getitem__, reversed(range(bisect.bisect_left(cells, cell.order, key=_number))))
         items = reversed(cell.parent.items.values()) if cell.parent else ()
         siblings = (each for each in items if each.number < cell.number and name in each.claims.binds)
@@ -112,16 +123,16 @@ class Dependencies:
         return self.newest
 
     def earlier(self, cell: Cell) -> list[Cell]:
-        found = []
-        for cells, limit in (
-            (self.open, cell.order),
-            (cell.parent.items if cell.parent else {}, cell.number),
-        ):
-            for other in cells.values():
-                if other.number >= limit:
-                    break
-                found.append(other)
+        found = _before(self._in_order, cell.order)
+        if cell.parent:
+            found += itertools.takewhile(lambda item: item.number < cell.number, cell.parent.items.values())
         return found
+
+    def has_earlier(self, cell: Cell, more_than: int = 0) -> bool:
+        return len(self._in_order) > more_than and self._in_order[more_than].number < cell.order
+
+    def changers_before(self, cell: Cell) -> list[Cell]:
+        return _before(self._changing, cell.order)
 
     # Variables
 
@@ -153,142 +164,60 @@ class Dependencies:
                 if later.number > number > later.inputs[name][0]:
                     later.inputs[name] = version
 
-    def is_stale(self, cell: Cell) -> bool:
-        """Whether it or one before it must be traced again."""
-        return any(not each.exited and each.is_stale for each in (cell, *self.earlier(cell)))
-
-    def needs_refresh(self, cell: Cell) -> bool:
-        return self.is_stale(cell) or bool(self.failed_runs.to_survey(cell.order))
-
-    # Traces
-
-    def refresh(self, cell: Cell) -> None:
-        """Bring the claims of this cell and all before it up to date."""
-        with self._lock:
-            cells, failed_runs = (*self.earlier(cell), cell), self.failed_runs.to_survey(cell.order)
-        changing: list[Cell] = []
-        for each in cells:
-            if each.exited:
-                continue
-            if each.is_stale:
-                self._trace(each, changing, changing)
-            if each.claims.changes or ((footprint := each.footprint) and footprint.stores):
-                changing.append(each)
-        for failed in failed_runs:
-            self.failed_runs.survey(failed)
-
-    def trace_new(self, cell: Cell) -> None:
-        """Quickly, for a cell that is sure to be refreshed before it runs."""
-        if len(self.open) <= NEAREST:
-            self.refresh(cell)
-        elif cell.needs is None:
-            with self._lock:
-                nearest = self.nearest()[::-1]
-                storing = sorted((each for each in self._storing if not each.exited), key=_number)
-            self._trace(cell, nearest, storing)
-            cell.invalidate()
-
-    def _trace(self, cell: Cell, earlier: list[Cell], storing: list[Cell]) -> None:
-        with self._lock:
-            traced_for, statements, missed = cell.invalidations, cell.statements, cell.missed
-            changers = [(other, other.revision, other.claims) for other in earlier if other.claims.changes]
-            stores = [
-                other.footprint.stores for other in storing if other.footprint and other.footprint.stores
-            ]
-        bases: dict[Cell, int] = {}
-        world = World(self._notebook, lambda name: self._lookup(cell, name, bases), stores)
-        needs = footprint = tracer.trace(statements, world, cell.displayed, cell.hints, missed, cell.private)
-        if needs.doubtful - missed:
-            footprint = tracer.trace(
-                statements, world, cell.displayed, cell.hints, tracer.EVERY_NAME, cell.private
-            )
-        claims = footprint.total
-        self._adjust(cell, claims, needs)
-        for other, revision, theirs in changers:
-            if other not in bases and any(
-                each.cause is Cause.CHANGES for each in data_conflicts(claims, theirs)
-            ):
-                bases[other] = revision
-        with self._lock:
-            if not cell.exited:  # a cancel does not wait for the trace
-                cell.needs, cell.footprint, cell.claims = needs, footprint, claims
-                cell.bases, cell.traced_for = bases, traced_for
-                cell.revision += 1
-                self._note_stores(cell)
-                if self._listed.get(cell, claims.binds) != claims.binds:
-                    self._list(cell, claims.binds)
-
-    def _adjust(self, cell: Cell, claims: Claims, needs: Trace) -> None:
-        """For what the source does not show: how and where the cell runs."""
-        if cell.exported is not None:
-            claims.binds &= cell.exported | claims.globals | cell.real_globals
-        claims.binds |= cell.extra_binds
-        claims.globals |= ((cell.real_globals - cell.private) & claims.binds) | cell.extra_binds
-        if claims.pyplot and self._figures.need_main_thread():
-            claims.foreground = "it uses pyplot with a backend that may open windows"
-        claims.pyplot &= not self._figures.are_private()
-        if cell.started:  # it may by now have taken things out of its inputs, where they cannot be found
-            imports = dict(claims.imports)
-            claims.absorb(cell.claims.without_guesses() if cell.has_imported else cell.claims)
-            claims.imports = imports
-        for feature in self._features:
-            feature.traced(cell, claims)
-        if cell.wants_worker:
-            claims.globals = (claims.globals - cell.private) | (cell.private & claims.reads)
-            claims.exclusive = None
-            for each in (claims, needs.total, *needs.steps):  # a worker has its own copy of each library
-                each.states = {name: why for name, why in each.states.items() if name in claims.modules}
-                each.packages &= claims.modules
-        for each in (needs.total, *needs.steps):  # what an earlier statement does on the GPU matters too
-            each.exclusive = claims.exclusive
-
-    def _lookup(self, cell: Cell, name: str, bases: dict[Cell, int]) -> tuple[list[object], Value]:
-        pending: Value = frozenset()
-        with self._lock:
-            for other in self.binders(cell, name) if name in self._binders or cell.parent else ():
-                if other.footprint:
-                    bases.setdefault(other, other.revision)
-                    pending |= other.footprint.outputs.get(name, UNKNOWN) - UNBOUND
-                    if other.footprint.certainly_binds(name) and not other.stopping:
-                        return [], pending
-            current = self.version(cell, name).value
-        return [] if current is ABSENT else [current], pending
-
     # Conflicts
 
-    def obstacles(self, cell: Cell, wanted: Claims, publishing: set[str], private: bool) -> list[Obstacle]:
+    def obstacles(
+        self, cell: Cell, wanted: Claims, publishing: set[str], private: bool
+    ) -> Iterator[Obstacle]:
         """The earlier tasks that stand in the way of these claims, newest first.
 
         `publishing` are names that the cell is about to bind in the real namespace. A `private` cell
         is a task, whose writes there cannot be told from an earlier task's unless it comes second.
         """
-        found = []
         for other in reversed(self.earlier(cell)):
             if conflict := next(self.between(cell, wanted, publishing, other, private), None):
-                found.append(Obstacle(other, conflict))
-        return found
+                yield Obstacle(other, conflict)
 
     def between(
         self, cell: Cell, wanted: Claims, publishing: set[str], other: Cell, private: bool
     ) -> Iterator[Conflict]:
         """Every conflict with one earlier task."""
         yield from self._needed(cell, wanted, other.number, other.claims)
-        yield from self._in_the_way(cell, publishing, other, private)
-        if conflict := self._over_the_gpu(cell, wanted, other):
-            yield conflict
+        if publishing:
+            yield from self._in_the_way(cell, publishing, other, private)
+        yield from self._over_the_gpu(cell, wanted, publishing, other)
 
     def conflicts(self, cell: Cell, earlier: Cell) -> bool:
         """Whether a plain cell needs something of this task, or would disturb it."""
         assert cell.needs is not None
         return any(self._needed(cell, cell.needs.total, earlier.number, earlier.claims)) or bool(
-            cell.claims.binds & earlier.claims.globals or self._over_the_gpu(cell, cell.claims, earlier)
+            cell.claims.binds & earlier.claims.globals
+            or any(self._over_the_gpu(cell, cell.claims, cell.claims.binds, earlier))
         )
 
-    def _over_the_gpu(self, cell: Cell, wanted: Claims, other: Cell) -> Conflict | None:
-        reason = wanted.exclusive or (wanted.may_use_gpu and other.claims.exclusive)
+    def _over_the_gpu(
+        self, cell: Cell, wanted: Claims, publishing: set[str], other: Cell
+    ) -> Iterator[Conflict]:
+        theirs = other.claims
+        reason = wanted.exclusive or (wanted.may_use_gpu and theirs.exclusive)
         if reason and not (cell.wants_worker or other.wants_worker) and self._cuda.started:
-            return Conflict(Cause.EXCLUSIVE, reason)
-        return None
+            yield Conflict(Cause.EXCLUSIVE, reason)
+        if theirs.replays and not other.wants_worker and self._cuda.started:
+            for name in sorted(publishing):
+                if self._may_hold_memory(name, other):
+                    yield Conflict(Cause.REPLAYS, name)
+            for touch in wanted.changes:  # as by taking a tensor out of it
+                yield Conflict(Cause.REPLAYS, touch.variable)
+        # Plain cells, which have no name, share one memory pool for the graphs of all compiled code.
+        if wanted.compiled_graphs and not cell.name and theirs.may_use_gpu and self._cuda.started:
+            yield Conflict(Cause.COMPILED_OUTPUT)
+
+    def _may_hold_memory(self, name: str, task: Cell) -> bool:
+        """By the time that this task runs."""
+        value, binders = self.current(name).value, self._binders.get(name, [])
+        if any(name not in each.claims.imports for each in _before(binders, task.order)):
+            return True
+        return value is not ABSENT and type(value) not in _HOLD_NO_MEMORY
 
     def failure_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[FailedRun, Conflict] | None:
         for failed in self.failed_runs.affecting(cell.order):

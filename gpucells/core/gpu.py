@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 
-from gpucells.core import endings, reasons
+from gpucells.core import endings, graphs, reasons
 from gpucells.core.state import Core
 from gpucells.core.task import Task
 from gpucells.cuda import accumulators
@@ -36,7 +36,7 @@ def start(core: Core, spec: TaskSpec, in_foreground: bool) -> int | None:
     core.budget.cupy_guard.renew()
     if not core.is_adapted_to_gpu:
         torch, core.is_adapted_to_gpu = loaded("torch"), True
-        cuda.captures.guard(core.patches, lambda: bool(core.live), core.own_cuda_state)
+        graphs.allow(core, torch)
         core.budget.meters.start()
         own_statistics.divide(torch, core.patches, core.budget.meters, core.shielded)
         accumulators.silence_warning(torch, core.patches)
@@ -120,6 +120,7 @@ def _trim_if_alone(core: Core, task: Task, index: int) -> bool:
 
 def trim_idle_gpus(core: Core) -> None:
     """Tasks leave a cache on each of their streams, where the same cells in turn would have left one."""
+    core.cuda.graph_trees.sweep()
     with core.lock:  # which keeps a task from starting meanwhile
         if core.budget.workspaces_left and all(task.cell.exited for task in core.live.values()):
             core.budget.release_workspaces()

@@ -18,7 +18,7 @@ from typing import Any
 
 from gpucells.analysis import fanout_programs
 from gpucells.analysis.program import Program
-from gpucells.core import backstop, blockers, endings, gpu, hooks, reasons
+from gpucells.core import backstop, blockers, deferral, endings, gpu, hooks, reasons
 from gpucells.core.cells import Cell
 from gpucells.core.dependencies import NEAREST
 from gpucells.core.inputs import Inputs, to_be_copied
@@ -184,7 +184,10 @@ def run_here(core: Core, task: Task) -> None:
 
 def run(core: Core, task: Task) -> None:
     assert task.body is not None
-    task.body.thread_settings.context.copy().run(_Run(core, task, task.body).run)
+    body, is_deferred = task.body, []
+    survive("see whether a task can start", lambda: is_deferred.append(deferral.defer(core, task, body)))
+    if not any(is_deferred):
+        body.thread_settings.context.copy().run(_Run(core, task, body).run)
 
 
 class _Run:

@@ -184,7 +184,7 @@ class PlainCell:
                 f"{reasons.needs_failed(conflict, failed.name, failed.failure)}.\n"
                 "Run that task again, or run this cell again to use what the task left."
             )
-        obstacles = dependencies.obstacles(cell, wanted, wanted.binds, private=False)
+        obstacles = list(dependencies.obstacles(cell, wanted, wanted.binds, private=False))
         self._in_the_way = [
             Obstacle(other, each)
             for other, _ in obstacles

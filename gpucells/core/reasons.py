@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpucells.analysis.libraries.catalog import catalog
 from gpucells.core.failures import Failure
-from gpucells.model.claims import Cause, Conflict
+from gpucells.model.claims import HIDDEN_GRAPH, Cause, Conflict
 from gpucells.model.spec import CPU, TaskSpec
 from gpucells.model.units import size_text
 from gpucells.scheduler.capacity import Resource, Shortage
@@ -22,11 +22,14 @@ _WAITS = {
     Cause.FOLDER: "{task}, because one of the two makes the folder `{subject}`",
     Cause.STATE: "{task}, which also uses `{subject}`",
     Cause.SETTING: "{task}, because one of the two changes `{subject}`, which the whole process shares",
+    Cause.MAY_SET: "{task}, because one of the two relies on `{subject}`, and the other may change it",
     Cause.PYPLOT: "pyplot's current figure, which {task} uses",
-    Cause.ANY_NAME: "{task}, because {subject}",
+    Cause.ANY_NAME: "{task}, because this cell may read any variable: {subject}",
     Cause.LOG_VERSION: "{task} to take its `version_N` folders in `{subject}`",
     Cause.ALONE: "{task}, because one of the two must run alone: {subject}",
     Cause.EXCLUSIVE: "{task}, because one of the two needs the GPU to itself: {subject}",
+    Cause.REPLAYS: "{task}, which may replay a CUDA graph that uses the memory of `{subject}`",
+    Cause.COMPILED_OUTPUT: "{task}, which may read an output that this cell's compiled code would overwrite",
     Cause.AFTER: "{task}, as --after asks",
     Cause.WAIT: "{task}, in gpucells.wait()",
     Cause.RANDOM: "{task}, which determines the random numbers it gets from `{subject}`",
@@ -47,11 +50,14 @@ _HINTS = {
     Cause.FOLDER: "make it in a plain cell above them",
     Cause.STATE: "a process has only one of it, so use it in one cell, or late in the second",
     Cause.SETTING: "set it once in a plain cell above the tasks, or alike at the start of each",
+    Cause.MAY_SET: "read or set `{subject}` only in a plain cell above the tasks",
     Cause.PYPLOT: "use the inline backend, or plot in the last statement",
     Cause.ANY_NAME: _PLAIN_CELL,
     Cause.LOG_VERSION: "give each cell's logger its own `version`, or another folder",
     Cause.ALONE: _PLAIN_CELL,
     Cause.EXCLUSIVE: "do without that",
+    Cause.REPLAYS: "capture a graph and replay it in one cell",
+    Cause.COMPILED_OUTPUT: "make this cell a task, which has CUDA graphs of its own",
     Cause.AFTER: "remove --after",
     Cause.WAIT: "remove that call",
     Cause.RANDOM: "give either cell its own numbers with `%%gputask --seed N`, or seed this one first",
@@ -122,6 +128,8 @@ def briefly(conflict: Conflict, task: str) -> str:
 def hint(conflict: Conflict, may_assume_safe: bool = False) -> str:
     """By the conflict alone. `advice.py` looks at the objects first."""
     ways, subject = [], conflict.subject
+    if subject.endswith(HIDDEN_GRAPH):
+        return _HINTS[Cause.REPLAYS]
     if conflict.assumed and subject.isidentifier():
         way = "if that call only reads `{subject}`, add `--readonly {subject}` to its task"
         ways.append(way if conflict.by else _ASSUMED)

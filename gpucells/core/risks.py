@@ -35,7 +35,7 @@ def with_its_effects(conflict: Conflict, claims: Claims) -> list[Conflict]:
 
 def can_be_taken(conflict: Conflict) -> bool:
     """Other work on the GPU during a graph capture, say, can break CUDA for the whole process."""
-    return conflict.cause is not Cause.EXCLUSIVE
+    return conflict.cause not in (Cause.EXCLUSIVE, Cause.REPLAYS, Cause.COMPILED_OUTPUT)
 
 
 def disturbs(conflict: Conflict) -> bool:

@@ -20,7 +20,16 @@ from gpucells.core.monitor import Monitor
 from gpucells.core.peek import Peek
 from gpucells.core.state import Core
 from gpucells.core.task import Task
-from gpucells.isolation import compiled, environment, forking, lightning, loaders, plots, run_folders
+from gpucells.isolation import (
+    compiled,
+    compiled_objects,
+    environment,
+    forking,
+    lightning,
+    loaders,
+    plots,
+    run_folders,
+)
 from gpucells.isolation.boosters import Boosters
 from gpucells.isolation.estimators import Estimators
 from gpucells.isolation.frame_indexes import separate_hash_tables
@@ -56,6 +65,7 @@ class Runtime:
         lock_tokenizers(patches, core.place)
         core.autocast.guard(patches, functools.partial(waits.for_autocast, core))
         compiled.allow_threads(patches)
+        compiled_objects.keep_apart(patches)
         forking.guard(patches)
         plots.guard(patches)
         environment.keep_order(patches, core.place)

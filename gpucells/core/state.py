@@ -25,6 +25,7 @@ from gpucells.core.lineage import Lineage
 from gpucells.core.placement import Placement
 from gpucells.core.postmortems import PostMortems
 from gpucells.core.task import Body, Ending, Task
+from gpucells.core.traces import Traces
 from gpucells.cuda.context import Cuda
 from gpucells.cuda.devices.inventory import Inventory
 from gpucells.cuda.memory.budget import Budget
@@ -46,6 +47,7 @@ from gpucells.scheduler.machine import Scheduler
 from gpucells.scheduler.messages import (
     AskToStop,
     CancelRequested,
+    Deferred,
     Discard,
     Event,
     Instruction,
@@ -79,7 +81,7 @@ class Core:
         self.observers: list[Callable[[], object]] = []  # called under the lock at every change
         self.notice: Notice = lambda event, what, hint: event.wait()
         self.monitor: Callable[[], object] = lambda: None
-        self.own_cuda_state: Callable[[], Callable[[Callable[[], Any]], Any]] = lambda: operator.call
+        self.own_cuda_state: Callable[[bool], Callable[[Callable[[], Any]], Any]] = lambda _: operator.call
 
         self.notebook = notebook
         self.namespace = notebook.namespace
@@ -99,7 +101,8 @@ class Core:
             patches.on_undo(each.close)
 
         # The rest changes only under the lock.
-        self.dependencies = Dependencies(notebook, self.lock, self.figures, self.cuda, self.features)
+        self.dependencies = Dependencies(notebook, self.cuda)
+        self.traces = Traces(self.dependencies, notebook, self.lock, self.figures, self.features, self.nudge)
         self.postmortems = PostMortems(notebook.namespace)
         self.lineage = Lineage(self.dependencies)
         self.history = History(self.dependencies.failed_runs, self.placement.forget)
@@ -116,7 +119,7 @@ class Core:
 
     def atomically(self, step: Callable[[], T], traced: Cell | None = None) -> T:
         """Take a quick step while no task changes, with the claims of `traced` and all before it current."""
-        with self.locked_and_traced(traced):
+        with self.lock if traced is None else self.locked_and_traced(traced):
             return step()
 
     def without_analysis(self) -> contextlib.AbstractContextManager[object]:
@@ -233,32 +236,45 @@ class Core:
 
         `analyse` is called before that, outside the lock, and no task publishes from then to the end.
         """
-        dependencies = self.dependencies
+        traces = self.traces
         if analyse is None:
             with self.lock:
-                if cell is None or not dependencies.needs_refresh(cell):
+                if cell is None or not traces.needs_refresh(cell):
                     yield
                     return
         with self._tracing:
             while True:
                 if cell:
-                    dependencies.refresh(cell)
+                    traces.refresh(cell)
                 if analyse:
                     analyse()
                 with self.lock:
-                    if cell is None or not dependencies.is_stale(cell):
+                    if cell is None or not traces.is_stale(cell):
                         yield
                         return
 
+    @contextlib.contextmanager
+    def locked_and_roughly_traced(self, cell: Cell, analyse: Callable[[], object] | None) -> Iterator[None]:
+        """The same, but the claims of earlier cells may be stale."""
+        with self._tracing:
+            if cell.is_invalid or cell.basis.has_moved:
+                self.traces.trace_roughly(cell)
+            if analyse:
+                analyse()
+            with self.lock:
+                yield
+
     def trace_new(self, cell: Cell) -> None:
         with self._tracing:
-            self.dependencies.trace_new(cell)
+            self.traces.trace_new(cell)
 
     # For this package, under the lock.
 
     def tell(self, event: Event) -> None:
         demand = event.demand if isinstance(event, Submitted | Requested) else None
         slots = demand.slots if demand else event.expects if isinstance(event, Submitted) else ()
+        if isinstance(event, Deferred):
+            slots = self.live[event.task].demand.slots
         asked = [device for slot in slots if slot.memory for device in slot.devices]
         if asked or (self.scheduler.wants_memory and not isinstance(event, CancelRequested)):
             self.budget.devices.update(asked)
@@ -313,6 +329,13 @@ class Core:
             case Discard():
                 self._discard(self, task)
         return None
+
+    def defer(self, task: Task, on: list[Cell]) -> None:
+        """Its thread, which is this one, is about to leave it."""
+        task.slot = None
+        self.placed.pop(task.number, None)
+        self.pool.offer_this_thread()
+        self.tell(Deferred(task.number, frozenset(cell.number for cell in on)))
 
     def abandon(self, task: Task, error: Exception) -> None:
         """Fail a task that has no thread, and will get none."""

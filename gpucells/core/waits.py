@@ -6,25 +6,45 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from gpucells.analysis.rewrite import TEMPORARY
 from gpucells.core import advice, backstop, blockers, cross_stream, gpu, reasons
 from gpucells.core.cells import Cell, Obstacle
 from gpucells.core.failures import Failure
-from gpucells.core.lineage import subject_of
 from gpucells.core.state import Core
 from gpucells.core.task import Ending, Task
 from gpucells.execute.namespace import ABSENT, store
 from gpucells.model.claims import Cause, Claims, Conflict, Touch
 from gpucells.model.errors import Interruption, TaskSkipped
-from gpucells.model.faults import survive
 from gpucells.model.snapshots import State
 from gpucells.scheduler.messages import Blocked, Demand, Requested
 
-Find = Callable[[], list[Obstacle]]  # called under the lock
+Find = Callable[[], Iterable[Obstacle]]  # called under the lock
 _BRIEF = 0.1  # seconds
+
+
+@contextlib.contextmanager
+def look(
+    core: Core, find: Find, traced: Cell | None, analyse: Callable[[], object] | None, is_own: bool
+) -> Iterator[tuple[Obstacle | None, list[Obstacle]]]:
+    """Under the lock: the newest obstacle whose Python has yet to end, or else None and all obstacles."""
+    if is_own and traced and core.traces.may_wait_roughly(traced):
+        with core.locked_and_roughly_traced(traced, analyse):
+            found = () if any(core.dependencies.failed_runs.affecting(traced.order)) else find()  # by now
+            obstacle = next((each for each in found if not each.cell.exited), None)
+            if obstacle and not obstacle.cell.is_outdated:
+                yield obstacle, []
+                return
+    with core.locked_and_traced(traced, analyse):
+        obstacle, ended = None, []
+        for each in find():
+            if not each.cell.exited:
+                obstacle = each
+                break
+            ended.append(each)
+        yield obstacle, ended
 
 
 class Waiter:
@@ -35,22 +55,27 @@ class Waiter:
 
     @contextlib.contextmanager
     def until_clear(
-        self, find: Find, traced: Cell | None, analyse: Callable[[], object] | None = None
+        self,
+        find: Find,
+        traced: Cell | None,
+        analyse: Callable[[], object] | None = None,
+        is_own: bool = True,
     ) -> Iterator[list[Obstacle]]:
-        """As `Core.locked_and_traced`, once the Python of all that `find` returns has ended."""
+        """As `Core.locked_and_traced`, once the Python of all that `find` returns has ended.
+
+        If it goes by the waiting cell's own claims, `find` may also be called while earlier ones are stale.
+        """
         while True:
-            with self._core.locked_and_traced(traced, analyse):
-                obstacles = find()
-                obstacle = next((each for each in obstacles if not each.cell.exited), None)
+            with look(self._core, find, traced, analyse, is_own) as (obstacle, ended):
                 if obstacle is None:
-                    yield obstacles
+                    yield ended
                     return
                 sleep = self._prepare_sleep(obstacle, traced)
             with self._core.autocast.paused():
                 sleep()
 
     def wait(self, find: Find, traced: Cell | None = None) -> None:
-        with self.until_clear(find, traced):
+        with self.until_clear(find, traced, is_own=False):
             pass
 
     def for_event(self, event: threading.Event, what: str, hint: str) -> None:
@@ -102,7 +127,6 @@ class TaskWaiter(Waiter):
         self._revision = 0  # of the trace that its earlier statements waited by
         self._fenced: set[int] = set()  # tasks that its stream already waits for
         self._is_alone = False  # on the GPU
-        self._unimported: set[str] = set()
 
     @classmethod
     def of(cls, task: Task) -> TaskWaiter:
@@ -212,7 +236,7 @@ class TaskWaiter(Waiter):
         cell, body, namespace = self._cell, self._body, self._body.namespace
         wanted, publishing, newly_shared = Claims(), set[str](), set[str]()
 
-        def find() -> list[Obstacle]:
+        def find() -> Iterator[Obstacle]:
             nonlocal first, wanted, publishing, newly_shared
             assert cell.needs is not None
             # A claim is listed only at the first statement to need it, and a new trace may move it.
@@ -246,14 +270,10 @@ class TaskWaiter(Waiter):
             feature.before_use(self._task, wanted)
         return obstacles, wanted
 
-    def _obstacles(self, wanted: Claims, publishing: set[str]) -> list[Obstacle]:
+    def _obstacles(self, wanted: Claims, publishing: set[str]) -> Iterator[Obstacle]:
         self._raise_if_ending()
-        assert self._cell.footprint is not None
-        before, self._unimported = self._unimported, self._cell.footprint.unimported
-        if before - self._unimported:  # its claims may have shrunk
-            self._core.nudge(self._cell.number)
         if found := self._dependencies.failure_in_the_way(self._cell, wanted):
-            self._add_need(found[0].number, found[1])
+            blockers.add_need(self._core, self._task, found[0].number, found[1])
             self._skip(found[1], found[0].name, found[0].failure)
         return self._dependencies.obstacles(self._cell, wanted, publishing, private=True)
 
@@ -310,10 +330,10 @@ class TaskWaiter(Waiter):
             private = {k: v for k, v in private.items() if k in binds or version(cell, k).value is not v}
         body.step = len(body.program.statements)
 
-        def find() -> list[Obstacle]:
+        def find() -> Iterator[Obstacle]:
             names = {name for name in private if not dependencies.is_superseded(cell, name)}
             obstacles = dependencies.obstacles(cell, Claims(), names, private=False) if private else ()
-            return [each for each in obstacles if each.conflict.cause is not Cause.ALONE]
+            return (each for each in obstacles if each.conflict.cause is not Cause.ALONE)
 
         with self.until_clear(find, cell if private else None, analyse=bool):
             real = self._core.namespace
@@ -339,14 +359,7 @@ class TaskWaiter(Waiter):
 
     def _prepare_sleep(self, obstacle: Obstacle, cell: Cell | None) -> Callable[[], object]:
         self._raise_if_ending()
-        other, conflict = obstacle
-        survive(
-            "list what is in a task's way",
-            lambda: blockers.at_wait(self._core, self._task, obstacle, self._line()),
-        )
-        hint = advice.hint(self._core.notebook.inspector, conflict, self._cell, other, self._task)
-        self._task.begin_wait(reasons.waiting_for(conflict, other.name), hint, self._line())
-        self._add_need(other.order, conflict)
+        blockers.note_wait(self._core, self._task, obstacle, self._line())
         watched = obstacle.worth_watching()
         if threading.get_ident() == self._thread:
             self._core.tell(Blocked(self._task.number, frozenset(cell.number for cell in watched)))
@@ -367,11 +380,6 @@ class TaskWaiter(Waiter):
             clock.start()
         self._task.end_wait()
         self._raise_if_ending()
-
-    def _add_need(self, run: int, conflict: Conflict) -> None:
-        """For what could not be foreseen at submit. An item's needs are its map's."""
-        if run != self._cell.order:
-            self._core.live[self._cell.order].add_need(run, subject_of(conflict))
 
     def _raise_if_ending(self) -> None:
         if self._body.ending and not self._body.concluded:  # however it ends, it must still wait to publish

@@ -18,6 +18,7 @@ from typing import Any
 from gpucells.core import reasons
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request, send
+from gpucells.jupyter.deferred_frees import wait_awake
 from gpucells.jupyter.features import FullRuntime
 from gpucells.jupyter.output.task_output import TaskOutput
 from gpucells.model import forks
@@ -68,7 +69,7 @@ class Line:
 
 
 def wait_with_notice(shell: Any, event: threading.Event, what: str, hint: str | None = None) -> None:
-    if event.wait(NOTICE_AFTER):
+    if wait_awake(event, NOTICE_AFTER):
         return
     request, notice = Request.current(shell), "W" + text.waiting_line(what, hint)[1:]
     line = Line(shell, request, "this cell")
@@ -77,7 +78,7 @@ def wait_with_notice(shell: Any, event: threading.Event, what: str, hint: str | 
             line.show(notice)
         elif not request.message:
             print(notice, file=sys.stderr)
-        while not event.wait(1):  # in steps, since Stop cannot break a lock wait on Windows
+        while not wait_awake(event, 1):  # in steps, since Stop cannot break a lock wait on Windows
             pass
     finally:
         line.empty()

@@ -36,9 +36,11 @@ class Entry:
     rank: tuple[int, int]  # its place in the order of cells
     demand: Demand | None
     may_block: bool
+    expects: tuple[Slot, ...] = ()
     phase: Phase = Phase.WAITING
     slot: Slot | None = None
-    started: bool = False
+    started: bool = False  # it has a thread
+    keeps_thread_waiting: bool = False  # so it starts only while threads are plentiful
     holds_share: bool = False
     passed: int = 0
     awaited: set[int] = field(default_factory=set)

@@ -16,6 +16,7 @@ from gpucells.scheduler.messages import (
     Blocked,
     BodyExited,
     CancelRequested,
+    Deferred,
     Demand,
     Discard,
     Drained,
@@ -31,7 +32,8 @@ from gpucells.scheduler.messages import (
 )
 from gpucells.scheduler.queue import Queue
 
-MOST_THREADS = 512  # a blocked task keeps its thread
+# A task that waits part-way keeps its thread. Those that are foreseen to may have only half of all.
+MOST_THREADS, MOST_FOR_WAITING = 1024, 512
 
 
 class Scheduler:
@@ -56,6 +58,10 @@ class Scheduler:
     def phase(self, task: int) -> Phase | None:
         entry = self._entries.get(task)
         return entry.phase if entry else None
+
+    def is_short_of_threads(self, task: int) -> bool:
+        """Whether this one, just launched, should be deferred if it is going to wait part-way."""
+        return self._threads > MOST_FOR_WAITING and not self._entries[task].keeps_thread_waiting
 
     @property
     def wants_memory(self) -> bool:
@@ -87,6 +93,8 @@ class Scheduler:
         match event:
             case Blocked():
                 self._on_blocked(entry, event.on)
+            case Deferred():
+                self._on_deferred(entry, event.on)
             case Requested():
                 self._on_requested(entry, event.demand)
             case Nudged():
@@ -104,7 +112,7 @@ class Scheduler:
 
     def _on_submitted(self, event: Submitted) -> None:
         rank = (event.task, 0) if event.parent is None else (event.parent, event.task)
-        entry = Entry(event.task, rank, event.demand, event.may_block)
+        entry = Entry(event.task, rank, event.demand, event.may_block, event.expects)
         self._expect(entry)
         self._capacity.expect_later(entry, event.expects)
         for earlier in filter(None, map(self._entries.get, event.after_body | event.after_device)):
@@ -142,6 +150,17 @@ class Scheduler:
         for blocker in filter(None, blockers):
             blocker.blocking.append(entry)
         return None
+
+    def _on_deferred(self, entry: Entry, on: frozenset[int]) -> None:
+        self._capacity.leave(entry)
+        self._expect(entry)
+        self._capacity.expect_later(entry, entry.expects)
+        self._threads -= 1
+        entry.started, entry.keeps_thread_waiting = False, not on
+        if on:
+            self._on_blocked(entry, on)
+        else:
+            self._make_ready(entry)
 
     def _on_cancel(self, entry: Entry) -> list[Instruction]:
         if entry.phase is Phase.DRAINING:
@@ -194,6 +213,7 @@ class Scheduler:
         return instructions
 
     def _has_thread(self, entry: Entry) -> bool:
-        if entry.started or entry.is_item or self._threads < MOST_THREADS:
+        most = MOST_FOR_WAITING if entry.keeps_thread_waiting else MOST_THREADS
+        if entry.started or entry.is_item or self._threads < most:
             return True
         return entry.number == next(iter(self._entries))

@@ -63,6 +63,17 @@ class Blocked:
 
 
 @dataclass(frozen=True, slots=True)
+class Deferred:
+    """A task that was launched gives back its thread and its slot, having done nothing.
+
+    It is launched again once the body of one of these has ended, or with none, once threads are plentiful.
+    """
+
+    task: int
+    on: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Nudged:
     """This task has done something that those blocked on it may have been waiting for."""
 
@@ -86,7 +97,18 @@ class Drained:
     task: int
 
 
-Event = Submitted | Requested | Measured | Limited | Blocked | Nudged | CancelRequested | BodyExited | Drained
+Event = (
+    Submitted
+    | Requested
+    | Measured
+    | Limited
+    | Blocked
+    | Deferred
+    | Nudged
+    | CancelRequested
+    | BodyExited
+    | Drained
+)
 
 
 @dataclass(frozen=True, slots=True)

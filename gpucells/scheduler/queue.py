@@ -63,21 +63,14 @@ class Queue:
             self._line_up(each)
 
     def _line_up(self, entry: Entry) -> None:
-        key = entry.demand, entry.slot, entry.started, entry.may_block, entry.is_item
+        flags = entry.started, entry.may_block, entry.is_item, entry.keeps_thread_waiting
+        key = entry.demand, entry.slot, flags
         if (line := self._lines.get(key)) is None:
             devices = frozenset(device for slot in entry.slots for device in slot.devices)
             priority = entry.demand.priority if entry.demand else 0
             reserves = any(slot.memory or slot.sms for slot in entry.slots)
             # One that has its slot must not be out of sight behind those that wait for its memory.
-            kind = (
-                devices,
-                priority,
-                reserves,
-                entry.slot is None,
-                entry.started,
-                entry.may_block,
-                entry.is_item,
-            )
+            kind = devices, priority, reserves, entry.slot is None, flags
             line = self._lines[key] = _Line(key, kind, priority, devices)
         else:
             self._unlist(line)

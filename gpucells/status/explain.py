@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from gpucells.core import advice, reasons
 from gpucells.core.reasons import place
 from gpucells.core.task import Task
-from gpucells.model import slice_names
+from gpucells.model import free_threading, slice_names
 from gpucells.model.devices import needs_worker
 from gpucells.model.snapshots import State, TaskInfo
 from gpucells.model.spec import CPU, WORKER_BACKENDS
@@ -90,7 +90,7 @@ def _story(task: Task, queued: Reason | None) -> Iterator[str]:
 
 def _used_workers(task: Task) -> bool:
     by_choice = task.spec.backend in WORKER_BACKENDS and not task.foreground
-    return by_choice or any(map(needs_worker, task.usage.devices))
+    return by_choice or any(map(needs_worker, task.usage.devices.copy()))
 
 
 def _copies(task: Task) -> Iterator[str]:
@@ -168,6 +168,14 @@ def _overlap(task: Task) -> Iterator[str]:
             f"For {usage.in_turns:.2f} s it was bound by Python, and so was another cell. They took turns at "
             f"the GIL, so overlap saved no time. {way if advice.could_use_worker(task) else 'Larger'} "
             "batches leave the GIL free for longer."
+        )
+        if not free_threading.FREE_THREADED:
+            yield "On free-threaded Python they would run in parallel: see `gpucells doctor`."
+    is_beside_others = task.attempts and not (task.foreground or task.cached or _used_workers(task))
+    if is_beside_others and (cause := free_threading.gil_turned_on_by()):
+        yield (
+            f"{cause} has turned the GIL on, so only one cell runs Python at a time. Start the kernel with "
+            "`PYTHON_GIL=0` to keep it off."
         )
     if blockers.is_noticeable(usage.for_autocast, task):
         way = ", or add `--backend process`" * advice.could_use_worker(task)

@@ -1,5 +1,7 @@
 """Long queues are indexed and summarised for speed, which must lose no order."""
 
+import random
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -98,3 +100,112 @@ def test_a_long_queue_draws_what_tasks_in_turn_do(kernel):
     kernel.run("%gpuwait")
     kernel.run("%%gputask blocker\ngate('blocker')")
     assert last_draw("") == in_turn
+
+
+COUNT_TRACES = """
+    from gpucells.analysis.interpreter import tracer
+    def count_traces(trace=tracer.trace, count=__import__("itertools").count()):
+        tracer.trace = lambda *given: (next(count), trace(*given))[1]
+        return count
+    __import__("builtins").traces = count_traces()
+    del tracer, count_traces
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "value = {n}\nresults[{n}] = value",
+        "results[{n}] = len(results) - 1",
+        "value = {n}\nresults[value] = len(results) - 1",
+        "results[{n}] = len(results) - len(pending)",
+    ],
+    ids=["stores", "reads first", "reads last", "pending input"],
+)
+def test_draining_behind_a_plain_cell_traces_each_task_a_few_times(fresh_kernel, body):
+    kernel, length = fresh_kernel, 150
+    kernel.run(COUNT_TRACES + "    results = {}")
+    kernel.run("%%gputask\ngate()\nresults[-1] = -1\npending = [0]")
+    queue(kernel, *(body.format(n=n) for n in range(length)))
+
+    plain = kernel.send(f"list(results.items()) == [(n, n) for n in range(-1, {length})]")
+    kernel.until(lambda: "Waiting" in plain.text, "the plain cell to wait")
+    kernel.gates.open()
+
+    assert kernel.wait(plain).result == "True"
+    assert kernel.look("next(traces)") < 7 * length
+
+
+def test_a_task_that_has_not_begun_holds_no_thread_and_says_why_it_waits(fresh_kernel):
+    kernel = fresh_kernel
+    kernel.run("import gpucells, threading\nlog = []")
+    kernel.run("%%gputask first\ngate()\nlog.append(-1)")
+    queue(kernel, *(f"log.append({n})" for n in range(100)))
+    kernel.run("%%gputask last\nlog.append(100)")
+    kernel.run("%%gputask cancelled\nlog.append(101)")
+
+    reason = "gpucells.task('last').waiting_for or ''"
+    kernel.until(lambda: "`log`" in kernel.look(reason), "the reason")
+    assert kernel.look("threading.active_count()") < 50
+    kernel.run("%gpucancel cancelled")
+    assert kernel.outcome("cancelled") == "cancelled"
+    kernel.gates.open()
+
+    assert kernel.outcome("last") == "done"
+    assert kernel.look("log") == list(range(-1, 101))
+
+
+@pytest.mark.parametrize("wait", ["log.append(value)", "log_{n} = random.random()"])
+def test_tasks_that_wait_part_way_leave_threads_for_one_that_need_not(fresh_kernel, wait):
+    kernel = fresh_kernel
+    kernel.run(
+        "from gpucells.scheduler import machine\nmachine.MOST_THREADS, machine.MOST_FOR_WAITING = 24, 12"
+    )
+    kernel.run("import random\nrandom.seed(0)\nlog = []")
+    kernel.run("%%gputask\ngate()\nlog.append(random.random())")
+    queue(kernel, *(f"value = {n}\n{wait.format(n=n)}" for n in range(60)))
+
+    assert kernel.run("%%gputask --wait\n6 * 7").result == "42"
+    kernel.gates.open()
+
+    draws = random.Random(0)
+    first = draws.random()
+    if "random" in wait:
+        assert kernel.run("log_59").result == repr([draws.random() for _ in range(60)][-1])
+    else:
+        assert kernel.run(f"log == {[first, *range(60)]}").result == "True"
+
+
+class TestGuessesAtInputs:
+    def traces_after(self, kernel, first, second):
+        """How often the second is traced once the first has ended."""
+        kernel.run(COUNT_TRACES + "    import time\n    table, shared = {1: [], 2: []}, []")
+        kernel.run(f"%%gputask\ngate()\n{first}")
+        kernel.run(f"%%gputask second\n{second}")
+        before = kernel.look("next(traces)")
+        kernel.gates.open()
+        assert kernel.outcome("second") == "done"
+        return kernel.look("next(traces)") - before - 1
+
+    def test_the_first_trace_is_kept_if_numbers_came(self, fresh_kernel):
+        assert self.traces_after(fresh_kernel, "x = time.monotonic(), None", "y = x[0] + 1") == 0
+
+    @pytest.mark.parametrize(
+        ("first", "second"),
+        [("x = 1, shared", "y = len(x[1])"), ("x = len(shared) + 1", "table[x].append(0)")],
+        ids=["an alias", "a key"],
+    )
+    def test_it_is_traced_again_if_that_may_tell_more(self, fresh_kernel, first, second):
+        assert self.traces_after(fresh_kernel, first, second) == 1
+
+
+def test_tasks_far_back_meet_once_their_claims_have_shrunk(kernel):
+    kernel.run("models = [[], [], [], []]")
+    kernel.run("%%gputask\ngate('first')\nbase = 0")
+    queue(kernel, *(f"part_{n} = base" for n in range(35)), "gate()\nmodels.append([])")
+    queue(kernel, *(f"models[{n}].append({n})\nmeet(parties=4)" for n in range(4)))
+
+    kernel.gates.open()
+
+    assert kernel.run("models").result == "[[0], [1], [2], [3], []]"
+    kernel.gates.open("first")

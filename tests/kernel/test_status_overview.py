@@ -245,7 +245,7 @@ class TestOnGpus:
         finish(kernel, "b")
         finish(kernel, "c", "--device cpu")
         release(kernel, "a")
-        finish(kernel, "d", body="if len([]): torch.cuda.CUDAGraph()")
+        finish(kernel, "d", body="if len([]): torch.cuda.set_device(0)")
         assert [run["stream"] for run in runs(kernel).values()] == [
             "stream 1",
             "stream 2",
@@ -332,7 +332,7 @@ class TestOnGpus:
         start(
             kernel,
             "a",
-            "import time\nif not asked: torch.cuda.CUDAGraph()\n"
+            "import time\nif not asked: torch.cuda.set_device(0)\n"
             "asked.clear(); wanted = len(view.seen) + 2\n"
             "while len(view.seen) < wanted: time.sleep(0.01)\n"
             "during, cache = list(asked), view.seen[-1].devices[0].cache_bytes",

@@ -34,6 +34,28 @@ def test_the_status_line_and_gpuwhy_explain_a_wait(kernel, first, second, words)
         assert [word for word in ("'early'", "line 3", *words) if word not in text] == []
 
 
+@pytest.mark.parametrize("hint", ["", "--reads limit"])
+def test_a_query_from_a_file_waits_for_the_variable_that_it_names(kernel, hint):
+    (kernel.folder / "filter").write_text("y > @limit")
+    kernel.run("import pandas\ndf, limit = pandas.DataFrame({'y': [1, 2, 3]}), 0")
+    kernel.run("%%gputask early\ngate()\nlimit = 1")
+    cell = kernel.send(f"%%gputask late {hint}\nrows = len(df.query(open('filter').read()))")
+    kernel.until(lambda: ("`limit`" if hint else "pandas query") in cell.text, "the reason")
+    kernel.gates.open()
+
+    assert kernel.run("limit = 2\nrows").result == "2"
+
+
+def test_a_wait_for_every_variable_names_this_cell_as_the_cause(kernel):
+    kernel.run("%%gputask early\ngate()")
+    cell = kernel.send("from math import *")
+    kernel.until(lambda: "Waiting" in cell.text, "the wait")
+
+    assert "because this cell may read any variable: it runs `from math import *`" in cell.text
+    kernel.gates.open()
+    kernel.wait(cell)
+
+
 @pytest.mark.parametrize(
     ("value", "reading"),
     [

@@ -13,6 +13,7 @@ from gpucells.scheduler.messages import (
     Blocked,
     BodyExited,
     CancelRequested,
+    Deferred,
     Demand,
     Discard,
     Drained,
@@ -44,6 +45,7 @@ class Task:
     has_share: bool = False
     spent: int = 0
     cancelled: bool = False
+    has_begun: bool = False
     blockers: frozenset = frozenset()
     items_left: int | None = None  # None unless it is a map
     parent: "Task | None" = None
@@ -79,6 +81,8 @@ class Simulation:
         return [task for task in self.live.values() if task.parent is whole]
 
     def is_ready(self, task):
+        if task.state == "new" and task.blockers:  # it was deferred
+            return any(map(self.has_exited, task.blockers))
         if task.state == "new":
             event = task.event
             return all(map(self.has_exited, event.after_body)) and event.after_device.isdisjoint(self.live)
@@ -130,7 +134,7 @@ class Simulation:
         if oldest in (None, task) or oldest.items_left is not None or not oldest.declared:
             return
         slots = [oldest.slot] if oldest.slot else oldest.demand.slots
-        may_lack_thread = oldest.state == "new" and self.count > machine.MOST_THREADS
+        may_lack_thread = oldest.state == "new" and self.count > machine.MOST_FOR_WAITING
         if not may_lack_thread and not any(each.memory or each.sms for each in slots):
             self.overtaken += any(set(each.devices) & set(slot.devices) for each in slots)
             assert self.overtaken <= PATIENCE, "starved by overtaking"
@@ -234,7 +238,7 @@ class Simulation:
     def nudge(self, task):
         def books():
             for other in self.live.values():
-                if other.state == "blocked" and task.number in other.blockers:
+                if other.state in ("blocked", "new") and task.number in other.blockers:
                     other.blockers = frozenset({0})  # no task has this number, so it counts as ended
 
         self.tell(Nudged(task.number), books)
@@ -242,7 +246,12 @@ class Simulation:
     def advance(self, task):
         roll = self.random.random()
         on = frozenset(number for number in self.some_before(task.rank) if not self.has_exited(number))
-        if task.state == "draining":
+        may_defer = task.state == "running" and not (task.has_begun or task.cancelled or task.parent)
+        task.has_begun = True
+        if may_defer and roll > 0.7 and (on or self.scheduler.is_short_of_threads(task.number)):
+            unstarted = {"state": "new", "has_begun": False, "slot": None, "has_share": False}
+            self.change(task, Deferred(task.number, on), blockers=on, **unstarted)
+        elif task.state == "draining":
             self.tell(Drained(task.number), lambda: self.live.pop(task.number))
         elif roll < 0.1:
             if task.slot and task.slot.memory:
@@ -305,7 +314,7 @@ class Simulation:
 def test_never_over_committed_deadlocked_or_starved(random, cells, threads, lookahead):
     with (
         mock.patch.multiple(queue, PATIENCE=PATIENCE, LOOKAHEAD=lookahead),
-        mock.patch.object(machine, "MOST_THREADS", threads),
+        mock.patch.multiple(machine, MOST_THREADS=threads, MOST_FOR_WAITING=threads - 1),
     ):
         simulation = Simulation(random)
         simulation.play(cells)

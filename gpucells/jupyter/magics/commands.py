@@ -21,6 +21,7 @@ from gpucells.analysis.magics import expansions
 from gpucells.core import lifecycle
 from gpucells.core.task import Task
 from gpucells.jupyter.client import Request
+from gpucells.jupyter.deferred_frees import wait_awake
 from gpucells.jupyter.interrupts import stop_cancels
 from gpucells.jupyter.magics import options, source, specs, words
 from gpucells.jupyter.magics.parser import HelpWanted, Parser
@@ -30,7 +31,6 @@ from gpucells.model.context import current_task
 from gpucells.model.errors import BadRequest, describe
 from gpucells.model.spec import PROCESS, THREAD
 from gpucells.status import text
-from gpucells.status.report import report
 from gpucells.workers.kernel_side.feature import InWorkers
 
 if TYPE_CHECKING:
@@ -231,7 +231,8 @@ class GPUCells(Magics):
                 lifecycle.run_here(self._runtime.core, task)
             else:
                 with self._runtime.core.autocast.paused():
-                    task.finished.wait()
+                    while not wait_awake(task.finished, 1):
+                        pass
         finally:
             self._session.status_lines.clear_finished()
             error = output.stop_blocking()
@@ -255,6 +256,8 @@ class GPUCells(Magics):
             if self._dashboards:
                 self._dashboards.close()
         elif prints:
+            from gpucells.status.report import report
+
             print(report(self._runtime.overview()))
         else:
             from gpucells.jupyter.dashboard.widgets import Dashboards
