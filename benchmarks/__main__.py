@@ -5,18 +5,22 @@ import importlib.metadata
 import os
 import platform
 
-from benchmarks import handover, overheads, overlap
+from benchmarks import handover, overheads, overlap, queues, submit, tricks
 from benchmarks.rows import HEADER, Row
 
 GROUPS = {
     "handover": handover.rows,
     "cells": overheads.cells,
+    "submit": submit.rows,
     "loading": overheads.loading,
     "cpu": overlap.on_cpu,
+    "free-threaded": overlap.without_the_gil,
     "threads": overlap.on_every_core,
     "stand-in": overlap.on_stand_in,
     "sleeps": overheads.sleeps,
     "scale": overheads.scale,
+    "queues": queues.rows,
+    "tricks": tricks.rows,
 }
 
 

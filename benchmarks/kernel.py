@@ -17,6 +17,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import KernelManager
 
 STAND_IN = Path(__file__).resolve().parents[1] / "tests" / "nogpu" / "run"
+FREE_THREADED = Path(sys.prefix, "ends", "threaded", "bin", "python")  # which `make bench` installs
 _PATIENCE = 600  # seconds
 
 
@@ -61,13 +62,15 @@ class Kernel:
 
 
 @contextlib.contextmanager
-def kernel(*cells: str, stand_in: bool = False, threads: int = 1) -> Iterator[Kernel]:
+def kernel(*cells: str, stand_in: bool = False, threads: int = 1, has_gil: bool = True) -> Iterator[Kernel]:
     """On the CPU, or on the stand-in driver. `threads` is how many each operator gets."""
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"IPYTHONDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
         env["OMP_NUM_THREADS"] = str(threads)
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+        if not has_gil:
+            argv[0], env["PYTHON_GIL"] = str(FREE_THREADED), "0"
         if stand_in:
             del env["CUDA_VISIBLE_DEVICES"]
             argv = [sys.executable, str(STAND_IN), *argv]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks.kernel import Kernel, kernel
 from benchmarks.rows import Row
 
-_SETUP = """
+SETUP = """
     %load_ext gpucells
     import os, torch
     from torch import nn
@@ -40,9 +40,9 @@ _SETUP = """
             x.add_(1)
         return x.sum().item()
 """
-_SMALL, _SMALL_ON_GPU = "train(32, 32, 2000)", "train(32, 32, 1000, 'cuda')"
-_DRAWING = "train(32, 32, 2000, draws=True)"
-_LARGE, _PYTHON = "train(1024, 256, 25)", "count(20_000_000)"
+SMALL, _SMALL_ON_GPU = "train(32, 32, 2000)", "train(32, 32, 1000, 'cuda')"
+SHORT, _DRAWING = "train(32, 32, 600)", "train(32, 32, 2000, draws=True)"
+LARGE, PYTHON = "train(1024, 256, 25)", "count(20_000_000)"
 _IN_WORKERS = "--backend process"
 
 
@@ -71,31 +71,41 @@ def _compare(
 
 
 def on_cpu(rounds: int) -> Iterator[Row]:
-    with kernel(_SETUP) as notebook:
+    with kernel(SETUP) as notebook:
         for label, call in (
-            ("One launch-bound task", _SMALL),
+            ("One launch-bound task", SMALL),
             ("The same, with two random draws a step", _DRAWING),
         ):
             yield Row(label, "s", *_compare(notebook, [call], 5 * rounds), at_most=1.05)
         for label, calls, options, target in (
-            ("Two launch-bound tasks", [_SMALL] * 2, "", 0.95),
+            ("Two launch-bound tasks", [SMALL] * 2, "", 0.95),
             ("The same, with two random draws a step", [_DRAWING] * 2, "", 0.95),
-            ("Two launch-bound tasks beside a pure-Python one", [_SMALL, _SMALL, _PYTHON], "", 0.9),
-            ("Two launch-bound tasks with `--backend process`, warm", [_SMALL] * 2, _IN_WORKERS, 1.6),
-            ("Two compute-bound tasks, one thread each", [_LARGE] * 2, "", 1.7),
+            ("Six shorter ones, with no draws", [SHORT] * 6, "", 0.95),
+            ("Two launch-bound tasks beside a pure-Python one", [SMALL, SMALL, PYTHON], "", 0.9),
+            ("Two launch-bound tasks with `--backend process`, warm", [SMALL] * 2, _IN_WORKERS, 1.6),
+            ("Two compute-bound tasks, one thread each", [LARGE] * 2, "", 1.7),
         ):
             yield Row(label, "s", *_compare(notebook, calls, 3 * rounds, options), at_least=target)
+
+
+def without_the_gil(rounds: int) -> Iterator[Row]:
+    with kernel(SETUP, "import sys; assert not sys._is_gil_enabled()", has_gil=False) as notebook:
+        for label, call in (
+            ("Two launch-bound tasks on free-threaded Python", SMALL),
+            ("The same, with two random draws a step", _DRAWING),
+        ):
+            yield Row(label, "s", *_compare(notebook, [call] * 2, 3 * rounds), at_least=1.7)
 
 
 def on_every_core(rounds: int) -> Iterator[Row]:
     """The plain cells have a kernel of their own, since a task could slow the cells after it."""
     threads = os.cpu_count() or 1
-    with kernel(_SETUP, threads=threads) as notebook, kernel(_SETUP, threads=threads) as baseline:
+    with kernel(SETUP, threads=threads) as notebook, kernel(SETUP, threads=threads) as baseline:
         for label, calls, options in (
-            ("One launch-bound task", [_SMALL], ""),
-            ("Two launch-bound tasks", [_SMALL] * 2, ""),
-            ("The same with `--backend process`", [_SMALL] * 2, _IN_WORKERS),
-            ("Two compute-bound tasks", [_LARGE] * 2, ""),
+            ("One launch-bound task", [SMALL], ""),
+            ("Two launch-bound tasks", [SMALL] * 2, ""),
+            ("The same with `--backend process`", [SMALL] * 2, _IN_WORKERS),
+            ("Two compute-bound tasks", [LARGE] * 2, ""),
         ):
             times = _compare(notebook, calls, 3 * rounds, options, baseline=baseline)
             yield Row(f"{label}, a thread per core", "s", *times, at_least=0.95)
@@ -103,12 +113,12 @@ def on_every_core(rounds: int) -> Iterator[Row]:
 
 def on_stand_in(rounds: int) -> Iterator[Row]:
     """The stand-in does no arithmetic, so its results are not compared."""
-    with kernel(_SETUP, stand_in=True) as notebook:
+    with kernel(SETUP, stand_in=True) as notebook:
         for label, calls, target in (
             ("Two launch-bound tasks, stand-in", [_SMALL_ON_GPU] * 2, 0.95),
-            ("The same beside a pure-Python one, stand-in", [_SMALL_ON_GPU, _SMALL_ON_GPU, _PYTHON], 0.9),
+            ("The same beside a pure-Python one, stand-in", [_SMALL_ON_GPU, _SMALL_ON_GPU, PYTHON], 0.9),
         ):
             yield Row(label, "s", *_compare(notebook, calls, rounds, same=False), at_least=target)
         notebook.run("os.environ['NOGPU_LAUNCH_US'] = '20000'")
-        times = _compare(notebook, ["launch(100)"] * 8, min(rounds, 2), same=False)
-        yield Row("Eight device-bound tasks, stand-in (scheduler only)", "s", *times, at_least=7.5)
+        times = _compare(notebook, ["launch(15)"] * 8, rounds, same=False)
+        yield Row("Eight device-bound tasks of 0.3 s, stand-in (scheduler only)", "s", *times, at_least=7.5)

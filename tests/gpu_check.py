@@ -66,7 +66,10 @@ PARTS = {
     ),
     "ipc": Part("workers that share the kernel's memory", "workers/test_workers_ipc.py"),
     "compile": Part("compiled models and a captured training step", "cuda/hardware/test_compiled.py"),
-    "graphs": Part("torch.compile and CUDA graphs beside other cells", "cuda/test_cuda_captures.py"),
+    "graphs": Part(
+        "torch.compile and CUDA graphs beside other cells",
+        "cuda/test_cuda_captures.py cuda/test_cuda_graphs.py",
+    ),
     "rest": Part("every real-GPU test that is in no other part"),
     "eager": Part("the ordering tests under CUDA_MODULE_LOADING=EAGER", _ORDERING),
     "bench": Part("gpucells bench"),

@@ -54,6 +54,17 @@ def test_the_quick_start_trains_on_two_streams_at_once(gpu_machine, tmp_path):
         assert printed.count("Above 85% on held-out images: True") == 2
 
 
+def test_the_graphed_sweep_replays_on_several_streams(gpu_machine, tmp_path):
+    printed, _ = run_example("graphed_sweep", gpu_machine, tmp_path)
+
+    if gpu_machine.pretend_gpus:
+        with open(tmp_path / "trace") as trace:
+            replays = [call["stream"] for call in map(json.loads, trace) if call["call"] == "cudaGraphLaunch"]
+        assert len(replays) == 800 and len(set(replays)) > 1 and 0 not in replays
+    else:
+        assert "All are above 90%: True" in printed
+
+
 def test_the_pipeline_hands_one_tensor_from_torch_to_cupy_and_back(gpu_machine, tmp_path):
     printed, tasks = run_example("torch_cupy_pipeline", gpu_machine, tmp_path)
 

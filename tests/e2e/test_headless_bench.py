@@ -1,5 +1,6 @@
 """`gpucells bench`. These tests show that it runs and reports truly; they judge no speed."""
 
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 from harness.machines import CPU, REAL_GPU
 
 from gpucells.headless.bench import report
-from gpucells.headless.bench.notebook import SWEEPS, WAYS
+from gpucells.headless.bench.notebook import GRAPHED, SWEEPS, WAYS
 
 
 def bench(machine, folder, *options):
@@ -19,14 +20,17 @@ def bench(machine, folder, *options):
 
 
 @pytest.mark.slow
-def test_every_workload_runs_in_three_ways(gpu_machine, tmp_path):
+def test_every_workload_runs_in_each_of_its_ways(gpu_machine, tmp_path):
     result = bench(gpu_machine, tmp_path, "--quick", "--rounds", "1")
 
     assert result.returncode == 0, result.stdout + result.stderr
-    for workload in (*SWEEPS, "torch to CuPy pipeline", "Copy beside compute"):
+    table = result.stdout.split("\n\n")[1]
+    ways = dict.fromkeys(SWEEPS, 4) | {GRAPHED: 5, "Copy beside compute": 3, "torch to CuPy pipeline": 3}
+    for (workload, count), rows in zip(ways.items(), re.split(r"\n(?=\S)", table)[1:], strict=True):
         assert f"{workload}: round 1" in result.stderr
-        (row,) = (line for line in result.stdout.splitlines() if line.startswith(workload))
-        assert row.count(" to ") == 5 + workload.count(" to ")
+        assert rows.startswith(workload)
+        assert [way for way in WAYS if f"  {way}  " in rows] == list(WAYS[:count])
+        assert rows.count("x (") == count - 1
     assert ("same results" if gpu_machine == REAL_GPU else "not a GPU's figures") in result.stdout
 
 
@@ -40,23 +44,25 @@ def test_what_cannot_run_is_refused(tmp_path, options, cause):
     assert cause in result.stderr and "Traceback" not in result.stderr
 
 
-def measured(seconds, last_result=1.0):
-    warm_up = [(SWEEPS[0], way, 99.0, [1.0]) for way in WAYS]
-    timed = [(SWEEPS[0], way, each, [last_result]) for way, each in zip(WAYS, seconds, strict=True)]
+def measured(seconds, last_result=1.0, workload=SWEEPS[0]):
+    by_way = dict(zip(WAYS, seconds, strict=False))
+    warm_up = [(workload, way, 99.0, [1.0]) for way in by_way]
+    timed = [(workload, way, each, [last_result]) for way, each in by_way.items()]
     return report.Measured("card", True, warm_up + timed)
 
 
 @pytest.mark.parametrize(
-    ("seconds", "cells"),
+    ("workload", "seconds", "verdicts"),
     [
-        ((4, 2, 2), ["2.00x (2.00 to 2.00)", "1.00x (1.00 to 1.00)"]),
-        ((3, 2, 1), ["1.50x (1.50 to 1.50), misses 1.7x", "2.00x (2.00 to 2.00), misses 1.05x"]),
+        (SWEEPS[0], (4, 2, 2, 1), ["2.00x", "1.00x", "0.50x"]),
+        (SWEEPS[0], (3, 2, 1, 4), ["1.50x, misses 1.7x", "0.50x, misses 0.95x", "2.00x"]),
+        (GRAPHED, (2, 1, 1, 2, 15), ["2.00x, misses 3x", "1.00x", "2.00x", "15.00x, misses 16x"]),
     ],
 )
-def test_the_table_judges_the_timed_rounds(seconds, cells):
-    row = report.render(measured(seconds), judge=True).splitlines()[3]
+def test_the_table_judges_the_timed_rounds(workload, seconds, verdicts):
+    rows = report.render(measured(seconds, workload=workload), judge=True).splitlines()[4:-2]
 
-    assert [cell.strip() for cell in row.split("  ") if cell][-2:] == cells
+    assert [re.sub(r" \(.*\)", "", row.rstrip().split("  ")[-1].strip()) for row in rows] == verdicts
 
 
 @pytest.mark.parametrize("result", [1.1, float("nan")])

@@ -1,4 +1,4 @@
-"""Time three workloads on this machine's GPU: as plain cells, as tasks, and on hand-written streams."""
+"""Time workloads on this GPU: as plain cells, as tasks, on hand-written streams and in processes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", metavar="N", type=_rounds, default=5, help="timed rounds, after one to warm up"
     )
-    parser.add_argument("--quick", action="store_true", help="a hundredth of the work, to see that it runs")
+    parser.add_argument("--quick", action="store_true", help="a little of the work, to see that it runs")
 
 
 def _rounds(text: str) -> int:
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     has_cupy = importlib.util.find_spec("cupy") is not None
     if not has_cupy:
         _say("CuPy is not installed, so the pipeline is left out. Install gpucells[cuda12] or [cuda13].")
-    execution = Execution(notebook.build(arguments.rounds, 0.01 if arguments.quick else 1, has_cupy))
+    execution = Execution(notebook.build(arguments.rounds, arguments.quick, has_cupy))
     with signals_caught() as received:
         execution.run(kernels.Launch(None, Path.cwd(), None), report.Rounds(_say), received)
     if received and execution.stop:

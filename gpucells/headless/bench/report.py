@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from nbformat import NotebookNode
 
-from gpucells.headless.bench.notebook import BY_HAND, PLAIN, PUBLISH, SWEEPS, TASKS, WAYS
+from gpucells.headless.bench.notebook import BY_HAND, EAGER, GRAPHED, PLAIN, PUBLISH, SWEEPS, TASKS, WAYS
 from gpucells.headless.execution import Watcher
 from gpucells.status import text
 
-_OVER_PLAIN, _OF_BY_HAND = 1.7, 1.05  # targets: a speed-up, and a ratio of times
+# Targets: speed-ups by workload and way, and a ratio of times.
+_OVER = {**{(name, PLAIN): 1.7 for name in SWEEPS}, (GRAPHED, PLAIN): 3, (GRAPHED, EAGER): 16}
+_OF_BY_HAND = 1.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,30 +65,27 @@ def disagreements(measured: Measured) -> list[str]:
 
 
 def render(measured: Measured, judge: bool) -> str:
-    header = ["workload", *(f"{way}, s" for way in WAYS), "speed-up over plain", "time against by hand"]
-    rows = [_row(measured, name, judge and measured.computes) for name in measured.workloads]
+    header = ["workload", "way", "seconds", "gpucells is faster by"]
+    rows = [row for name in measured.workloads for row in _rows(measured, name, judge and measured.computes)]
     if not measured.computes:
         verdict = "This device does no arithmetic, so these are not a GPU's figures. Do not publish them."
     elif differing := disagreements(measured):
         verdict = f"The results differed: {', '.join(differing)}. Please report this."
     else:
-        verdict = "All three ways gave the same results."
+        verdict = "All ways gave the same results."
     legend = "Medians over the rounds, with the lowest and highest."
     return "\n\n".join([measured.machine, text.table([header, *rows]), f"{legend} {verdict}"])
 
 
-def _row(measured: Measured, name: str, judge: bool) -> list[str]:
-    seconds = {way: measured.seconds(name, way) for way in WAYS}
-    speed_ups = [plain / ours for plain, ours in zip(seconds[PLAIN], seconds[TASKS], strict=True)]
-    ratios = [ours / theirs for ours, theirs in zip(seconds[TASKS], seconds[BY_HAND], strict=True)]
-    too_slow = judge and name in SWEEPS and median(speed_ups) < _OVER_PLAIN
-    behind = judge and median(ratios) > _OF_BY_HAND
-    return [
-        name,
-        *map(_spread, seconds.values()),
-        _spread(speed_ups, "x") + f", misses {_OVER_PLAIN}x" * too_slow,
-        _spread(ratios, "x") + f", misses {_OF_BY_HAND}x" * behind,
-    ]
+def _rows(measured: Measured, name: str, judge: bool) -> Iterator[list[str]]:
+    ours = measured.seconds(name, TASKS)
+    yield [name, TASKS, _spread(ours), ""]
+    for way in WAYS:
+        if way != TASKS and (theirs := measured.seconds(name, way)):
+            speed_ups = [other / own for other, own in zip(theirs, ours, strict=True)]
+            target = 1 / _OF_BY_HAND if way == BY_HAND else _OVER.get((name, way), 0)
+            misses = judge and median(speed_ups) < target
+            yield ["", way, _spread(theirs), _spread(speed_ups, "x") + f", misses {target:.2g}x" * misses]
 
 
 def _spread(values: Sequence[float], unit: str = "") -> str:

@@ -1,55 +1,25 @@
-"""What is timed. Never imported: this source is a cell, so that gpucells sees it as a user's code."""
+"""The rest of what is timed. Never imported: this source is a cell, after that of the sweeps."""
 
-import copy
 import json
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from gpucells.headless.bench.sweeps import WARM_UP, capture
 
 timings: list[tuple[str, str, float, list[float]]] = []
 streams = [torch.cuda.Stream() for _ in range(8)]
 pool = ThreadPoolExecutor(len(streams))  # kept warm, as the tasks' threads are
 
-torch.manual_seed(0)
-sequences, targets = torch.randn(64, 128, 32).cuda(), torch.randn(64, 10).cuda()
 batches = [torch.randn(256, 1024).cuda() for _ in range(4)]
 weights = (torch.randn(1024, 1024) / 32).cuda()
 matrix = (torch.randn(4096, 4096) / 64).cuda()
 pinned = torch.ones(2**26).pin_memory()  # 256 MiB
-
-
-class Recurrent(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.gru, self.head = nn.GRU(32, width, batch_first=True), nn.Linear(width, 10)
-
-    def forward(self, x: Tensor) -> Any:
-        return self.head(self.gru(x)[0][:, -1])
-
-
-def perceptron(width: int) -> nn.Module:
-    hidden = nn.Linear(128 * 32, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
-
-
-# Initialised here, since hand-written threads would race for the generator.
-perceptrons = [perceptron(128 * size) for size in range(1, 9)]
-recurrents = [Recurrent(32 * size) for size in range(1, 9)]
-
-
-def fit(initial: nn.Module, steps: int) -> float:
-    model = copy.deepcopy(initial).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(sequences), targets)
-        loss.backward()
-        optimizer.step()
-    return loss.item()
 
 
 def embed(batch: Tensor, steps: int) -> Tensor:
@@ -97,6 +67,18 @@ def by_hand(jobs: list[Callable[[], float]], with_cupy: bool) -> list[float]:
                 return job()
 
     return list(pool.map(on_stream, jobs, streams))
+
+
+def graphed_by_hand(initials: list[nn.Module], steps: int) -> list[float]:
+    """One thread captures them all, and then replays them in rotation."""
+    runs = [(stream, *capture(initial, stream)) for initial, stream in zip(initials, streams, strict=False)]
+    for _ in range(steps - WARM_UP):
+        for stream, graph, _, _ in runs:
+            torch.cuda.set_stream(stream)
+            graph.replay()
+    torch.cuda.set_stream(torch.cuda.default_stream())
+    torch.cuda.synchronize()
+    return [loss.item() for _, _, loss, _ in runs]
 
 
 def now() -> float:
