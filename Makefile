@@ -1,9 +1,10 @@
 # make demo         run the quick start concurrently and print the task table
 # make lab          open the quick start in JupyterLab
 # make labextension rebuild the JupyterLab extension into .venv, if its sources changed
-# make test         what CI runs: lint, the tests less most repeats, example notebooks, and the next two
+# make test         what CI runs: lint, the tests less most repeats, example notebooks, and the next three
 # make test-oldest  part of the tests on Python 3.12, torch 2.11 and Colab's Jupyter (tests/versions)
 # make test-newest  the same on Python 3.14 and the newest torch and Jupyter
+# make test-threaded the generated notebooks and the stress tests on free-threaded Python 3.14, without the GIL
 # make test-all     the same as `make test`, with every repeat
 # make quick        lint, and a few tests of each package
 # make tutorials    ten notebooks like the libraries' tutorials, with real models, against their plain runs
@@ -28,13 +29,20 @@ UV := $(BIN)/uv
 ENDS := $(VENV)/ends
 RELEASE_oldest := 3.12
 RELEASE_newest := 3.14
+RELEASE_threaded := 3.14t
+# For conda-forge.
+PACKAGE_oldest := python=$(RELEASE_oldest)
+PACKAGE_newest := python=$(RELEASE_newest)
+PACKAGE_threaded := python-freethreading=$(RELEASE_newest)
 
 # Which tests run: see tests/harness/selection.py.
 SUITE := --select=ci
-END_SUITE := --select=ends
+SUITE_oldest := --select=ends
+SUITE_newest := --select=newest
+SUITE_threaded := --select=threaded
 
 .PHONY: tutorials differential gpu-check bench demo lab labextension quick lint format install bytecode
-.PHONY: test test-all test-suite test-notebooks test-oldest test-newest
+.PHONY: test test-all test-suite test-notebooks test-oldest test-newest test-threaded
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed-examples
@@ -48,17 +56,19 @@ lab: $(VENV)/.installed-lab
 labextension: $(VENV)/.installed-dev
 	$(BIN)/python hatch_build.py
 
-test: install lint test-suite test-notebooks test-oldest test-newest
+test: install lint test-suite test-notebooks test-oldest test-newest test-threaded
 
 test-all:
-	$(MAKE) test SUITE= END_SUITE="--select=ends-unsampled"
+	$(MAKE) test SUITE= SUITE_threaded=--select=threaded-unsampled \
+	    SUITE_oldest=--select=ends-unsampled SUITE_newest=--select=ends-unsampled
 
 quick: lint bytecode
 	$(PYTEST) $(PARALLEL) --select=quick -m "not slow"
 
-# pip keeps only one core busy, so the ends' packages are installed meanwhile.
+# Downloads keep no core busy, so the ends' packages are installed meanwhile.
 install: $(UV)
-	printf '%s\n' $(VENV)/.installed-dev "$(ENDS)/oldest/.pinned $(ENDS)/newest/.pinned" | xargs -L 1 -P 2 $(MAKE)
+	printf '%s\n' $(VENV)/.installed-dev "$(patsubst %,$(ENDS)/%/.pinned,oldest newest threaded)" \
+	    | xargs -L 1 -P 2 $(MAKE)
 
 # Under PYTHONDONTWRITEBYTECODE, every kernel and worker would otherwise compile gpucells anew.
 bytecode: $(VENV)/.installed-dev
@@ -76,7 +86,7 @@ format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.installed-bench
+bench: $(VENV)/.installed-bench $(ENDS)/threaded/.installed
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 differential: $(VENV)/.installed-dev
@@ -98,7 +108,15 @@ test-notebooks: $(VENV)/.installed-dev
 
 # uv compiles no bytecode, so Python must be allowed to keep it, or every kernel would compile torch anew.
 test-oldest test-newest: test-%: $(ENDS)/%/.installed
-	PYTHONDONTWRITEBYTECODE= $(ENDS)/$*/bin/python -m pytest $(PARALLEL) $(END_SUITE)
+	PYTHONDONTWRITEBYTECODE= $(ENDS)/$*/bin/python -m pytest $(PARALLEL) $(SUITE_$*)
+
+# Most of the generated notebooks run in the campaign, which is faster than a kernel. Without PYTHON_GIL,
+# importing triton would turn the GIL back on.
+test-threaded: $(ENDS)/threaded/.installed
+	printf '%s 40 $(SEED)\n' notebook own_module undescribed \
+	    | PYTHON_GIL=0 PYTHONDONTWRITEBYTECODE= xargs -L 1 -P $(JOBS) $(<D)/bin/python tests/campaign.py
+	PYTHON_GIL=0 PYTHONDONTWRITEBYTECODE= GPUCELLS_NOTEBOOKS=20 \
+	    $(<D)/bin/python -m pytest $(PARALLEL) $(SUITE_threaded)
 
 # pip arrives last, so an environment that was left half made is made again.
 $(BIN)/pip:
@@ -108,8 +126,8 @@ $(BIN)/pip:
 
 # The stem is the extra to install. Building matplotlib's font cache now keeps its notice about that
 # out of the first notebook's output, where nbval would count it as a difference.
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(PIP_INSTALL) --editable ".[$*]" hatchling
+$(VENV)/.installed-%: pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --editable ".[$*]" hatchling
 	$(BIN)/python -c "import matplotlib.font_manager"
 	touch $@
 
@@ -122,7 +140,7 @@ $(ENDS)/%/.pinned: pyproject.toml tests/versions/%.txt tests/versions/common.txt
 	rm -rf $(@D) $(@D)-python
 	if command -v micromamba >/dev/null; then \
 	    micromamba create --yes --quiet --prefix $(abspath $(@D)-python) \
-	        --override-channels --channel conda-forge python=$(RELEASE_$*); \
+	        --override-channels --channel conda-forge $(PACKAGE_$*); \
 	fi
 	PATH="$(abspath $(@D)-python)/bin:$$PATH" \
 	    $(UV) venv --no-python-downloads --python python$(RELEASE_$*) $(@D)
@@ -130,8 +148,11 @@ $(ENDS)/%/.pinned: pyproject.toml tests/versions/%.txt tests/versions/common.txt
 	PYTHONDONTWRITEBYTECODE= $(@D)/bin/python -c "import matplotlib.pyplot, pandas, sklearn, torch._dynamo"
 	touch $@
 
+PINS_threaded := tests/versions/newest.txt
+$(ENDS)/threaded/.pinned: $(PINS_threaded)
+
 # gpucells is installed second and without the pins, as a user would. grep lists any pin that this replaced.
 $(ENDS)/%/.installed: $(ENDS)/%/.pinned
 	$(UV) pip install --python $(@D) --editable .
-	! grep == tests/versions/$*.txt | grep -vFx "$$($(UV) pip freeze --python $(@D))"
+	! grep -h == $(PINS_$*) tests/versions/$*.txt | grep -vFx "$$($(UV) pip freeze --python $(@D))"
 	touch $@

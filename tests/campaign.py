@@ -17,6 +17,8 @@ from harness.grammar import EPILOGUE, LIBRARY, PRELUDE, notebook, with_library
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from gpucells.model.free_threading import gil_turned_on_by
+
 # What a cell prints is kept by cell, since a terminal mixes the output of tasks.
 RECORDER = """
 printed = None
@@ -71,7 +73,7 @@ def main(place, count, seed):
             print(f"Notebook {number} gave\n{shown!r}\nand not\n{expected!r}\n{made}")
         if not number % 500 or number == int(count):
             print(f"{place}: {wrong} of {number} differ, in {time.monotonic() - began:.0f} s", flush=True)
-    return bool(wrong)
+    return f"{cause} turned the GIL on. Set PYTHON_GIL=0." if (cause := gil_turned_on_by()) else bool(wrong)
 
 
 if __name__ == "__main__":

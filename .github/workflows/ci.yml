@@ -19,11 +19,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Together these are `make test`. Each has a torch of its own, and three would fill one runner's disk.
+        # Together these are `make test`. Each has a torch of its own, and four would fill one runner's disk.
         include:
           - { python: "3.11", targets: lint test-suite test-notebooks }
           - { python: "3.12", targets: test-oldest }
           - { python: "3.14", targets: test-newest }
+          - { python: "3.14t", targets: test-threaded }
     env:
       # The CUDA build of torch takes gigabytes; a cached second copy could fill the runner's disk.
       PIP_NO_CACHE_DIR: "1"

@@ -44,6 +44,8 @@ class Kernel:
             error.add_note(self._story())
             self.close()
             raise
+        # Not to stderr, which ipykernel relays on a thread that a crash ends.
+        self.look(f"__import__('faulthandler').enable(open({str(self.folder / 'crash')!r}, 'w'))")
 
     # Requests
 
@@ -120,7 +122,9 @@ class Kernel:
         self._receive(milliseconds=0)
         while not condition():
             if not self._manager.is_alive() and not condition():
-                raise RuntimeError(f"the kernel died before {what}\n{self._story()}")
+                status = self._manager.provisioner.process.returncode
+                stacks = "".join(path.read_text() for path in self.folder.glob("crash"))
+                raise RuntimeError(f"the kernel died ({status}) before {what}\n{self._story()}\n{stacks}")
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {seconds:g} s for {what}\n{self._story()}")
             self._receive(milliseconds=10)

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Iterator
 
+from gpucells.model.free_threading import FREE_THREADED
 from harness.kernel import Kernel
 from harness.machines import CPU, Machine
 from harness.outputs import Page
@@ -28,6 +29,9 @@ class KernelPool:
             kernel.run("from probe import *\n__import__('cleanup')" + (".freeze()" if used else ";"))
             if not plain:
                 kernel.run("%load_ext gpucells")
+            if FREE_THREADED:  # only the flag keeps it off, whatever the test imports
+                gil = kernel.look("__import__('sys').flags.gil, __import__('sys')._is_gil_enabled()")
+                assert gil == (0, False), "the GIL must stay off: run the tests with PYTHON_GIL=0"
             yield kernel
         finally:
             if not fresh and _cleaned(kernel):

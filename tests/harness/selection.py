@@ -15,12 +15,15 @@ TESTS = Path(__file__).resolve().parents[1]
 # Only what repeats another test, on a second machine or with other values, may be sampled here.
 _CI = {
     "cuda/hardware/test_arithmetic.py test_training_with_dropout": 3,
-    "cuda/test_cuda_captures.py test_a_cell_that_may_capture_at_a_later_call_runs_alone": 2,
+    "cuda/test_cuda_captures.py test_a_cell_that_may_capture_at_a_later_call_runs_alone_if_shared": 2,
     "cuda/test_cuda_devices_inventory.py test_doctor_says_why_torch_cannot_use_a_gpu": 2,
     "e2e/test_packaging.py test_a_stale_bundle_that_cannot_be_built_again_is_left_out": 3,
     "e2e/test_tutorials.py": 0,  # they repeat the libraries' cases with real models
     "kernel/test_cases.py -with-a-gpu": 16,
+    "kernel/test_core_long_queues.py test_draining_behind_a_plain_cell": 2,
+    "kernel/test_differential.py [process-": 2,
     "workers/test_workers_cases.py [definitions-": 4,
+    "workers/test_workers_cases.py [notebooks-compiled-": 0,  # kernel/test_cases.py runs it in threads
     "workers/test_workers_cases.py [notebooks-": 12,
     "workers/test_workers_cases.py [same-results-": 6,
     "workers/test_workers_data.py test_dropping_a_variable_frees_it_in_the_worker": 2,
@@ -36,10 +39,13 @@ _ENDS = {
     "cuda/hardware/test_compiled.py": 1,
     "cuda/test_cuda_captures.py": 3,
     "cuda/test_cuda_events.py": 2,
+    "cuda/test_cuda_graphs.py": 2,
     "cuda/test_cuda_memory.py TestLimit": 2,
     "cuda/test_cuda_memory.py TestPeaks": 2,
     "cuda/test_cuda_memory_allocators.py": 2,
     "cuda/test_cuda_memory_workspaces.py": 2,
+    "cuda/test_cuda_streams.py TestStreamsThatAreFreed": 1,
+    "cuda/test_cuda_streams.py test_compiled_code": 1,
     "cuda/test_cuda_streams.py": 3,
     "cuda/test_isolation_forking.py": 1,
     "e2e/test_examples.py": 2,
@@ -61,11 +67,34 @@ _ENDS = {
     "kernel/test_jupyter_debugging.py": 1,
     "kernel/test_jupyter_lab_comm.py": 1,
     "kernel/test_patches.py": 1,
+    "kernel/test_rng_shortcuts.py test_a_task_draws_what_a_plain_cell_does": 1,
     "kernel/test_store.py": 1,
     "unit/test_gil_suspend.py": 1,
     "unit/test_tensors_gradients.py": 1,
     "workers/test_workers_cases.py [versions-": 1,
     "workers/test_workers_data.py": 4,
+}
+
+# What may rely on the GIL, or on when objects are freed. With the campaign: three minutes on two cores.
+_THREADED = {
+    "cuda/test_cuda_memory.py TestPeaks": 3,
+    "cuda/test_spill.py": 4,
+    "kernel/test_cases.py -with-a-gpu": 0,
+    "kernel/test_cases.py [core-": 1,
+    "kernel/test_cases.py [random-": 2,
+    "kernel/test_core_long_queues.py": 2,
+    "kernel/test_core_stopping.py": 3,
+    "kernel/test_differential.py [process-own_module]": 0,
+    "kernel/test_differential.py": 1,
+    "kernel/test_fanout_map.py": 6,
+    "kernel/test_free_threading.py": 1,
+    "kernel/test_jupyter_cell_behaviour.py test_no_tensor_is_kept_alive": 1,
+    "kernel/test_jupyter_debugging.py test_peek_finds_the_locals_of_running_functions[]": 1,
+    "kernel/test_rng.py test_a_thread_from_before": 1,
+    "unit/test_cuda_memory_graphs.py": 1,
+    "unit/test_model_other_threads.py": 1,
+    "unit/test_tensors_gradients.py": 1,
+    "workers/test_workers_data.py frees_it_in_the_worker[worker-del x]": 1,
 }
 
 # Something of every package, within a minute on two cores.
@@ -96,11 +125,27 @@ _QUICK = {
     "workers/test_workers_data.py test_change_reaches_the_notebook[containers]": 1,
 }
 
+# The newest end has the same releases as the free-threaded one, which runs these.
+_NOT_IN_NEWEST = [
+    "cuda/test_cuda_memory.py TestPeaks",
+    "kernel/test_cases.py [random-",
+    "kernel/test_core_stopping.py",
+]
+_NEWEST = {
+    "kernel/test_cases.py -with-a-gpu": 0,
+    "kernel/test_cases.py [core-": 0,
+    **_ENDS,
+    **dict.fromkeys(_NOT_IN_NEWEST, 0),
+}
+
 SELECTIONS = {
     "ci": _CI,
     "ends": _ENDS,
     "ends-unsampled": {row: min(one_in, 1) for row, one_in in _ENDS.items()} | {_COMPILED_ON_THE_STAND_IN: 1},
+    "newest": _NEWEST,
     "quick": _QUICK,
+    "threaded": _THREADED,
+    "threaded-unsampled": {row: min(one_in, 1) for row, one_in in _THREADED.items()},
 }
 
 

@@ -30,6 +30,8 @@ def freeze() -> None:
     for local in [ctypes.py_object(each) for each in objects if issubclass(type(each), threading.local)]:
         ctypes.pythonapi.PyObject_GC_UnTrack(local)
         ctypes.pythonapi.PyObject_GC_Track(local)
+        if "t" in sys.abiflags:  # free-threaded Python marks what is frozen in `ob_gc_bits`
+            ctypes.c_uint8.from_address(id(local.value) + 11).value &= ~8
     # Device memory must not outlast its garbage, so if a test has left some, freeze anew next time.
     tensors = (torch.Tensor, torch.nn.Parameter) if torch else ()
     if not any(type(each) is cls and each.is_cuda for cls in tensors for each in objects):
