@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.cuda import accumulators, native
 from gpucells.cuda.memory import holdings
 from gpucells.model.claims import Claims

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from gpucells.analysis import scopes
 from gpucells.analysis.interpreter.world import Notebook
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.core import gpu, lifecycle, reasons, waits
 from gpucells.core.cells import Obstacle
 from gpucells.core.endings import cancellation

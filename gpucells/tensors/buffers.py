@@ -11,7 +11,6 @@ from typing import Any
 from gpucells.model import other_threads
 from gpucells.model.objects import Buffer, Region
 from gpucells.patching.patches import loaded
-from gpucells.tensors.gradients import gradient_of
 
 
 def is_tensor(thing: object) -> bool:
@@ -95,17 +94,16 @@ def mapped_file(thing: Any) -> str | None:
     return None
 
 
-def contents(thing: Any) -> list[object]:
-    """Other objects that a buffer leads to."""
-    if is_tensor(thing):
-        found = list(vars(thing).values())
-        if thing.layout is sys.modules["torch"].sparse_coo:
-            found += [thing._indices(), thing._values()]
-        if thing.grad_fn is not None:
-            found += leaves(thing.grad_fn)
-        elif (gradient := gradient_of(thing)) is not None:
-            found.append(gradient)
-        return found + list(dict.values(thing._backward_hooks or {}))
+def held_by_tensor(tensor: Any) -> list[object]:
+    """Other objects that it leads to, apart from its gradient and its autograd graph."""
+    found = list(vars(tensor).values())
+    if tensor.layout is sys.modules["torch"].sparse_coo:
+        found += [tensor._indices(), tensor._values()]
+    return found + list(dict.values(tensor._backward_hooks or {}))
+
+
+def held_by_array(thing: Any) -> list[object]:
+    """The same for any other buffer."""
     if is_array(thing, "numpy") and thing.dtype.kind == "O":
         return other_threads.call(list, loaded("numpy").asarray(thing).flat)
     return [thing.obj] if isinstance(thing, memoryview) else []

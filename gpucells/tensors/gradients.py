@@ -10,7 +10,7 @@ import dis
 import sys
 import time
 from collections.abc import Iterator
-from itertools import compress, repeat, tee
+from itertools import chain, compress, repeat, tee
 from operator import attrgetter, contains, getitem
 from typing import Any
 
@@ -21,15 +21,18 @@ _NAMES, _BYTECODE, _OFFSET = map(attrgetter, ("co_names", "co_code", "f_lasti"))
 
 
 def gradient_of(tensor: Any) -> Any:
-    """It is read only while no thread is at an instruction that may be replacing one."""
-    if not tensor.requires_grad:
-        return tensor.grad
+    return next(iter(gradients_of([tensor])), None)
+
+
+def gradients_of(tensors: list[Any]) -> list[Any]:
+    """Those that leaves have. They are read together, while no thread may be replacing one."""
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
-        gradient = map(torch.Tensor.grad.__get__, [tensor])
-        while not (found := other_threads.read(other_threads.unless(_may_set_gradients(), gradient))):
+        leaves = filter(torch.Tensor.is_leaf.__get__, tensors)  # by now, or torch would warn
+        gradients = chain(map(torch.Tensor.grad.__get__, leaves), [None])
+        while not (found := other_threads.read(other_threads.unless(_may_set_gradients(), gradients))):
             time.sleep(0.0001)
-    return found[0]
+    return [each for each in found if each is not None]
 
 
 def _may_set_gradients() -> Iterator[bool]:

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from gpucells.analysis.interpreter import tracer
 from gpucells.analysis.interpreter.world import Notebook, World
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.model.claims import data_conflicts
 from gpucells.model.spec import Hints
 

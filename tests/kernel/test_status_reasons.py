@@ -81,7 +81,7 @@ def test_with_no_task_unfinished_a_plain_cell_walks_nothing(kernel):
     kernel.run("%%gputask --wait\nlog.append(1)")
     kernel.run("""
         from unittest import mock
-        from gpucells.analysis.objects.survey import LiveInspector
+        from gpucells.analysis.objects.inspector import LiveInspector
         spy = mock.patch.object(LiveInspector, "survey", autospec=True, side_effect=LiveInspector.survey)
         walks = spy.start()
     """)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gpucells.analysis.objects.survey import WALK_LIMIT, LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
+from gpucells.analysis.objects.survey import WALK_LIMIT
 
 
 @pytest.fixture

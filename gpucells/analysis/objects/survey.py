@@ -8,38 +8,30 @@ import gc
 import io
 import itertools
 import os
-import re
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Protocol
 
-from gpucells.analysis.libraries.catalog import catalog
 from gpucells.analysis.libraries.names import package_of, qualified
-from gpucells.analysis.objects import kinds, polars_objects
+from gpucells.analysis.objects import polars_objects
 from gpucells.analysis.objects.kinds import Sort
 from gpucells.isolation import compiled
 from gpucells.model.context import SIDE_STREAM
-from gpucells.model.objects import Buffer, Kind, Region, Survey, is_memoised
+from gpucells.model.objects import Buffer, Inspector, Kind, Region, Survey, is_memoised
 from gpucells.model.shallow import attributes, referent
 from gpucells.patching import stand_ins
 from gpucells.tensors import buffers
+from gpucells.tensors.gradients import gradients_of
 
 WALK_LIMIT = 10_000  # objects from one variable; the rest are judged by their types
 LARGE = 1_000  # items; those of a larger collection are judged by their types
 _MOST_FUNCTIONS = 256  # among items that are judged by their types
-_PATH_KEY = re.compile(r"dir|path|file|folder|root|out|log|save|dest|cache|ckpt|checkpoint", re.I)
-_PATH_TEXT = re.compile(r"[\w.~-]*(/[\w.~ -]+)+/?|[\w-]+\.[a-z]\w{0,10}")
 _GRAPHS = ("torch.CUDAGraph", "cupy.Graph")
 _OTHER_STREAMS = ("cupy.Stream", "numba.Stream", "pycuda.Stream")
-_GLOBAL_GENERATORS = (
-    ("random", "random", "_inst"),
-    ("numpy.random", "numpy.random.mtrand", "_rand"),
-    ("torch", "torch", "default_generator"),
-)
 
 
 class _Within(enum.IntEnum):
@@ -59,65 +51,19 @@ _SEALED = (_Within.SEALED, _Within.CLOSED)
 _CLOSED = (_Within.CLOSED, _Within.CLOSED_STATEFUL)
 
 
-class LiveInspector:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
-        self._module = namespace.get("__name__", "__main__")
-        # By id, and weak, because a class can keep tensors alive.
-        self._sorts: dict[int, tuple[weakref.ref[type], Sort]] = {}
-        self._revision = catalog.revision
+class Sorter(Inspector, Protocol):
+    namespace: dict[str, Any]
 
-    def sort(self, cls: type) -> Sort:
-        if self._revision != catalog.revision:
-            self._sorts, self._revision = {}, catalog.revision
-        sorts = self._sorts
-        if (known := sorts.get(id(cls))) is None:
-            known = sorts[id(cls)] = _entry(sorts, cls), kinds.sort_of(cls, self._module)
-        return known[1]
-
-    def kind(self, thing: object) -> Kind:
-        return self.sort(type(thing)).kind
-
-    def is_own(self, thing: Any) -> bool:
-        if type(thing) is FunctionType:
-            return thing.__globals__ is self.namespace or kinds.is_followed(thing.__globals__)
-        return issubclass(type(thing), type) and self.sort(thing).own
-
-    def is_own_module(self, namespace: dict[str, Any]) -> bool:
-        return kinds.is_followed(namespace)
-
-    def paths_within(self, found: Survey) -> set[str]:
-        return {
-            str(value)
-            for thing in list(found.everything.objects.values())
-            for key, value in _entries(thing)
-            if issubclass(type(value), PurePath)
-            or (type(value) is str and (_PATH_KEY.search(key) or _PATH_TEXT.fullmatch(value[:256])))
-        }
-
-    def captures_graphs(self, function: FunctionType) -> bool:
-        return compiled.captures_graphs(function)
-
-    def global_generator(self, thing: object) -> str | None:
-        for name, module, attribute in _GLOBAL_GENERATORS:
-            held = getattr(sys.modules.get(module), "__dict__", {}).get(attribute, self)
-            if thing is getattr(held, "real", held):  # while tasks run, a proxy is in its place
-                return name
-        return None
-
-    def survey(self, thing: object) -> Survey:
-        with buffers.without_overrides():
-            return _Walk(self).run(thing)
+    def sort(self, cls: type) -> Sort: ...
 
 
-def _entry(table: dict[int, Any], cls: type) -> weakref.ref[type]:
-    """It leaves the table before its id can be another's."""
-    key = id(cls)
-    return weakref.ref(cls, lambda _: table.pop(key, None))
+def walk(root: object, inspector: Sorter) -> Survey:
+    with buffers.without_overrides():
+        return _Walk(inspector).run(root)
 
 
 class _Walk:
-    def __init__(self, inspector: LiveInspector) -> None:
+    def __init__(self, inspector: Sorter) -> None:
         self._inspector = inspector
         self._found = Survey()
         self._seen: dict[int, _Within] = {id(inspector.namespace): _Within.STATEFUL}
@@ -127,6 +73,7 @@ class _Walk:
         self._inert: set[type] = set()
         # A model has hundreds of layers and tensors. For most classes of them, only the first is news.
         self._shortcuts: dict[tuple[int, _Within], tuple[Callable[[_Walk, Any, _Within], None], _Within]] = {}
+        self._leaves: dict[_Within, list[object]] = defaultdict(list)  # reading gradients one by one is slow
         self._memory: dict[int, tuple[object, int, int]] = {}  # of each buffer
         self._stateful: list[object] = []  # buffers, for the regions of these names
         self._trainable: list[object] = []
@@ -145,6 +92,9 @@ class _Walk:
                     shortcut[0](self, thing, shortcut[1])
                 else:
                     self._visit(thing, within)
+            while self._leaves and not pending:
+                within, tensors = self._leaves.popitem()
+                self._follow(gradients_of(tensors), within)
         self._add_buffers(self._buffers, found.everything, found.buffers)
         self._add_buffers(self._stateful, found.stateful)
         self._add_buffers(self._trainable, found.trainable)
@@ -193,7 +143,8 @@ class _Walk:
     def _visit_buffer_or_module(self, thing: object, sort: Sort, within: _Within) -> None:
         is_buffer = sort.kind is Kind.BUFFER
         in_module = _Within.OPEN if sort.own else _Within.CLOSED if sort.closed else _Within.SEALED
-        visit, inside = (_Walk._visit_buffer, within) if is_buffer else (_Walk._visit_module, in_module)
+        of_buffer = _Walk._visit_tensor if buffers.is_tensor(thing) else _Walk._visit_array
+        visit, inside = (of_buffer, within) if is_buffer else (_Walk._visit_module, in_module)
         if not (sort.drawing or sort.reads or sort.own) and (is_buffer or within not in _SEALED):
             self._shortcuts[id(type(thing)), within] = visit, inside
         visit(self, thing, inside)
@@ -309,26 +260,38 @@ class _Walk:
         if within not in _CLOSED:
             self._found.library_functions.append(function)
 
-    def _visit_buffer(self, thing: Any, within: _Within) -> None:
-        found, is_tensor = self._found, buffers.is_tensor(thing)
-        found.everything.objects[id(thing)] = thing
-        self._buffers.append(thing)
-        if is_tensor:
-            found.tensors = True
+    def _visit_tensor(self, tensor: Any, within: _Within) -> None:
+        self._found.tensors = True
+        within = self._note_buffer(tensor, within, tensor.requires_grad)
+        held = buffers.held_by_tensor(tensor)
+        if (node := tensor.grad_fn) is None:
+            self._leaves[within].append(tensor)
         else:
-            self._note_array(thing)
-        if within in _CHANGING:
-            within = _Within.STATEFUL
-            self._stateful.append(thing)
-        elif (is_tensor and thing.requires_grad) or within is _Within.TRAINABLE:
-            within = _Within.TRAINABLE
-            self._trainable.append(thing)
-        if contents := buffers.contents(thing):
-            if not is_tensor and buffers.is_array(thing, "numpy"):
-                found.object_arrays |= any(
-                    self._kind(cls) is not Kind.INERT for cls in set(map(type, contents)) - {tuple}
+            held += buffers.leaves(node)
+        if held:
+            self._follow(held, within)
+
+    def _visit_array(self, thing: object, within: _Within) -> None:
+        self._note_array(thing)
+        within = self._note_buffer(thing, within, False)
+        if held := buffers.held_by_array(thing):
+            if buffers.is_array(thing, "numpy"):
+                self._found.object_arrays |= any(
+                    self._kind(cls) is not Kind.INERT for cls in set(map(type, held)) - {tuple}
                 )
-            self._follow(contents, within)
+            self._follow(held, within)
+
+    def _note_buffer(self, thing: object, within: _Within, is_trainable: bool) -> _Within:
+        """Return what the objects that it holds are within."""
+        self._found.everything.objects[id(thing)] = thing
+        self._buffers.append(thing)
+        if within in _CHANGING:
+            self._stateful.append(thing)
+            return _Within.STATEFUL
+        if is_trainable or within is _Within.TRAINABLE:
+            self._trainable.append(thing)
+            return _Within.TRAINABLE
+        return within
 
     def _note_array(self, thing: object) -> None:
         found = self._found
@@ -450,16 +413,6 @@ class _Walk:
 
 def _of_types(things: list[Any], types: set[type]) -> list[Any]:
     return [thing for thing in things if type(thing) in types] if types else []
-
-
-def _entries(thing: Any) -> Iterator[tuple[str, object]]:
-    """Items and attributes by name. A large collection is data, not settings."""
-    if isinstance(thing, dict) and dict.__len__(thing) <= LARGE:
-        yield from ((key if type(key) is str else "", value) for key, value in list(dict.items(thing)))
-    elif type(thing) in (list, set) and len(thing) <= LARGE:
-        yield from zip(itertools.repeat(""), list(thing))
-    if not issubclass(type(thing), type):
-        yield from ((key, value) for key, value in dict(attributes(thing)).items() if type(key) is str)
 
 
 def _add(thing: object, region: Region) -> None:

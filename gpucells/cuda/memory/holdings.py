@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.cuda.memory.reach import Block, Reach
 from gpucells.model.snapshots import Holding, Through
 from gpucells.model.units import MIB

@@ -10,7 +10,7 @@ from collections import defaultdict
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.cuda.memory import graphs
 from gpucells.model.devices import gpu_label
 from gpucells.model.objects import Kind

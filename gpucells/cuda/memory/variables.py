@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from gpucells.analysis.objects.survey import LiveInspector
+from gpucells.analysis.objects.inspector import LiveInspector
 from gpucells.cuda.memory import holdings
 from gpucells.cuda.memory.holdings import Found
 from gpucells.model.devices import gpu_index
