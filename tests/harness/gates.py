@@ -24,6 +24,11 @@ class Gates:
         for arrival in self._folder.glob("*.reached"):
             self.open(arrival.stem)
 
+    def open_for_good(self) -> None:
+        """Also those that a task has yet to reach, until `forget`."""
+        (self._folder / "all").touch()
+        self.open_all()
+
     def forget(self) -> None:
         shutil.rmtree(self._folder)
         self._folder.mkdir()

@@ -55,7 +55,7 @@ def _cleaned(kernel: Kernel) -> bool:
     """Undo what a test did. False if the kernel is past that."""
     if not kernel.is_free:
         return False
-    kernel.gates.open_all()
+    kernel.gates.open_for_good()
     try:
         source = f"__import__('cleanup').clean({str(kernel.folder)!r})"
         cell = kernel.wait(kernel.send(source, store_history=False), seconds=15)

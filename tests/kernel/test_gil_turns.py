@@ -117,6 +117,7 @@ def test_a_held_task_can_be_cancelled_and_leaves_its_with_block(kernel):
 
     assert [kernel.outcome(name) for name in "ab"] == ["cancelled", "cancelled"]
     assert kernel.look("lock_a.locked(), lock_b.locked(), lock_c.locked()") == (False, False, True)
+    kernel.run("%gpucancel c")
 
 
 def test_stop_reaches_a_plain_cell_that_takes_turns(kernel):

@@ -38,7 +38,7 @@ def gate(name: str = "gate", seconds: float = 90) -> None:
     folder = Path(os.environ["PROBE_GATES"])
     deadline = time.monotonic() + seconds
     (folder / f"{name}.reached").touch()
-    while not (folder / f"{name}.open").exists():
+    while not ((folder / f"{name}.open").exists() or (folder / "all").exists()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gate {name!r} was never opened")
         time.sleep(0.005)
