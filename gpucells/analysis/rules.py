@@ -30,6 +30,8 @@ NAMESPACE_ACCESS = _words("user_ns user_global_ns f_globals f_locals __globals__
 
 THREADS = _words("threading concurrent multiprocessing")
 FIND_CODE_BY_NAME = THREADS | _words("gpucells inspect numba")  # or may run it after the cell has ended
+# It has the padding and truncation of whichever call of its owner came last.
+BACKEND_TOKENIZER = _words("backend_tokenizer _tokenizer")
 TORCHSCRIPT = "TorchScript's compiler"
 
 # Settings of the process

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from gpucells.analysis.rules import BACKEND_TOKENIZER
 from gpucells.model.objects import Inspector
 from gpucells.serialize.fingerprint import Fingerprint, digest
 
 Attributes = dict[str, Any]
 # Code that names one of these can see what is left out.
-REVEALING = frozenset({"backend_tokenizer", "_tokenizer", "_fingerprint"})
+REVEALING = BACKEND_TOKENIZER | {"_fingerprint"}
 _MAPPED_ROWS = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _VOCABULARY = re.compile(r"vocab|merges|ranks|ids_to_tokens|^(en|de)coder$")
 _CAPTURING = "transformers.utils.output_capturing"

@@ -93,6 +93,8 @@ OVERLAP = [
 ORDERED = [
     ("lm(x, labels=x).loss.backward()", "lm.generate(x)", "CHANGES lm"),
     ("tok.add_tokens(['g'])", "tok(texts)", "CHANGES tok"),
+    ("tok.backend_tokenizer.encode('a b').ids", "tok(texts, truncation=True)", "CHANGES tok"),
+    ("tok(texts, padding=True)", "tok._tokenizer.padding", "USES tok"),
     ("tok.padding_side = 'left'", "collator([])", "CHANGES collator"),
     ("lm.resize_token_embeddings(9)", "lm.generate(x)", "CHANGES lm"),
     ("lm.generate(x, cache_implementation='static')", "lm.generate(x)", "CHANGES lm"),

@@ -191,6 +191,8 @@ class Members(Classes):
             return UNKNOWN
         with self.gradients(self.recording and name not in rules.METADATA):
             self.use(one(atom))
+        if name in rules.BACKEND_TOKENIZER:
+            self.change(one(atom))
         whole = whole_of(atom)
         if name in rules.METADATA:
             return NUMBER
