@@ -287,7 +287,9 @@ class _Given:
         return any(self._has_path(call.writes + call.opens + call.makes_folder) for call in self.calls)
 
     def reads(self):
-        return self.writes() or any(self._has_path(call.reads + call.adds) for call in self.calls)
+        return self.writes() or any(
+            self._has_path(call.reads + call.may_read + call.adds) for call in self.calls
+        )
 
     def describe(self, thing):
         return "self" if _among(thing, self.receivers) else f"its {type(thing).__name__} argument"

@@ -43,6 +43,8 @@ def claim_for_call(claims: Claims, name: str, call: Call, given: Given, scoped: 
 def _claim_files(claims: Claims, call: Call, given: Given) -> None:
     if call.reads:
         read(claims, given.paths(call.reads))
+    if call.may_read:
+        read(claims, frozenset(a for a in given.paths(call.may_read) if texts.is_text(a) or a in UNKNOWN))
     if call.writes and (target := given.paths(call.writes)):
         write(claims, target)
         claims.files_written.update(filter(None, map(_with_an_extension, texts.paths(target))))

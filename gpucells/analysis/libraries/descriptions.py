@@ -47,6 +47,7 @@ class Call:
     keeps: Parameters = ()
     under: Parameters = ()
     reads: Parameters = ()
+    may_read: Parameters = ()
     writes: Parameters = ()
     opens: Parameters = ()
     mode: Parameters = ()
@@ -186,7 +187,9 @@ def _versions(text: str) -> SpecifierSet:
     return SpecifierSet(text)
 
 
-_PARAMETER_KEYS = "when unless source changes keeps under reads writes opens mode makes_folder adds runs"
+_PARAMETER_KEYS = (
+    "when unless source changes keeps under reads may_read writes opens mode makes_folder adds runs"
+)
 _OF_PACKAGES: dict[str, Callable[[str], Any]] = {
     "calls_back": lambda text: frozenset(text.split()),
     "versions": _versions,
