@@ -33,6 +33,11 @@ def draws():
         yield from (torch.rand_like(each), torch.randn_like(each, dtype=torch.float64))
         yield from (each.detach().clone().normal_(1), each.detach().clone().uniform_(0, 2))
     yield F.dropout(x.clone(), 0.3, inplace=True)
+    for dtype in (torch.float16, torch.complex64, torch.int64):
+        try:
+            yield repr(F.dropout(x.to(dtype), 0.3).tolist())
+        except RuntimeError as error:  # which of them it takes depends on the release
+            yield str(error)
     yield from F.dropout(torch.nested.nested_tensor([x[0, 0], x[1, 1, :2]]), 0.3).unbind()
     yield from (torch.rand(()), torch.randn(20, requires_grad=True), torch.randint(9, (3,)))
     yield from (torch.randint(2, 9, (3,), dtype=torch.uint8), torch.multinomial(x[0, 0], 2, True))

@@ -35,10 +35,12 @@ def functions_with_own_dropout(
         return input.mul(noise.div_(1 - p))
 
     @functools.cache
-    def is_as_atens() -> bool:
-        """Another release of torch may take other steps."""
+    def is_as_atens(dtype: Any) -> bool:
+        """Another release of torch may take other steps, and takes others for complex numbers."""
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            return False
         ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
-        sample = torch.linspace(1, 2, 60, dtype=torch.float32, device="cpu").view(6, 10).t()
+        sample = torch.linspace(1, 2, 60, dtype=dtype, device="cpu").view(6, 10).t()
         with exclude(keys):
             expected = cpu.lend(theirs, lambda: original(sample, 0.3, True))
         return bool(on_cpu(sample, 0.3, ours).equal(expected) and ours.get_state().equal(theirs.get_state()))
@@ -55,7 +57,7 @@ def functions_with_own_dropout(
             if family is not cpu:
                 with exclude(keys):
                     return family.lend(generator, lambda: original(input, p, train))
-            if generator is not cpu.real and is_as_atens():
+            if generator is not cpu.real and is_as_atens(input.dtype):
                 return on_cpu(input, p, generator)
         return original(input, p, train)
 
