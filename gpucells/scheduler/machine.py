@@ -6,6 +6,7 @@ run once the running ones have ended, and there is no deadlock.
 
 from __future__ import annotations
 
+import bisect
 from collections import OrderedDict
 from fractions import Fraction
 
@@ -32,7 +33,8 @@ from gpucells.scheduler.messages import (
 )
 from gpucells.scheduler.queue import Queue
 
-# A task that waits part-way keeps its thread. Those that are foreseen to may have only half of all.
+# A task that waits part-way keeps its thread. One that is foreseen to gets none while earlier tasks have half
+# of all. Later ones do not count, since they may be waiting for it.
 MOST_THREADS, MOST_FOR_WAITING = 1024, 512
 
 
@@ -41,7 +43,7 @@ class Scheduler:
         self._entries: OrderedDict[int, Entry] = OrderedDict()  # a dict is slow to find its first key
         self._capacity = Capacity()
         self._queue = Queue(self._capacity, self._has_thread)
-        self._threads = 0
+        self._threads: list[tuple[int, int]] = []  # the ranks of the tasks that have one, in order
 
     def handle(self, event: Event) -> list[Instruction]:
         instructions: list[Instruction] = []
@@ -61,7 +63,8 @@ class Scheduler:
 
     def is_short_of_threads(self, task: int) -> bool:
         """Whether this one, just launched, should be deferred if it is going to wait part-way."""
-        return self._threads > MOST_FOR_WAITING and not self._entries[task].keeps_thread_waiting
+        entry = self._entries[task]
+        return self._threads_before(entry) >= MOST_FOR_WAITING and not entry.keeps_thread_waiting
 
     @property
     def wants_memory(self) -> bool:
@@ -155,8 +158,8 @@ class Scheduler:
         self._capacity.leave(entry)
         self._expect(entry)
         self._capacity.expect_later(entry, entry.expects)
-        self._threads -= 1
-        entry.started, entry.keeps_thread_waiting = False, not on
+        self._give_up_thread(entry)
+        entry.keeps_thread_waiting = not on
         if on:
             self._on_blocked(entry, on)
         else:
@@ -181,7 +184,7 @@ class Scheduler:
     def _forget(self, entry: Entry) -> None:
         del self._entries[entry.number]
         entry.awaited.clear()
-        self._threads -= entry.started
+        self._give_up_thread(entry)
         self._capacity.leave(entry)
         self._release(entry, entry.blocking)
         self._release(entry, entry.awaiting_body)
@@ -208,12 +211,21 @@ class Scheduler:
             if slot is not None:
                 self._capacity.take(entry, slot)
             instructions.append((Resume if entry.started else Launch)(entry.number, slot))
-            self._threads += not entry.started
+            if not entry.started:
+                bisect.insort(self._threads, entry.rank)
             entry.started = True
         return instructions
 
     def _has_thread(self, entry: Entry) -> bool:
-        most = MOST_FOR_WAITING if entry.keeps_thread_waiting else MOST_THREADS
-        if entry.started or entry.is_item or self._threads < most:
+        if entry.started or entry.is_item or entry.number == next(iter(self._entries)):
             return True
-        return entry.number == next(iter(self._entries))
+        is_held_back = entry.keeps_thread_waiting and self._threads_before(entry) >= MOST_FOR_WAITING
+        return len(self._threads) < MOST_THREADS and not is_held_back
+
+    def _threads_before(self, entry: Entry) -> int:
+        return bisect.bisect_left(self._threads, entry.rank)
+
+    def _give_up_thread(self, entry: Entry) -> None:
+        if entry.started:
+            del self._threads[self._threads_before(entry)]
+            entry.started = False

@@ -6,6 +6,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 LENGTH = 300
+FEW_THREADS = "from gpucells.scheduler import machine as m\nm.MOST_THREADS, m.MOST_FOR_WAITING = 24, 12"
 
 
 def queue(kernel, *cells):
@@ -158,9 +159,7 @@ def test_a_task_that_has_not_begun_holds_no_thread_and_says_why_it_waits(fresh_k
 @pytest.mark.parametrize("wait", ["log.append(value)", "log_{n} = random.random()"])
 def test_tasks_that_wait_part_way_leave_threads_for_one_that_need_not(fresh_kernel, wait):
     kernel = fresh_kernel
-    kernel.run(
-        "from gpucells.scheduler import machine\nmachine.MOST_THREADS, machine.MOST_FOR_WAITING = 24, 12"
-    )
+    kernel.run(FEW_THREADS)
     kernel.run("import random\nrandom.seed(0)\nlog = []")
     kernel.run("%%gputask\ngate()\nlog.append(random.random())")
     queue(kernel, *(f"value = {n}\n{wait.format(n=n)}" for n in range(60)))
@@ -174,6 +173,21 @@ def test_tasks_that_wait_part_way_leave_threads_for_one_that_need_not(fresh_kern
         assert kernel.run("log_59").result == repr([draws.random() for _ in range(60)][-1])
     else:
         assert kernel.run(f"log == {[first, *range(60)]}").result == "True"
+
+
+def test_later_tasks_that_wait_part_way_keep_no_thread_from_the_one_they_wait_for(fresh_kernel):
+    kernel = fresh_kernel
+    kernel.run(FEW_THREADS)
+    queue(kernel, "gate('oldest')", "gate('x')\nx = 1", "gate('z')\nz = 2")
+    kernel.run("%%gputask needed\nw = x\ngate('part-way')\ny = w + z")
+    queue(kernel, *(f"value = {n}\nsum_{n} = value + y" for n in range(20)), *["gate('newest')"] * 3)
+
+    kernel.gates.open("x")
+    kernel.until_reached("part-way")
+    kernel.gates.open("part-way")
+    kernel.gates.open("z")
+
+    assert kernel.run("sum_19").result == "22"
 
 
 class TestGuessesAtInputs:
