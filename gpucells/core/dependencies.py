@@ -6,6 +6,7 @@ Every method expects the core's lock to be held.
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -221,7 +222,9 @@ class Dependencies:
 
     def failure_in_the_way(self, cell: Cell, wanted: Claims) -> tuple[FailedRun, Conflict] | None:
         for failed in self.failed_runs.affecting(cell.order):
-            for conflict in self._needed(cell, wanted, failed.number, failed.claims):
+            # Cancelling one run of a sweep must not keep the others from storing beside it.
+            needed = dataclasses.replace(wanted, changes=[]) if failed.failure.is_cancellation else wanted
+            for conflict in self._needed(cell, needed, failed.number, failed.claims):
                 if conflict.needs_result:
                     return failed, conflict
         return None

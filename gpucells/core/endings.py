@@ -20,10 +20,17 @@ from gpucells.model.spec import CPU
 T = TypeVar("T")
 
 
-def cancellation(task: Task, newest: int) -> Ending:
+def cancellation(task: Task, newest: int | None) -> Ending:
     """The user knows of it already, so it affects only the cells that are there now."""
-    error = TaskCancelled("This task was cancelled.")
-    return Ending(State.CANCELLED, error, Failure(task.spec.name, "was cancelled", seen_at=newest))
+    failure = Failure(task.spec.name, "was cancelled", seen_at=newest, is_cancellation=True)
+    return Ending(State.CANCELLED, TaskCancelled("This task was cancelled."), failure)
+
+
+def replace(core: Core, earlier: Task, task: Task) -> None:
+    """As with a failed task that is run again, the user may not know which others are skipped for it."""
+    ending = cancellation(earlier, None)
+    ending.failure.superseded, earlier.rerun_at = True, earlier.rerun_at or task.number - 1
+    core.stop(earlier, ending)
 
 
 def note_error(core: Core, task: Task, error: BaseException) -> None:

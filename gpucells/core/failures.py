@@ -22,6 +22,7 @@ class Failure:
     what: str  # "failed at line 3 (ValueError: ...)" or "was cancelled"
     seen_at: int | None = None  # cells numbered after this are not affected
     superseded: bool = False  # its cell was run again
+    is_cancellation: bool = False
     postmortem: PostMortem | None = None  # while it is among the recent ones
 
 

@@ -123,7 +123,7 @@ def _enqueue(core: Core, task: Task, body: Body, why_foreground: str | None) -> 
     cell, dependencies = task.cell, core.dependencies
     for earlier in reversed(core.unfinished_tasks()) if task.spec.replace else ():
         if earlier.spec.identity == task.spec.identity:
-            core.stop(earlier, endings.cancellation(earlier, task.number - 1))
+            endings.replace(core, earlier, task)
     # The values that it will see, whatever later cells do to the names.
     cell.inputs = {name: dependencies.current(name) for name in body.program.names | {*cell.hints.copied}}
     survive("record a task's inputs for the graph", lambda: core.lineage.connect(task, body.after))

@@ -189,6 +189,36 @@ class TestRunningAgain:
         kernel.run("%gpuwait")
         assert (first.stdout, second.text, kernel.state("other")) == ("", "finished\n", "done")
 
+    def sweep(self, kernel, last_line, runs):
+        kernel.run("results, counts = {}, {'runs': 0}")
+        for run in range(runs):
+            for n in range(4):
+                source = f"%%gputask t{n} --replace\nn = {n}\ngate()\nscore = {run}\n{last_line}"
+                kernel.run(source, cell_id=f"cell {n}")
+
+    def test_the_rest_of_a_sweep_still_store_their_results(self, kernel):
+        self.sweep(kernel, "results[n] = score", runs=1)
+
+        kernel.run("%gpucancel t1")
+        kernel.gates.open()
+
+        assert kernel.run("results").result == "{0: 0, 2: 0, 3: 0}"
+
+    def test_a_sweep_that_replaces_itself_gives_every_result(self, kernel):
+        self.sweep(kernel, "results[n] = score", runs=2)
+
+        kernel.gates.open()
+
+        assert kernel.run("results").result == "{0: 1, 1: 1, 2: 1, 3: 1}"
+
+    def test_a_task_that_is_skipped_for_a_replaced_one_stops_a_plain_cell_once(self, kernel):
+        self.sweep(kernel, "counts['runs'] += 1", runs=2)
+
+        kernel.gates.open()
+
+        assert "was cancelled" in kernel.fail("counts").error
+        assert not kernel.run("counts").error
+
 
 class TestFailure:
     def test_an_unrelated_plain_cell_does_not_see_it(self, kernel):
