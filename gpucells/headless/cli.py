@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from gpucells.headless import bench, cache, doctor, run
+from gpucells.headless import add_kernel, bench, cache, doctor, run
 
 # Each module has `configure(parser)` and `run(arguments)`. Its docstring is its help.
-COMMANDS = {"run": run, "cache": cache, "doctor": doctor, "bench": bench}
+COMMANDS = {"run": run, "cache": cache, "doctor": doctor, "bench": bench, "add-kernel": add_kernel}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -55,8 +55,6 @@ _DESCRIBE = (
     "checked against this release."
 )
 
-_ADD_KERNEL = "python -m ipykernel install --sys-prefix --name free-threaded --env PYTHON_GIL 0"
-
 Problem = tuple[str, str]  # the cause, and the fix
 
 
@@ -137,12 +135,12 @@ def _gil() -> str:
             "This Python has the GIL, so tasks that train small models take turns. Free-threaded Python runs "
             "them in parallel. To try it, install gpucells in an environment from\n"
             "  conda create --name free-threaded --channel conda-forge python-freethreading=3.14 pip\n"
-            f"and there run\n  {_ADD_KERNEL}"
+            "and there run\n  gpucells add-kernel"
         )
     if cause := free_threading.gil_turned_on_by():
         return (
             f"{cause} turns the GIL on, so tasks that train small models take turns.\n  Fix: Use a kernel "
-            f"that keeps it off. `{_ADD_KERNEL}` adds one."
+            "that keeps it off. `gpucells add-kernel` adds one."
         )
     return "The GIL is off, so tasks run Python in parallel."
 

@@ -174,8 +174,8 @@ def _overlap(task: Task) -> Iterator[str]:
     is_beside_others = task.attempts and not (task.foreground or task.cached or _used_workers(task))
     if is_beside_others and (cause := free_threading.gil_turned_on_by()):
         yield (
-            f"{cause} has turned the GIL on, so only one cell runs Python at a time. Start the kernel with "
-            "`PYTHON_GIL=0` to keep it off."
+            f"{cause} has turned the GIL on, so only one cell runs Python at a time. `gpucells add-kernel` "
+            "adds a kernel that keeps it off."
         )
     if blockers.is_noticeable(usage.for_autocast, task):
         way = ", or add `--backend process`" * advice.could_use_worker(task)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import nbformat
 import pytest
 from harness.kernel import Kernel
 
@@ -139,24 +140,40 @@ def test_a_map_gives_every_item_while_its_inputs_are_shared(kernel):
 # ---- What users are told
 
 
-def doctor(**env):
-    command, env = [sys.executable, "-m", "gpucells", "doctor"], os.environ | env
-    done = subprocess.run(command, capture_output=True, text=True, env=env, check=True)
-    return done.stdout
+def gpucells(*arguments, **env):
+    command = [sys.executable, "-m", "gpucells", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
 
 
 @free_threaded
 @pytest.mark.slow
-def test_the_doctor_names_the_import_that_turns_the_gil_on_and_its_kernel_keeps_it_off(tmp_path):
-    text = doctor(PYTHON_GIL="")
-    assert "Importing `triton._C.libtriton` turns the GIL on" in text
+def test_the_doctor_names_the_import_that_turns_the_gil_on():
+    assert "Importing `triton._C.libtriton` turns the GIL on" in gpucells("doctor", PYTHON_GIL="").stdout
+    assert "The GIL is off" in gpucells("doctor", PYTHON_GIL="0").stdout
 
-    fix = text.split("`python ")[1].partition("`")[0].replace("--sys-prefix", f"--prefix {tmp_path}")
-    subprocess.run([sys.executable, *fix.split()], check=True, capture_output=True)
 
-    spec = (tmp_path / "share/jupyter/kernels/free-threaded/kernel.json").read_text()
-    assert '"PYTHON_GIL": "0"' in spec
-    assert "The GIL is off" in doctor(PYTHON_GIL="0")
+@free_threaded
+@pytest.mark.slow
+def test_the_added_kernel_keeps_the_gil_off_in_workers_too_and_not_in_other_programs(tmp_path):
+    env = {"PYTHON_GIL": "", "JUPYTER_DATA_DIR": str(tmp_path)}
+    is_off = "import os, sys\nassert sys.flags.gil == 0 and not os.getenv('PYTHON_GIL')"
+    cells = "%load_ext gpucells", is_off, f"%%gputask --backend process\n{is_off}"
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    notebook.metadata.kernelspec = {"name": "free-threaded", "display_name": "free-threaded"}
+    nbformat.write(notebook, tmp_path / "sweep.ipynb")
+
+    assert gpucells("add-kernel", "--user", **env).returncode == 0
+
+    done = gpucells("run", tmp_path / "sweep.ipynb", **env)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="needs an ordinary Python")
+def test_an_ordinary_python_adds_no_kernel(tmp_path):
+    done = gpucells("add-kernel", "--user", JUPYTER_DATA_DIR=str(tmp_path))
+
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "not free-threaded" in done.stderr
 
 
 FIGHT = """

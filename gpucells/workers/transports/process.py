@@ -78,8 +78,9 @@ class ProcessLink:
             cleanup.enter_context(end)
         _keepalives.add(held)
         descriptors = theirs.fileno(), keepalive.fileno()
+        without_gil = ["-X", "gil=0"] * (getattr(sys.flags, "gil", None) == 0)
         process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, descriptors), *map(str, sys.path)],
+            [sys.executable, *without_gil, "-c", _START, *map(str, descriptors), *map(str, sys.path)],
             env=environment,
             stdin=subprocess.DEVNULL,
             pass_fds=descriptors,
