@@ -28,7 +28,9 @@ from gpucells.model.free_threading import has_gil
 from gpucells.rng.libraries.torch import is_drawing
 
 SWITCH_INTERVAL = 0.0005  # seconds that pure Python keeps the GIL from a waiting thread. Python's is 0.005
-_TICK, _TURN, _ROUND = 0.02, 0.075, 1.5  # seconds
+_TURN, _ROUND = 0.075, 1.5  # seconds
+# Seconds between looks at a turn. Each takes the GIL from the holder, so they get rarer while it stays busy.
+_TICK, _LONGEST_TICK = 0.02, 0.08
 _CYCLE = 0.5  # seconds that a few tasks share out between them, since each change of turn starts cold
 _WORTH_OVERLAP = 1.15  # cores' worth of work
 _JOB = "let cells take turns at the GIL"
@@ -203,6 +205,7 @@ class TurnTaking(Feature):
         """Return how much of a core it used."""
         began = at = time.monotonic()
         first = seen = holder.clock.seconds()
+        tick = 0.0
         while at - began < length:
             with self._lock:  # under which the threads in the rotation are alive
                 if holder not in self._rotation or len(self._rotation) < 2:
@@ -212,8 +215,10 @@ class TurnTaking(Feature):
                         each.suspender.release()
                     else:
                         each.suspender.apply()
+                is_alone = all(each.suspender.stopped for each in self._rotation if each is not holder)
+            tick = max(_TICK, min(4 * tick * is_alone, _LONGEST_TICK, began + length - at))
             with contextlib.suppress(Empty):
-                self._wake.get(timeout=_TICK)
+                self._wake.get(timeout=tick)
                 continue
             before, was, at, seen = at, seen, time.monotonic(), holder.clock.seconds()
             if seen - was < IDLE * (at - before):
