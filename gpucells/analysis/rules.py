@@ -15,6 +15,7 @@ def _in(package: str, names: str) -> frozenset[str]:
 
 STORING_METHODS = _words("append appendleft add insert setdefault __setitem__")
 MERGING_METHODS = _words("extend extendleft update")
+METHODS_THAT_READ_NOTHING = MERGING_METHODS | _words("append appendleft add")
 REMOVING_METHODS = _words("clear discard pop popitem popleft remove reverse __delitem__")
 METADATA = _words("shape dtype device ndim size nbytes itemsize is_cuda requires_grad")
 LOOK_ONLY_AT_THE_OUTSIDE = _in("builtins", "len id type isinstance issubclass callable hasattr")

@@ -190,26 +190,26 @@ class TestRunningAgain:
         assert (first.stdout, second.text, kernel.state("other")) == ("", "finished\n", "done")
 
     def sweep(self, kernel, last_line, runs):
-        kernel.run("results, counts = {}, {'runs': 0}")
+        kernel.run("results, listed, counts = {}, [], {'runs': 0}")
         for run in range(runs):
             for n in range(4):
                 source = f"%%gputask t{n} --replace\nn = {n}\ngate()\nscore = {run}\n{last_line}"
                 kernel.run(source, cell_id=f"cell {n}")
 
     def test_the_rest_of_a_sweep_still_store_their_results(self, kernel):
-        self.sweep(kernel, "results[n] = score", runs=1)
+        self.sweep(kernel, "results[n] = score\nlisted.append(n)", runs=1)
 
         kernel.run("%gpucancel t1")
         kernel.gates.open()
 
-        assert kernel.run("results").result == "{0: 0, 2: 0, 3: 0}"
+        assert kernel.run("results, listed").result == "({0: 0, 2: 0, 3: 0}, [0, 2, 3])"
 
     def test_a_sweep_that_replaces_itself_gives_every_result(self, kernel):
-        self.sweep(kernel, "results[n] = score", runs=2)
+        self.sweep(kernel, "results[n] = score\nlisted.append(n)", runs=2)
 
         kernel.gates.open()
 
-        assert kernel.run("results").result == "{0: 1, 1: 1, 2: 1, 3: 1}"
+        assert kernel.run("results, listed").result == "({0: 1, 1: 1, 2: 1, 3: 1}, [0, 1, 2, 3])"
 
     def test_a_task_that_is_skipped_for_a_replaced_one_stops_a_plain_cell_once(self, kernel):
         self.sweep(kernel, "counts['runs'] += 1", runs=2)

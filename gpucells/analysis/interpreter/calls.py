@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections import deque
 from types import FunctionType
 
+from gpucells.analysis import rules
 from gpucells.analysis.interpreter import gradients, reads
 from gpucells.analysis.interpreter.members import lacks
 from gpucells.analysis.interpreter.own_calls import OwnCalls
@@ -40,6 +42,9 @@ class Calls(OwnCalls):
         return found | join(self.apply_any(c, frozenset(atoms), arguments) for c, atoms in alike.values())
 
     def _call_method(self, atom: Atom, name: str, arguments: Arguments) -> Value:
+        is_built_in = isinstance(atom, Live) and type(atom.alike) in (list, dict, set, deque)
+        if is_built_in and name in rules.METHODS_THAT_READ_NOTHING:  # looking it up would count as a read
+            return self.call_collection(one(atom), name, arguments) or UNKNOWN
         if known := self.known_attribute(atom, name):
             return self.call(known, arguments)
         if lacks(atom, name):
