@@ -7,13 +7,27 @@ from contextlib import AbstractContextManager
 
 from gpucells.analysis.interpreter import guesses
 from gpucells.analysis.interpreter.values import UNBOUND, UNKNOWN, Value
-from gpucells.analysis.interpreter.world import Notebook, Trace, World
+from gpucells.analysis.interpreter.world import Notebook, Stores, Trace, World
 from gpucells.core.cells import Basis, Cell
 from gpucells.core.dependencies import NEAREST, Dependencies
 from gpucells.core.hooks import Feature
 from gpucells.execute.namespace import ABSENT
 from gpucells.isolation.figures import Figures
-from gpucells.model.claims import Claims
+from gpucells.model.claims import Claims, Touch
+
+
+class _Changes:
+    """What the tasks before a cell will change. It grows along a refresh, which would else be quadratic."""
+
+    def __init__(self) -> None:
+        self.changers: list[tuple[Cell, int, list[Touch]]] = []  # each with its revision
+        self.stores: list[Stores] = []
+
+    def add(self, cells: list[Cell]) -> None:
+        """Under the lock. Of many at once, only the nearest will be compared with the trace."""
+        self.changers += [(each, each.revision, each.claims.changes) for each in cells[-NEAREST:]]
+        footprints = (each.footprint for each in cells if not each.exited)
+        self.stores += [each.stores for each in footprints if each and each.stores]
 
 
 class Traces:
@@ -62,14 +76,15 @@ class Traces:
                 (*self._dependencies.earlier(cell), cell),
                 self._dependencies.failed_runs.to_survey(cell.order),
             )
-        changing: list[Cell] = []
+        changes = _Changes()
         for each in cells:
             if each.exited:
                 continue
             if each.is_stale and not self._keep_trace(each):
-                self._trace(each, changing)
+                self._trace(each, changes)
             if each.is_changer:
-                changing.append(each)
+                with self._lock:
+                    changes.add([each])
         for failed in failed_runs:
             self._dependencies.failed_runs.survey(failed)
 
@@ -82,9 +97,10 @@ class Traces:
 
     def trace_roughly(self, cell: Cell) -> None:
         """Without bringing the earlier cells up to date. That is enough to wait by, but not to go ahead."""
+        changes = _Changes()
         with self._lock:
-            changing = self._dependencies.changers_before(cell)
-        self._trace(cell, changing, is_rough=True)
+            changes.add(self._dependencies.changers_before(cell))
+        self._trace(cell, changes, is_rough=True)
 
     def _keep_trace(self, cell: Cell) -> bool:
         """Take a stale trace for a new one, if all that it assumed has held."""
@@ -108,21 +124,14 @@ class Traces:
                 return True
         return False
 
-    def _trace(self, cell: Cell, changing: list[Cell], is_rough: bool = False) -> None:
+    def _trace(self, cell: Cell, before: _Changes, is_rough: bool = False) -> None:
         from gpucells.analysis.interpreter import tracer  # too slow to import while the extension loads
 
         with self._lock:
             statements, missed = cell.statements, cell.missed
             basis = Basis(cell.invalidations, is_rough=is_rough)
-            basis.quiet_since = None if changing else self._dependencies.changers_seen
-            compared = changing[-NEAREST:] if is_rough else changing
-            changers = [(other, other.revision, other.claims.changes) for other in compared]
-            stores = [
-                found
-                for other in changing
-                if not other.exited and (found := other.footprint and other.footprint.stores)
-            ]
-        world = World(self._notebook, lambda name: self._lookup(cell, name, basis), stores)
+            basis.quiet_since = None if before.changers else self._dependencies.changers_seen
+        world = World(self._notebook, lambda name: self._lookup(cell, name, basis), before.stores)
         needs = footprint = tracer.trace(statements, world, cell.displayed, cell.hints, missed, cell.private)
         if needs.doubtful - missed:
             footprint = tracer.trace(
@@ -131,7 +140,7 @@ class Traces:
         claims = footprint.total
         self._adjust(cell, claims, needs)
         # What it changes without reading, as `results[key] = value` does, has no bearing on its trace.
-        for other, revision, changes in changers if claims.uses else ():
+        for other, revision, changes in before.changers if claims.uses else ():
             for theirs in changes:
                 for ours in claims.uses:
                     if ours.region.overlaps(theirs.region):

@@ -115,8 +115,9 @@ class StatusLines:
 
     def _take_over(self, task: Task, output: TaskOutput) -> None:
         """Running a cell again has wiped the lines of its earlier runs, which go on."""
-        for earlier, (line, place) in list(self._lines.items()) if task.cell_id else ():
-            if earlier.cell_id == task.cell_id and place.header != output.header:
+        for earlier in [each for each in self._lines if each.cell_id == task.cell_id] if task.cell_id else ():
+            line, place = self._lines[earlier]
+            if place.header != output.header:
                 line.empty()
                 subject = f"an earlier run of {reasons.label(earlier.spec.name)}"
                 self._lines[earlier] = Line(self._shell, output.request, subject), output
