@@ -33,12 +33,13 @@ def _drain(count: int, last: str) -> tuple[float, float]:
 
 
 def rows(rounds: int) -> Iterator[Row | str]:
-    """Growth is measured from 3,000, since of 1,000 half have a thread and begin before the clock starts."""
+    """Of 1,000 tasks, half have a thread and begin before the clock starts, which lowers their cost."""
     ways = (1000, _PLAIN), (1000, _WAIT), (3000, _PLAIN), (6000, _PLAIN)
     results = [[_drain(*way) for way in ways] for _ in range(min(rounds, 2))]
     plain, waited, longer, longest = ([each[0] for each in way] for way in zip(*results, strict=True))
     label = "1,000 tasks that store into one dict, with a plain cell waiting, each"
     yield Row(label, "ms", plain, "`%gpuwait`", waited, 1.2)
+    yield Row("The same with 3,000", "ms", longer, "1,000", plain, 1.2)
     yield Row("The same with 6,000", "ms", longest, "3,000", longer, 1.2)
     for at in (0, -1):
         independent = median(each[at][1] for each in results)
